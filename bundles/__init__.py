@@ -1,0 +1,1 @@
+"""The MONAI bundles, installed as package data."""

@@ -1,0 +1,1 @@
+"""The command line: parse, call one workflow, print. Heavy imports stay inside the commands."""

@@ -1,0 +1,25 @@
+"""The errors that users see. Each message names the cause and the remedy."""
+
+
+class Cbct2ctError(Exception):
+    """The work could not be finished, for a reason that the message gives."""
+
+    exit_status = 1
+
+
+class InputError(Cbct2ctError):
+    """The call or its input is wrong."""
+
+    exit_status = 2
+
+
+def user_error(error: BaseException | None) -> Cbct2ctError | None:
+    """The error to show a user, dug out of the RuntimeErrors that MONAI wraps round it; None for a bug."""
+    while error is not None:
+        if isinstance(error, Cbct2ctError):
+            return error
+        if isinstance(error, OSError) and error.strerror:
+            place = f" ({error.filename})" if error.filename else ""
+            return Cbct2ctError(f"{error.strerror}{place}. Check the path, its permissions and the free disk space.")
+        error = error.__cause__
+    return None

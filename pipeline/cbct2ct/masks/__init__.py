@@ -1,0 +1,1 @@
+"""Field of view, body outline and air level."""

@@ -1,0 +1,1 @@
+"""Image metrics, in named conventions."""

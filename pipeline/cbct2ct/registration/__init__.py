@@ -1,0 +1,1 @@
+"""Alignment of a planning CT to a CBCT."""

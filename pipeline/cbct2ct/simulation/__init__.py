@@ -1,0 +1,1 @@
+"""Generated patients, and a randomised model of a CBCT scanner."""

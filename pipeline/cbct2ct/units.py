@@ -1,0 +1,17 @@
+"""Hounsfield units, and the attenuation coefficients that the networks see."""
+
+from typing import Any, TypeVar
+
+AIR_HU = -1000.0
+# Coefficients are relative to water's: air is 0, water is 1, and one unit is 1000 HU.
+HU_PER_ATTENUATION = 1000.0
+
+Values = TypeVar("Values", bound=Any)
+
+
+def to_attenuation(hu: Values) -> Values:
+    return (hu - AIR_HU) / HU_PER_ATTENUATION
+
+
+def to_hu(attenuation: Values) -> Values:
+    return attenuation * HU_PER_ATTENUATION + AIR_HU
