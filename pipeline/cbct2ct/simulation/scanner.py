@@ -1,0 +1,118 @@
+"""One randomised CBCT scanner. It images a whole slice or only a patch, so it is cheap enough for training."""
+
+import numpy as np
+from scipy import ndimage
+
+from cbct2ct.simulation import scatter
+from cbct2ct.units import HU_PER_ATTENUATION
+
+_WHOLE = (slice(None), slice(None))
+_RING_STEP_MM, _LARGEST_RADIUS_MM = 0.5, 300.0
+_STREAK_ANGLES = 720
+_SOURCE_MM = 1000.0
+
+
+class RandomScanner:
+    """Draws its faults once, from `rng`. All values are attenuation coefficients relative to water's.
+
+    `severity` scales scatter, shading, miscalibration, noise, streaks, rings and the rim; by default it is drawn too.
+    """
+
+    def __init__(self, rng: np.random.Generator, *, field_radius_mm: float, severity: float | None = None) -> None:
+        between = rng.uniform
+        self.rng, self.field_radius_mm = rng, field_radius_mm
+        severity = between(0.1, 1.0) if severity is None else severity
+        self.water = 1 + severity * between(-0.42, 0.14)
+        self.contrast = 1 - severity * between(0, 0.3)
+        self.bone_contrast = 1 + between(-0.25, 0.25)
+        self.scatter_to_primary = severity * between(0, 1.6)
+        self.scatter_left = between(-0.3, 1.0)  # Negative where the vendor's correction overshoots.
+        self.shading = severity * between(0, 0.04)
+        self.shading_waves = rng.normal(0, [1 / 90, 1 / 90, 1 / 120], (4, 3)), between(0, 2 * np.pi, 4)
+        self.blur_mm = between(0.2, 0.9)
+        self.noise = between(4, 22 + 35 * severity) / HU_PER_ATTENUATION
+        self.noise_grain_mm = between(0.3, 1.0)
+        self.streaks = severity * between(0, 30) / HU_PER_ATTENUATION
+        self.radial_gain = self._draw_radial_gain(severity)
+
+    def _draw_radial_gain(self, severity: float) -> np.ndarray:
+        """Rings from uneven detector cells, a band from the bow-tie filter, and a bright or dark rim."""
+        between = self.rng.uniform
+        radius_mm = np.arange(0, _LARGEST_RADIUS_MM, _RING_STEP_MM)
+        faulty = self.rng.standard_normal(radius_mm.size) * (self.rng.random(radius_mm.size) < between(0.02, 0.5))
+        rings = ndimage.gaussian_filter1d(faulty, between(1, 3)) * between(0, 0.07) / (1 + radius_mm / 80)
+        band = between(-0.06, 0.06) * np.exp(-(((radius_mm - between(0, 130)) / between(6, 40)) ** 2))
+        rim = between(-0.45, 0.6) * np.exp(np.minimum(radius_mm - self.field_radius_mm, 0) / between(2, 12))
+        return (1 + severity * (rings + band + rim)).astype(np.float32)
+
+    def scan(
+        self,
+        slices: np.ndarray,
+        *,
+        pixel_mm: float,
+        z_mm: float = 0.0,
+        cone_mm: float = np.inf,
+        region: tuple[slice, slice] = _WHOLE,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Image `region` of neighbouring `slices` (z, y, x) that are centred on the axis of rotation.
+
+        `cone_mm` is half the scan's length on that axis. Returns the CBCT, and the field of view as one slice.
+        """
+        y_mm, x_mm = (
+            ((np.arange(count, dtype=np.float32) - (count - 1) / 2) * pixel_mm)[part]
+            for count, part in zip(slices.shape[1:], region, strict=True)
+        )
+        coarse = _coarse_copy(slices[len(slices) // 2], pixel_mm)
+        truth = np.asarray(slices[:, region[0], region[1]], np.float32)
+        radius_mm = np.sqrt(y_mm[:, None] ** 2 + x_mm**2)
+
+        image = truth + (self.bone_contrast - 1) * np.maximum(truth - 1.1, 0)
+        haze = np.minimum(1.8 * scatter.blur(coarse, 30), 1)
+        image = self.contrast * image + (1 - self.contrast) * scatter.enlarge(haze, y_mm, x_mm)
+        image = _blur(image, self.blur_mm / pixel_mm)
+        image *= scatter.enlarge(self._smooth_gain(coarse, z_mm), y_mm, x_mm)
+        image *= self.radial_gain.take((radius_mm / _RING_STEP_MM).astype(np.int32), mode="clip")
+        image += self._draw_streaks(coarse, y_mm, x_mm)
+        image += self._draw_noise(image.shape, pixel_mm) * scatter.enlarge(0.4 + scatter.blur(coarse, 60), y_mm, x_mm)
+
+        field = radius_mm <= min(self.field_radius_mm, _SOURCE_MM * (1 - abs(z_mm) / cone_mm))
+        return np.maximum(image, 0) * field, field
+
+    def _smooth_gain(self, coarse: np.ndarray, z_mm: float) -> np.ndarray:
+        axis = scatter.AXIS_MM
+        waves = sum(
+            np.cos(kx * axis + ky * axis[:, None] + kz * z_mm + phase)
+            for (kx, ky, kz), phase in zip(*self.shading_waves, strict=True)
+        )
+        cupping = self.scatter_left * scatter.scatter_gain(coarse, self.scatter_to_primary)
+        return (self.water * (1 + cupping + self.shading * waves)).astype(np.float32)
+
+    def _draw_streaks(self, coarse: np.ndarray, y_mm: np.ndarray, x_mm: np.ndarray) -> np.ndarray:
+        """Rays that fan out from a piece of bone, metal or moving gas."""
+        inside = scatter.blur((coarse > 0.5).astype(np.float32), 10) > 0.6
+        chance = (inside * (coarse - 1) ** 2).ravel().astype(float) + 1e-9
+        row, column = divmod(int(self.rng.choice(chance.size, p=chance / chance.sum())), scatter.CELLS)
+        dy, dx = y_mm[:, None] - scatter.AXIS_MM[row], x_mm - scatter.AXIS_MM[column]
+        fan = ndimage.gaussian_filter1d(self.rng.standard_normal(_STREAK_ANGLES), self.rng.uniform(2, 10), mode="wrap")
+        fan = (fan * self.streaks / fan.std()).astype(np.float32)
+        ray = ((np.arctan2(dy, dx) + np.pi) * (_STREAK_ANGLES / np.pi)).astype(np.int32)
+        return fan.take(ray, mode="wrap") / (0.7 + np.sqrt(dy**2 + dx**2) / 100)
+
+    def _draw_noise(self, shape: tuple[int, ...], pixel_mm: float) -> np.ndarray:
+        # Uniform numbers are several times cheaper than normal ones, and the blur rounds them off.
+        grain = _blur(self.rng.random(shape, np.float32) - 0.5, self.noise_grain_mm / pixel_mm)
+        return grain * (self.noise / max(float(grain[0].std()), 1e-6))
+
+
+def _coarse_copy(section: np.ndarray, pixel_mm: float) -> np.ndarray:
+    rows, columns = (np.round(scatter.AXIS_MM / pixel_mm + (count - 1) / 2).astype(int) for count in section.shape)
+    inside = ((rows >= 0) & (rows < section.shape[0]))[:, None] & (columns >= 0) & (columns < section.shape[1])
+    return np.clip(np.asarray(section).take(rows, 0, mode="clip").take(columns, 1, mode="clip"), 0, 3) * inside
+
+
+def _blur(slices: np.ndarray, sigma_pixels: float) -> np.ndarray:
+    """A three-tap in-plane blur of about that width."""
+    side = min(sigma_pixels**2 / 2, 1 / 3)
+    padded = np.pad(slices, ((0, 0), (1, 1), (1, 1)), mode="edge")
+    rows = (1 - 2 * side) * padded[:, 1:-1] + side * (padded[:, :-2] + padded[:, 2:])
+    return (1 - 2 * side) * rows[:, :, 1:-1] + side * (rows[:, :, :-2] + rows[:, :, 2:])
