@@ -1,0 +1,69 @@
+"""The values of air and soft tissue in a scan that may not be in HU."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import SimpleITK as sitk
+from scipy import ndimage
+
+from cbct2ct.errors import InputError
+from cbct2ct.masks.axial import AxialStack, block_mean, block_shape
+from cbct2ct.units import AIR_HU
+
+SAMPLE_MM = 5.0
+# Soft tissue is the brightest thing that is this thick: bones, metal and couches are thinner.
+BULK_MM = 35.0
+TISSUE_SPREAD_HU = 250.0
+# Less air than this is a few bubbles, whose values scatter has raised.
+LEAST_AIR_SHARE = 0.005
+
+# A scale is plainly shifted only if neither haze nor a wrong gain can explain its values.
+HIGHEST_TISSUE_HU = 250.0
+LOWEST_AIR_HU = -1150.0
+LOW_TISSUE_HU = -150.0
+LEAST_AIR_CONTRAST_HU = 550.0
+
+
+@dataclass(frozen=True)
+class Levels:
+    """In the scan's own units. With no air in the field, air is taken to lie 1000 below tissue."""
+
+    air: float
+    tissue: float
+
+    @property
+    def contrast(self) -> float:
+        return self.tissue - self.air
+
+    def at(self, density: float) -> float:
+        """The value of matter with this density, from 0 for air to 1 for soft tissue."""
+        return self.air + density * self.contrast
+
+
+def measure_levels(values: np.ndarray, field: np.ndarray, spacing_mm: np.ndarray) -> Levels:
+    """Read the levels from a (z, y, x) stack and its boolean field of view."""
+    block = block_shape(spacing_mm, SAMPLE_MM)
+    every = max(1, min(block[0], len(values) // 8))
+    inside = block_mean(field[::every], (1, *block[1:])) > 0.999
+    if not inside.any():
+        raise InputError("The scan is blank: it holds no body. Check that the right series was exported.")
+    samples = block_mean(values[::every], (1, *block[1:]))
+    width = round(BULK_MM / SAMPLE_MM)
+    bulk = ndimage.grey_opening(np.where(inside, samples, samples[inside].min()), (1, width, width))[inside]
+    samples = samples[inside]
+    tissue = float(np.median(samples[bulk >= np.percentile(bulk, 99) - TISSUE_SPREAD_HU]))
+    dark = samples[samples < tissue - TISSUE_SPREAD_HU]
+    has_air = dark.size >= LEAST_AIR_SHARE * samples.size
+    return Levels(air=float(np.percentile(dark, 10)) if has_air else tissue + AIR_HU, tissue=tissue)
+
+
+def air_offset_hu(image: sitk.Image, field: sitk.Image) -> float:
+    """What to add to the values to put air near -1000 HU. Exactly 0 unless the scale is plainly shifted."""
+    stack = AxialStack.of(image)
+    levels = measure_levels(stack.values, stack.read(field) > 0, stack.spacing_mm)
+    too_high = levels.tissue > HIGHEST_TISSUE_HU and levels.air > AIR_HU + HIGHEST_TISSUE_HU
+    too_low = levels.air < LOWEST_AIR_HU and levels.tissue < LOW_TISSUE_HU
+    if not (too_high or too_low):
+        return 0.0
+    shows_air = levels.contrast >= LEAST_AIR_CONTRAST_HU
+    return float(round(AIR_HU - levels.air if shows_air else -levels.tissue))

@@ -1,0 +1,78 @@
+"""Any image as a stack of axial slices, and back. Axes are swapped and flipped, never resampled."""
+
+from dataclasses import dataclass
+from itertools import permutations
+
+import numpy as np
+import SimpleITK as sitk
+
+from cbct2ct.errors import InputError
+
+GRID_TOLERANCE_MM = 1e-3
+DIRECTION_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class AxialStack:
+    """An image's grid, indexed towards the head, the back and the left (z, y, x), as nearly as its tilt allows."""
+
+    image: sitk.Image
+    array_axes: tuple[int, ...]
+    flipped: tuple[int, ...]
+
+    @classmethod
+    def of(cls, image: sitk.Image) -> "AxialStack":
+        if image.GetDimension() != 3 or image.GetNumberOfComponentsPerPixel() != 1:
+            raise InputError("The image is not a 3D volume with one value a voxel. Give a CT or CBCT volume.")
+        cosines = np.reshape(image.GetDirection(), (3, 3))[::-1, ::-1]
+        axes = max(permutations(range(3)), key=lambda order: np.abs(cosines[range(3), order]).sum())
+        return cls(image, axes, tuple(axis for axis in range(3) if cosines[axis, axes[axis]] < 0))
+
+    @property
+    def spacing_mm(self) -> np.ndarray:
+        return np.array(self.image.GetSpacing()[::-1])[list(self.array_axes)]
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.read(self.image)
+
+    def read(self, other: sitk.Image) -> np.ndarray:
+        """The voxels of an image on the same grid: a read-only view where possible, valid while `other` lives."""
+        _require_same_grid(self.image, other)
+        return np.ascontiguousarray(np.flip(sitk.GetArrayViewFromImage(other).transpose(self.array_axes), self.flipped))
+
+    def to_mask(self, stack: np.ndarray) -> sitk.Image:
+        restored = np.flip(stack, self.flipped).transpose(np.argsort(self.array_axes))
+        mask = sitk.GetImageFromArray(np.ascontiguousarray(restored, dtype=bool).view(np.uint8))
+        mask.CopyInformation(self.image)
+        return mask
+
+
+def block_shape(spacing_mm: np.ndarray, target_mm: float) -> tuple[int, ...]:
+    """How many voxels along each axis come nearest to `target_mm`."""
+    return tuple(max(1, round(target_mm / step_mm)) for step_mm in spacing_mm)
+
+
+def block_mean(stack: np.ndarray, block: tuple[int, ...]) -> np.ndarray:
+    """Shrink by whole factors, in float32. A last block that is incomplete repeats its edge."""
+    for axis, count in enumerate(block):
+        if count == 1:
+            continue
+        along = np.moveaxis(stack, axis, 0)
+        total = along[::count].astype(np.float32)
+        for offset in range(1, count):
+            part = along[offset::count]
+            total[: len(part)] += part
+            total[len(part) :] += along[-1]
+        stack = np.moveaxis(total, 0, axis)
+    return np.multiply(stack, 1 / np.prod(block), dtype=np.float32, order="C")
+
+
+def _require_same_grid(image: sitk.Image, other: sitk.Image) -> None:
+    if not (
+        image.GetSize() == other.GetSize()
+        and np.allclose(image.GetOrigin(), other.GetOrigin(), rtol=0, atol=GRID_TOLERANCE_MM)
+        and np.allclose(image.GetSpacing(), other.GetSpacing(), rtol=0, atol=GRID_TOLERANCE_MM)
+        and np.allclose(image.GetDirection(), other.GetDirection(), rtol=0, atol=DIRECTION_TOLERANCE)
+    ):
+        raise InputError("An image and its mask or partner are on different grids. Resample one onto the other first.")
