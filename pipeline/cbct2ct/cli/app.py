@@ -8,6 +8,7 @@ import typer
 
 from cbct2ct import __version__
 from cbct2ct.cli.console import messages
+from cbct2ct.cli.evaluate import evaluate
 from cbct2ct.errors import user_error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -26,6 +27,9 @@ def _start(version: Annotated[bool, typer.Option("--version", help="Print the ve
     if version:
         typer.echo(__version__)
         raise typer.Exit
+
+
+app.command()(evaluate)
 
 
 def main() -> None:

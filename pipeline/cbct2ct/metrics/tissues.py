@@ -14,6 +14,7 @@ TISSUES_HU = {
     "spongy_bone": (150.0, 300.0),
     "dense_bone": (300.0, math.inf),
 }
+TISSUE_METRICS = ("mae_hu", "rmse_hu", "bias_hu")
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,6 @@ def _as_viewed(image: sitk.Image) -> tuple[np.ndarray, list[float]]:
     """A view of the voxels along the viewing axes, valid while `image` lives, and their spacing."""
     letters = orientation(image)[::-1]
     order = [letters.replace(away, towards).index(towards) for towards, away in zip(_TOWARDS, _AWAY, strict=True)]
-    flipped = [axis for axis, letter in enumerate(letters) if letter in _AWAY]
+    flipped = tuple(axis for axis, letter in enumerate(letters) if letter in _AWAY)
     voxels = np.flip(sitk.GetArrayViewFromImage(image), flipped).transpose(order)
     return voxels, [image.GetSpacing()[2 - axis] for axis in order]

@@ -1,0 +1,86 @@
+"""What an evaluation found. Scores are kept by image: a run's name, or `CBCT` for the raw scan."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from cbct2ct.metrics.conventions import METRICS, Convention, Scores
+from cbct2ct.metrics.statistics import PairedTest, Summary, paired_test, summarise
+from cbct2ct.metrics.tissues import TISSUE_METRICS, TISSUES_HU, TissueErrors
+
+CBCT = "CBCT"
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    """`mask` says in words where the case was scored."""
+
+    case: str
+    patient: str
+    scanner: str
+    split: str | None
+    simulated: bool
+    mask: str
+    scores: Mapping[str, Scores]
+    tissues: Mapping[str, Mapping[str, TissueErrors]]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Every image is scored on the same `cases`, which are ordered by the first run's MAE, worst first.
+
+    `failed` gives the reason for each case that should be among them and is not, and `skipped` for each converted
+    case that was not asked for. `notes` say what a reader must know before quoting a figure.
+    """
+
+    convention: Convention
+    runs: Sequence[str]
+    split: str
+    cases: Sequence[CaseResult]
+    failed: Mapping[str, str]
+    skipped: Mapping[str, str]
+    notes: Sequence[str]
+
+    @property
+    def has_cbct(self) -> bool:
+        return bool(self.cases) and all(CBCT in case.scores for case in self.cases)
+
+    @property
+    def images(self) -> list[str]:
+        return [CBCT, *self.runs] if self.has_cbct else list(self.runs)
+
+    @property
+    def scanners(self) -> list[str]:
+        return sorted({case.scanner for case in self.cases})
+
+    @property
+    def simulated(self) -> bool:
+        """Whether any of the cases is."""
+        return any(case.simulated for case in self.cases)
+
+    def values(self, image: str, metric: str, *, scanner: str | None = None) -> list[float]:
+        return [getattr(case.scores[image], metric) for case in self.cases if scanner in (None, case.scanner)]
+
+    def summary(self, image: str | None = None, *, scanner: str | None = None) -> dict[str, Summary]:
+        """By metric, for `image` or else the first run, over all cases or one scanner's."""
+        return {metric: summarise(self.values(image or self.runs[0], metric, scanner=scanner)) for metric in METRICS}
+
+    def tissue_summary(self, image: str | None = None) -> dict[str, dict[str, Summary]]:
+        """By tissue and metric, over the cases that have the tissue."""
+        cases = [case.tissues[image or self.runs[0]] for case in self.cases]
+        return {
+            tissue: {metric: summarise([getattr(errors, metric) for errors in found]) for metric in TISSUE_METRICS}
+            for tissue in TISSUES_HU
+            if (found := [tissues[tissue] for tissues in cases if tissue in tissues])
+        }
+
+    def compare(self, image: str, baseline: str, metric: str) -> PairedTest:
+        """`image` less `baseline`, paired by patient."""
+        pairs = zip(self.values(image, metric), self.values(baseline, metric), strict=True)
+        return paired_test([first - second for first, second in pairs], [case.patient for case in self.cases])
+
+    @cached_property
+    def paired_tests(self) -> dict[tuple[str, str], dict[str, PairedTest]]:
+        """By (image, baseline) and metric: each run against the raw CBCT, and the first run against the others."""
+        pairs = [(run, CBCT) for run in self.runs if self.has_cbct] + [(self.runs[0], run) for run in self.runs[1:]]
+        return {pair: {metric: self.compare(*pair, metric) for metric in METRICS} for pair in pairs}
