@@ -123,6 +123,7 @@ def test_a_cohort_is_its_test_cases_worst_first(cli, cohort, reference):
 def test_printed_tables_name_the_convention_and_say_simulated(cli, cohort):
     done = cli("evaluate", cohort / "first", cohort / "prepared", "--convention", "synthrad2023")
     assert "(synthrad2023, simulated)" in done.out and "30.0 ± 26.5" in done.out and "70.0%" in done.out
+    assert "Cases: 3. Split: test. Mask: as given." in done.out
 
 
 def test_cases_that_the_model_has_seen_are_never_scored_in_silence(cohort):

@@ -32,6 +32,7 @@ def evaluate(
     if as_json:
         print_json(json_content(evaluation))
     else:
+        typer.echo(evaluation.scope + "\n")
         for table in summary_tables(evaluation):
             print_table(*table)
             typer.echo()

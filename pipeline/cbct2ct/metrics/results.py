@@ -58,6 +58,13 @@ class Evaluation:
         """Whether any of the cases is."""
         return any(case.simulated for case in self.cases)
 
+    @property
+    def scope(self) -> str:
+        """In words, what was scored and where."""
+        masks = "; ".join(dict.fromkeys(case.mask for case in self.cases))
+        split = f" Split: {self.split}." if any(case.split for case in self.cases) else ""
+        return f"Cases: {len(self.cases)}.{split} Mask: {masks or 'none'}."
+
     def values(self, image: str, metric: str, *, scanner: str | None = None) -> list[float]:
         return [getattr(case.scores[image], metric) for case in self.cases if scanner in (None, case.scanner)]
 

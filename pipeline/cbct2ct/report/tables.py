@@ -46,8 +46,8 @@ def improvement(evaluation: Evaluation) -> Table:
     for run in evaluation.runs if evaluation.has_cbct else ():
         before, after = evaluation.summary(CBCT), evaluation.summary(run)
         rows.append([run, *(_gain(before[name].mean, after[name].mean, sign) for name, sign in _BETTER_SIGN.items())])
-    header = ["Image", *(LABELS[metric].split(" ")[0] for metric in _BETTER_SIGN)]
-    return Table(header, rows, _titled("Improvement on the raw CBCT", evaluation))
+    header = ["On the raw CBCT", *(LABELS[metric].split(" ")[0] for metric in _BETTER_SIGN)]
+    return Table(header, rows, _titled("Improvement", evaluation))
 
 
 def by_scanner(evaluation: Evaluation) -> Table:
@@ -66,7 +66,8 @@ def by_tissue(evaluation: Evaluation) -> Table:
         for tissue in evaluation.tissue_summary()
         for image, summary in summaries.items()
     ]
-    return Table(["Tissue", "Image", *(LABELS[metric] for metric in TISSUE_METRICS)], rows, "By tissue, in the mask")
+    title = "By tissue, in the mask" + (" (simulated)" if evaluation.simulated else "")
+    return Table(["Tissue", "Image", *(LABELS[metric] for metric in TISSUE_METRICS)], rows, title)
 
 
 def paired_tests(evaluation: Evaluation) -> Table:
