@@ -12,10 +12,12 @@ from cbct2ct.units import AIR_HU
 
 SAMPLE_MM = 5.0
 # Soft tissue is the brightest thing that is this thick: bones, metal and couches are thinner.
-BULK_MM = 35.0
+BULK_MM = 45.0
+LEAST_BODY_SHARE = 0.01
 TISSUE_SPREAD_HU = 250.0
 # Less air than this is a few bubbles, whose values scatter has raised.
 LEAST_AIR_SHARE = 0.005
+USUAL_CONTRAST_HU = 700.0
 
 # A scale is plainly shifted only if neither haze nor a wrong gain can explain its values.
 HIGHEST_TISSUE_HU = 250.0
@@ -35,9 +37,9 @@ class Levels:
     def contrast(self) -> float:
         return self.tissue - self.air
 
-    def at(self, density: float) -> float:
-        """The value of matter with this density, from 0 for air to 1 for soft tissue."""
-        return self.air + density * self.contrast
+    def widened(self) -> "Levels":
+        """Where the field is inside the body, its darkest part is a rim or hazy gas, and must not pass for air."""
+        return Levels(air=min(self.air, self.tissue - USUAL_CONTRAST_HU), tissue=self.tissue)
 
 
 def measure_levels(values: np.ndarray, field: np.ndarray, spacing_mm: np.ndarray) -> Levels:
@@ -51,7 +53,9 @@ def measure_levels(values: np.ndarray, field: np.ndarray, spacing_mm: np.ndarray
     width = round(BULK_MM / SAMPLE_MM)
     bulk = ndimage.grey_opening(np.where(inside, samples, samples[inside].min()), (1, width, width))[inside]
     samples = samples[inside]
-    tissue = float(np.median(samples[bulk >= np.percentile(bulk, 99) - TISSUE_SPREAD_HU]))
+    raised = bulk[bulk > np.percentile(bulk, 1) + TISSUE_SPREAD_HU]
+    plateau = np.percentile(raised if raised.size >= LEAST_BODY_SHARE * bulk.size else bulk, 75)
+    tissue = float(np.median(samples[bulk >= plateau - TISSUE_SPREAD_HU]))
     dark = samples[samples < tissue - TISSUE_SPREAD_HU]
     has_air = dark.size >= LEAST_AIR_SHARE * samples.size
     return Levels(air=float(np.percentile(dark, 10)) if has_air else tissue + AIR_HU, tissue=tissue)

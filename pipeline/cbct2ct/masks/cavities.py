@@ -2,25 +2,25 @@
 
 import numpy as np
 
-from cbct2ct.masks.morphology import convex_hulls, dilate, erode, label_in_slices, voxels_per_label
+from cbct2ct.masks.morphology import Regions, convex_hulls, dilate, erode
 
 # Air round a patient lies mostly outside the body's hull; a lung that the field cuts lies mostly within it.
 POCKET_HULL_SHARE = 0.5
+# A masked scan's field is the body's hull, so there the gap between the legs is a pocket too. It is told from a
+# lung by being empty, and from gas by its width.
 LUNG_DENSITY = 0.05
+GAS_LENGTH_MM = 50.0
 
 
 def fill_cavities(
     body: np.ndarray, density: np.ndarray, inside: np.ndarray, spacing_mm: np.ndarray, *, closing_mm: float
 ) -> np.ndarray:
     """`body` with its cavities. Slices are filled one by one, so the scan's ends open nothing."""
-    body = erode(dilate(body, closing_mm, spacing_mm), closing_mm, spacing_mm) & inside
-    air = inside & ~body
-    labels, count = label_in_slices(air)
-    edge = dilate(~inside, spacing_mm[1:].max(), spacing_mm)
-    edge[:, [0, -1]] = edge[:, :, [0, -1]] = True
-    enclosed = voxels_per_label(labels, count, edge & air) == 0
-    size = voxels_per_label(labels, count, air)
-    in_hull = convex_hulls(body) & air
-    pocket = voxels_per_label(labels, count, in_hull) > POCKET_HULL_SHARE * size
-    pocket &= voxels_per_label(labels, count, in_hull & (density > LUNG_DENSITY)) > POCKET_HULL_SHARE * size
-    return body | air & (enclosed | pocket)[labels]
+    sealed = erode(dilate(body, closing_mm, spacing_mm), closing_mm, spacing_mm) & inside
+    air = Regions(inside & ~sealed)
+    edge = ~erode(inside, spacing_mm[1:].max(), spacing_mm, border=False)
+    hull = convex_hulls(sealed)
+    enclosed = air.share(edge) == 0
+    cut_lung = air.share(hull & (density > LUNG_DENSITY)) > POCKET_HULL_SHARE
+    cut_gas = (air.share(hull) > POCKET_HULL_SHARE) & (air.lengths_mm(spacing_mm) < GAS_LENGTH_MM)
+    return sealed | air.select(enclosed | cut_lung | cut_gas)

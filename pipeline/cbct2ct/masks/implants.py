@@ -1,4 +1,4 @@
-"""Swabs soaked in contrast and intra-uterine devices: dense things in a planning CT that are gone or elsewhere later."""
+"""Swabs soaked in contrast and intra-uterine devices: dense things in a planning CT that later go or move."""
 
 import numpy as np
 import SimpleITK as sitk

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import ndimage
 from scipy.optimize import isotonic_regression
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components
 
 Spacing = Sequence[float] | np.ndarray
 
-_IN_PLANE = np.zeros((3, 3, 3), bool)
-_IN_PLANE[1] = ndimage.generate_binary_structure(2, 1)
 # An octagon is a square plus a diamond; this share of the radius as square brings it nearest to a disc.
 _SQUARE_SHARE = np.sqrt(2) - 1
 
@@ -19,6 +18,8 @@ def dilate(mask: np.ndarray, radius_mm: float, spacing_mm: Spacing) -> np.ndarra
     rows, columns = (round(radius_mm / step_mm) for step_mm in spacing_mm[1:])
     diamond = round(min(rows, columns) * (1 - _SQUARE_SHARE))
     steps = [(1, 2)] * diamond + [(1,)] * (rows - diamond) + [(2,)] * (columns - diamond)
+    if not steps:
+        return mask.copy()
     for axes in steps:
         grown = mask.copy()
         for axis in axes:
@@ -29,20 +30,69 @@ def dilate(mask: np.ndarray, radius_mm: float, spacing_mm: Spacing) -> np.ndarra
     return mask
 
 
-def erode(mask: np.ndarray, radius_mm: float, spacing_mm: Spacing) -> np.ndarray:
-    """Shrink each slice by an octagon. The array's border does not eat into the mask."""
-    return ~dilate(~mask, radius_mm, spacing_mm)
+def erode(mask: np.ndarray, radius_mm: float, spacing_mm: Spacing, *, border: bool = True) -> np.ndarray:
+    """Shrink each slice by an octagon. `border` is what lies beyond the array."""
+    if border:
+        return ~dilate(~mask, radius_mm, spacing_mm)
+    return erode(np.pad(mask, ((0, 0), (1, 1), (1, 1))), radius_mm, spacing_mm)[:, 1:-1, 1:-1]
 
 
-def label_in_slices(mask: np.ndarray) -> tuple[np.ndarray, int]:
-    return ndimage.label(mask, _IN_PLANE)
+def opened(mask: np.ndarray, radius_mm: float, spacing_mm: Spacing) -> np.ndarray:
+    return dilate(erode(mask, radius_mm, spacing_mm), radius_mm, spacing_mm)
 
 
-def voxels_per_label(labels: np.ndarray, count: int, where: np.ndarray) -> np.ndarray:
-    """How many voxels of each label lie in `where`; 0 for the background."""
-    voxels = np.bincount(labels[where], minlength=count + 1)
-    voxels[0] = 0
-    return voxels
+class Regions:
+    """The connected regions of each slice, held as runs along the rows, so that work grows with their outlines."""
+
+    def __init__(self, mask: np.ndarray) -> None:
+        # A blank column and row keep runs and slices apart once the stack is flat.
+        self._padded_shape = (len(mask), mask.shape[1] + 1, mask.shape[2] + 1)
+        self._edges = self._run_edges(mask)
+        starts, stops = self._edges[::2], self._edges[1::2]
+        row = self._padded_shape[2]
+        first_below = np.searchsorted(stops, starts + row, side="right")
+        links = np.searchsorted(starts, stops + row) - first_below
+        offsets = np.r_[0, np.cumsum(links)]
+        below = np.arange(offsets[-1]) + np.repeat(first_below - offsets[:-1], links)
+        graph = csr_array((np.ones(len(below)), below, offsets), shape=(len(starts),) * 2)
+        self._count, self._region_of_run = connected_components(graph, directed=False)
+
+    def share(self, where: np.ndarray) -> np.ndarray:
+        """For each region, the share of its voxels that lie in `where`."""
+        edges = self._run_edges(where)
+        if not edges.size:
+            return np.zeros(self._count)
+        marked_before = np.interp(
+            self._edges, edges, np.r_[0, np.cumsum(np.diff(edges) * (np.arange(1, len(edges)) % 2))]
+        )
+        marked, size = (
+            np.bincount(self._region_of_run, np.diff(before)[::2], self._count)
+            for before in (marked_before, self._edges)
+        )
+        return marked / size
+
+    def lengths_mm(self, spacing_mm: Spacing) -> np.ndarray:
+        """For each region, the diagonal of its box."""
+        owners, extents_mm = self._region_of_run.repeat(2), []
+        for index, step_mm in zip(np.unravel_index(self._edges, self._padded_shape)[1:], spacing_mm[1:], strict=True):
+            low, high = np.full(self._count, max(self._padded_shape)), np.zeros(self._count, int)
+            np.minimum.at(low, owners, index)
+            np.maximum.at(high, owners, index)
+            extents_mm.append((high - low) * step_mm)
+        return np.hypot(*extents_mm)
+
+    def select(self, chosen: np.ndarray) -> np.ndarray:
+        """The mask of the regions for which `chosen` is true."""
+        values = np.zeros(len(self._edges) + 1, bool)
+        values[1::2] = chosen[self._region_of_run]
+        flat = values.repeat(np.diff(np.r_[0, self._edges, np.prod(self._padded_shape)]))
+        return flat.reshape(self._padded_shape)[:, :-1, :-1]
+
+    def _run_edges(self, mask: np.ndarray) -> np.ndarray:
+        """Where runs start and stop, by turns, in the flat padded stack."""
+        flat = np.zeros(np.prod(self._padded_shape) + 1, bool)
+        flat[1:].reshape(self._padded_shape)[:, :-1, :-1] = mask
+        return np.flatnonzero(flat[1:] != flat[:-1])
 
 
 def convex_hulls(mask: np.ndarray) -> np.ndarray:

@@ -8,11 +8,13 @@ from scipy.spatial.transform import Rotation
 
 from cbct2ct.registration.volumes import MATTER_DENSITY, Volume
 
-MOST_POINTS = 30_000
 FEWEST_POINTS = 200
-MOST_STEPS = 30
+FEWEST_BONE_POINTS = 1500
+MOST_STEPS = 25
+LONGEST_STRIDE = 4.0
 SETTLED_VOXELS = 0.01
-BONE_DENSITY = 1.18
+# Above organs that contrast agent brightens.
+BONE_DENSITY = 1.28
 # Residuals beyond this, in units of structure, are anatomy that changed, and count for less.
 OUTLIER_RESIDUAL = 0.7
 
@@ -23,34 +25,41 @@ class Pose:
     similarity: float
     overlap: float
 
+    @property
+    def merit(self) -> float:
+        """Likeness over a sliver is worth less than over the whole scan."""
+        return self.similarity * self.overlap**0.5
+
 
 class Matcher:
     """Compares a sample of the CBCT's points with the CT, at one resolution."""
 
-    def __init__(self, cbct: Volume, ct: Volume) -> None:
-        self._cbct, self._ct = cbct, ct
-        self._fixed = cbct.structure()
-        self._moving = np.where(ct.valid, ct.structure(), np.nan)
+    def __init__(self, cbct: Volume, ct: Volume, *, points: int) -> None:
+        self._cbct, self._ct, self._points = cbct, ct, points
+        self._fixed = cbct.structure
+        self._moving = np.where(ct.valid, ct.structure, np.nan)
         # Interior points only: a gradient needs valid neighbours.
         self._candidates = np.argwhere(ndimage.binary_erosion(cbct.valid) & (cbct.density > MATTER_DENSITY / 2))
-        self._indices = _thin_out(self._candidates)
-
-    def score(self, cbct_to_ct: np.ndarray) -> Pose:
-        moving = self._sample(self._moving, self._indices, cbct_to_ct)
-        seen = np.isfinite(moving)
-        if seen.sum() < FEWEST_POINTS:
-            return Pose(cbct_to_ct, 0.0, 0.0)
-        return Pose(cbct_to_ct, _correlation(self._fixed[*self._indices[seen].T], moving[seen]), float(seen.mean()))
+        self._indices = _thin_out(self._candidates, points)
 
     def refine(self, cbct_to_ct: np.ndarray) -> Pose:
-        return self.score(self._descend(self._indices, cbct_to_ct))
+        return self._pose(self._indices, self._descend(self._indices, cbct_to_ct))
 
     def refine_on_bone(self, cbct_to_ct: np.ndarray) -> Pose:
-        """Skin, gas and organs move between the days; the skeleton is what a rigid pose can match."""
+        """Skin, gas and organs move between the days. The skeleton does not, and it tells one patient from another."""
         density = self._ct.density
-        near_bone = ndimage.maximum_filter(density > BONE_DENSITY, 3) & (ndimage.minimum_filter(density, 3) > 0.5)
-        chosen = self._sample(near_bone.astype(np.float32), self._candidates, cbct_to_ct) > 0.5
-        return self.score(self._descend(_thin_out(self._candidates[chosen]), cbct_to_ct))
+        near_bone = _spread(density > BONE_DENSITY) & ~_spread(density < MATTER_DENSITY)
+        chosen = self._candidates[self._sample(near_bone.astype(np.float32), self._candidates, cbct_to_ct) > 0.5]
+        indices = _thin_out(chosen, self._points) if len(chosen) >= FEWEST_BONE_POINTS else self._indices
+        return self._pose(indices, self._descend(indices, cbct_to_ct))
+
+    def _pose(self, indices: np.ndarray, cbct_to_ct: np.ndarray) -> Pose:
+        moving = self._sample(self._moving, indices, cbct_to_ct)
+        seen = np.isfinite(moving)
+        if seen.sum() < FEWEST_POINTS:
+            return Pose(cbct_to_ct, similarity=0.0, overlap=0.0)
+        covered = np.isfinite(self._sample(self._moving, self._indices, cbct_to_ct))
+        return Pose(cbct_to_ct, _correlation(self._fixed[*indices[seen].T], moving[seen]), float(covered.mean()))
 
     def _sample(self, of_ct: np.ndarray, indices: np.ndarray, cbct_to_ct: np.ndarray) -> np.ndarray:
         points_mm = cbct_to_ct[:3, :3] @ (indices * self._cbct.step_mm + self._cbct.origin_mm).T + cbct_to_ct[:3, 3:]
@@ -68,6 +77,7 @@ class Matcher:
         centre_mm = points_mm.mean(axis=0)
         radius_mm = np.linalg.norm(points_mm.std(axis=0))
         jacobian = np.hstack([np.cross(points_mm - centre_mm, gradient) / radius_mm, gradient])
+        last, stride = np.zeros(6), 1.0
         for _ in range(MOST_STEPS):
             moving = self._sample(self._moving, indices, cbct_to_ct)
             seen = np.isfinite(moving)
@@ -78,10 +88,16 @@ class Matcher:
             weighted = jacobian.T * (seen / (1 + (residual / OUTLIER_RESIDUAL) ** 2))
             # Least squares leaves alone a direction that the anatomy does not fix, such as a cylinder's axis.
             move = np.linalg.lstsq(weighted @ jacobian, weighted @ residual / gain, rcond=1e-4)[0]
-            cbct_to_ct = cbct_to_ct @ _about(centre_mm, move[:3] / radius_mm, move[3:])
+            # Noise in the gradient makes steps too short, so they lengthen while they keep their heading.
+            stride, last = min(1.5 * stride, LONGEST_STRIDE) if _correlation(move, last) > 0.7 else 1.0, move
+            cbct_to_ct = cbct_to_ct @ _about(centre_mm, stride * move[:3] / radius_mm, stride * move[3:])
             if np.linalg.norm(move) < SETTLED_VOXELS * step_mm:
                 break
         return cbct_to_ct
+
+
+def _spread(mask: np.ndarray) -> np.ndarray:
+    return ndimage.maximum_filter(mask, 3)
 
 
 def _about(centre_mm: np.ndarray, rotation_vector: np.ndarray, shift_mm: np.ndarray) -> np.ndarray:
@@ -91,8 +107,8 @@ def _about(centre_mm: np.ndarray, rotation_vector: np.ndarray, shift_mm: np.ndar
     return matrix
 
 
-def _thin_out(indices: np.ndarray) -> np.ndarray:
-    return indices[np.sort(np.random.default_rng(0).permutation(len(indices))[:MOST_POINTS])]
+def _thin_out(indices: np.ndarray, count: int) -> np.ndarray:
+    return indices[np.sort(np.random.default_rng(0).permutation(len(indices))[:count])]
 
 
 def _correlation(a: np.ndarray, b: np.ndarray) -> float:

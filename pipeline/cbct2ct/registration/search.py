@@ -11,7 +11,7 @@ PEAK_SEPARATION_VOXELS = 5
 def best_translations_mm(cbct: Volume, ct: Volume, *, count: int) -> list[np.ndarray]:
     """The shifts from CBCT points to CT points at which the two are most alike, best first."""
     used = cbct.valid & ndimage.maximum_filter(cbct.density > MATTER_DENSITY, 3)
-    fixed, moving = cbct.structure() * used, ct.structure()
+    fixed, moving = cbct.structure * used, ct.structure
     shape = [fft.next_fast_len(a + b - 1, real=True) for a, b in zip(fixed.shape, moving.shape, strict=True)]
 
     def correlate(of_cbct: np.ndarray, of_ct: np.ndarray) -> np.ndarray:

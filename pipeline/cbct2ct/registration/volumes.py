@@ -1,11 +1,13 @@
 """Scans as small isotropic volumes along the patient's axes, with their calibration and shading taken out."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
+from cbct2ct.errors import InputError
 from cbct2ct.masks.air_level import measure_levels
 from cbct2ct.masks.axial import AxialStack, block_mean, block_shape
 from cbct2ct.masks.morphology import erode
@@ -14,6 +16,7 @@ from cbct2ct.masks.morphology import erode
 HIGHEST_DENSITY = 2.2
 MATTER_DENSITY = 0.5
 MARGIN_VOXELS = 4
+NEAR_VOXELS, AROUND_VOXELS = 0.6, 2.0
 # Local contrast weaker than this is noise, and is not amplified.
 NOISE_DENSITY = 0.03
 
@@ -31,15 +34,18 @@ class Volume:
     def of(cls, image: sitk.Image, field: sitk.Image, *, step_mm: float, rim_mm: float = 0.0) -> "Volume":
         """Cropped to the matter in the field. `rim_mm` of the field's edge does not count as valid."""
         stack = AxialStack.of(image)
-        levels = measure_levels(stack.values, stack.read(field) > 0, stack.spacing_mm)
+        levels = measure_levels(stack.values, stack.read(field) > 0, stack.spacing_mm).widened()
         block = block_shape(np.array(image.GetSpacing()[::-1]), step_mm)
-        values, inside = (block_mean(sitk.GetArrayViewFromImage(each), block) for each in (image, field))
+        values = block_mean(sitk.GetArrayViewFromImage(image), block)
+        inside = block_mean(sitk.GetArrayViewFromImage(field) > 0, block)
         density = np.clip((values - levels.air) / levels.contrast, 0, HIGHEST_DENSITY)
 
         factors = np.array(block[::-1])
         index_to_mm = np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing() * factors
         first_mm = np.array(image.TransformContinuousIndexToPhysicalPoint(((factors - 1) / 2).tolist()))
         matter = ((density > MATTER_DENSITY) & (inside > 0.999)).T
+        if not matter.any():
+            raise InputError("The scan is too small to register. Give a volume that shows the patient.")
         spans = [np.flatnonzero(matter.any(axis=others))[[0, -1]] for others in ((1, 2), (0, 2), (0, 1))]
         corners_mm = np.reshape(np.meshgrid(*spans), (3, -1)).T @ index_to_mm.T + first_mm
         origin_mm = corners_mm.min(axis=0) - MARGIN_VOXELS * step_mm
@@ -58,15 +64,15 @@ class Volume:
         density = block_mean(self.density, (2, 2, 2)) / np.maximum(share, 0.1)
         return Volume(density, share >= 0.5, self.origin_mm + self.step_mm / 2, 2 * self.step_mm)
 
+    @cached_property
     def structure(self) -> np.ndarray:
         """Band-passed density over its local strength: alike in a CT and a CBCT. 0 where not valid."""
-        detail = (self._blur(self.density, 0.6) - self._blur(self.density, 2.0)) * self.valid
-        return detail / np.sqrt(self._blur(detail**2, 2.0) + NOISE_DENSITY**2)
+        # Only valid voxels are averaged, so that the field's edge is not taken for anatomy.
+        near, around = (np.maximum(_blur(self.valid, sigma), 1e-3) for sigma in (NEAR_VOXELS, AROUND_VOXELS))
+        density = self.density * self.valid
+        detail = (_blur(density, NEAR_VOXELS) / near - _blur(density, AROUND_VOXELS) / around) * self.valid
+        return detail / np.sqrt(_blur(detail**2, AROUND_VOXELS) / around + NOISE_DENSITY**2)
 
-    def _blur(self, values: np.ndarray, sigma_voxels: float) -> np.ndarray:
-        """Averages valid voxels only, so that the field's edge is not taken for anatomy."""
-        total, weight = (
-            ndimage.gaussian_filter(each, sigma_voxels, output=np.float32, mode="constant", truncate=2.5)
-            for each in (values * self.valid, self.valid)
-        )
-        return total / np.maximum(weight, 1e-3)
+
+def _blur(values: np.ndarray, sigma_voxels: float) -> np.ndarray:
+    return ndimage.gaussian_filter(values, sigma_voxels, output=np.float32, mode="constant", truncate=2.5)
