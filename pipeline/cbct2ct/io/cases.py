@@ -1,53 +1,173 @@
-"""Cases, from whatever the user points at."""
+"""Cases, from whatever the user points at: an image, DICOM, a manifest, or a folder of any of these."""
 
-import csv
+import logging
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
-from cbct2ct.io.images import Scan
+from cbct2ct.errors import InputError
+from cbct2ct.io import layout
+from cbct2ct.io.case import UNKNOWN_SCANNER, Case
+from cbct2ct.io.catalog import Catalog
+from cbct2ct.io.contents import read_contents
+from cbct2ct.io.dicom.registration import IDENTITY
+from cbct2ct.io.dicom.series import Kind, Series, series_table
+from cbct2ct.io.files import image_suffix, require_exists
+from cbct2ct.io.folder_cases import FolderCases, series_name
+from cbct2ct.io.manifest import SAVE_AS_CSV
+from cbct2ct.io.manifest_cases import manifest_cases
+from cbct2ct.io.names import require_unique
+from cbct2ct.io.patients import group_by_patient
+from cbct2ct.io.scan import Scan
 
+__all__ = ["Case", "find_cases", "find_images", "manifest_of", "search"]
 
-@dataclass(frozen=True)
-class Case:
-    name: str
-    cbct: Scan
-    ct: Scan | None
-    patient: str
-    split: str | None = None
-    scanner: str = "unknown"
-    mask: Scan | None = None
-    aligned: bool = False
-    simulated: bool = False
-    cbct_to_ct: tuple[tuple[float, ...], ...] | None = None
-    problem: str | None = None
+logger = logging.getLogger(__name__)
 
 
 def find_cases(source: Path, *, need_ct: bool, ct: Path | None = None, series: Sequence[str] = ()) -> list[Case]:
-    if source.suffix == ".csv":
-        rows = csv.DictReader(source.read_text(encoding="utf-8-sig").splitlines())
-        return [
-            Case(
-                r["case"],
-                Scan(source.parent / r["cbct"]),
-                Scan(source.parent / r["ct"]) if r.get("ct") else None,
-                r.get("patient") or r["case"],
-                r.get("split") or None,
-                r.get("scanner") or "unknown",
-                Scan(source.parent / r["mask"]) if r.get("mask") else None,
-                r.get("aligned") == "yes",
-                r.get("simulated") == "yes",
-            )
-            for r in rows
-        ]
-    cases = []
-    for path in sorted(source.rglob("cbct.*")) or [source]:
-        name = path.resolve().parent.name if path.name.startswith("cbct.") else path.name.split(".")[0]
-        found = ct or (next(path.parent.glob("ct.*"), None) if source.is_dir() else None)
-        cases.append(Case(name, Scan(path), Scan(found) if found else None, name))
-    return cases
+    """A case for each CBCT in `source`. A fault of one case is its `problem`; a fault of them all is raised."""
+    catalog = Catalog(need_ct=need_ct, series=series)
+    cases = search(source, catalog, ct=ct)
+    if need_ct and not any(case.ct or case.problem for case in cases):
+        table = f":\n{series_table(catalog.volumes())}\n" if catalog.volumes() else ". "
+        raise InputError(f"No CBCT in {source} has a planning CT{table}{_ct_remedy(cases[0])}")
+    for note in dict.fromkeys(catalog.notes):
+        logger.warning("%s", note)
+    return [
+        replace(case, problem=f"It has no planning CT. {_ct_remedy(case)}")
+        if need_ct and not (case.ct or case.problem)
+        else case
+        for case in cases
+    ]
+
+
+def search(source: Path, catalog: Catalog, *, ct: Path | None = None) -> list[Case]:
+    """`find_cases` without its demand for a CT, leaving what was seen in `catalog`."""
+    require_exists(source)
+    source = Path(source).absolute()
+    ct = Path(ct).absolute() if ct else None
+    ct_volumes = catalog.contents(ct).volumes() if ct and not image_suffix(ct.name) else []
+    try:
+        if manifest := manifest_of(source):
+            cases = manifest_cases(manifest, catalog)
+        elif source.is_file() and image_suffix(source.name):
+            name = layout.case_name(layout.parse(source), source.parent)
+            cases = [Case(name, Scan(source), scanner=layout.synthrad_centre(name) or UNKNOWN_SCANNER)]
+        else:
+            the_ct = {ct_volumes[0].id} if len(ct_volumes) == 1 and ct != source else set()
+            cases = FolderCases(source, catalog, ct_given=bool(ct), excluded=the_ct).cases()
+    except InputError:
+        if catalog.volumes():  # A mistyped --series is the likelier cause.
+            catalog.choices.require_matched(catalog.volumes())
+        raise
+    catalog.choices.require_matched(catalog.volumes())
+    if ct:
+        cases = _with_given_ct(cases, ct, catalog)
+    if not (cases or catalog.listing):
+        raise InputError(f"{source} holds no CBCT besides the given CT or series. Check --ct and --series.")
+    require_unique((case.name, case.cbct) for case in cases)
+    return group_by_patient([_checked(case, catalog) for case in cases], catalog.notes)
+
+
+def manifest_of(source: Path) -> Path | None:
+    """`source` if it is a manifest, or the manifest.csv of a folder that has one."""
+    if source.is_dir():
+        if not (source / "manifest.csv").is_file():
+            return None
+        logger.info("Taking the cases from %s.", source / "manifest.csv")
+        return source / "manifest.csv"
+    if source.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise InputError(f"{source} is a workbook, and a manifest is a CSV file. {SAVE_AS_CSV}")
+    return source if source.suffix.lower() in (".csv", ".tsv", ".txt") else None
 
 
 def find_images(source: Path) -> dict[str, Scan]:
-    paths = sorted(source.glob("*.nii*")) or [source]
-    return {path.name.split(".")[0]: Scan(path) for path in paths}
+    """The planning CTs in `source`, by safe and unique names."""
+    require_exists(source)
+    source = Path(source).absolute()
+    if source.is_file() and image_suffix(source.name):
+        return {layout.case_name(layout.parse(source), source.parent): Scan(source)}
+    contents = read_contents(source)
+    images, left_out = layout.Layout(source, contents.images, ()).scans(layout.CT)
+    found = [(layout.case_name(image, source), Scan(image.path)) for image in images]
+    found += [
+        (series_name(series, layout.CT), Scan.of_series(series))
+        for series in contents.volumes()
+        if series.kind == Kind.CT or (series.kind == Kind.UNKNOWN and layout.parse(series.folder).role != layout.CBCT)
+    ]
+    if not found:
+        raise contents.nothing_found("planning CT")
+    contents.log_notes()
+    if left_out:
+        logger.warning(
+            "%d image file(s) without ct in their name are left out, such as %s.", len(left_out), left_out[0].path
+        )
+    require_unique(found)
+    return dict(found)
+
+
+def _ct_remedy(case: Case) -> str:
+    if case.cbct.series:
+        return "Add a planning CT with the same patient ID to the export, or name it in a manifest's ct column."
+    return "Put it beside the CBCT as ct.nii.gz, or name it in a manifest's ct column."
+
+
+def _with_given_ct(cases: list[Case], ct: Path, catalog: Catalog) -> list[Case]:
+    cases = [
+        case for case in cases if case.cbct.series or os.path.realpath(case.cbct.path) != os.path.realpath(ct)
+    ] or cases
+    paired = [replace(case, ct=catalog.scan(ct, Kind.CT, cbct=case.cbct.series)) for case in cases]
+    # Patient IDs are checked pair by pair. Without them, only the other signs of a cohort can stop a mix-up.
+    unchecked = [
+        case for case, new in zip(cases, paired, strict=True) if not (case.cbct.series and new.ct and new.ct.series)
+    ]
+    patients = {case.patient.casefold() or (case.cbct.series and case.cbct.series.patient) for case in unchecked}
+    own_cts = {os.path.realpath(case.ct.path) for case in unchecked if case.ct}
+    if len(patients - {"", None}) > 1 or len(own_cts) > 1:
+        raise InputError(
+            "--ct gives one planning CT, but the input has several patients or CTs of its own. "
+            "Leave --ct out, or give one patient's scans."
+        )
+    return paired
+
+
+def _checked(case: Case, catalog: Catalog) -> Case:
+    """With what the DICOM headers add: the scanner, the link between the frames, and any reason to refuse."""
+    cbct, ct = case.cbct.series, case.ct.series if case.ct else None
+    problems = [case.problem]
+    problems += [
+        f"{scan.path}: {scan.series.problem}"
+        for scan in (case.cbct, case.ct)
+        if scan and scan.series and scan.series.problem
+    ]
+    if cbct and case.scanner == UNKNOWN_SCANNER:
+        case = replace(case, scanner=cbct.scanner)
+    if cbct and ct:
+        problems.insert(1, _mismatch(cbct, ct, case.name, catalog.notes))
+        if case.cbct_to_ct is None and cbct.frame_uid and cbct.frame_uid == ct.frame_uid:
+            case = replace(case, cbct_to_ct=IDENTITY)
+        elif case.cbct_to_ct is None and (registration := catalog.registration(cbct, ct)):
+            case = replace(case, cbct_to_ct=registration.matrix(from_uid=cbct.frame_uid, to_uid=ct.frame_uid))
+    for series, role in ((cbct, Kind.CBCT), (ct, Kind.CT)):
+        if series and series.kind not in (role, Kind.UNKNOWN):
+            catalog.notes.append(f"Series {series.id} is given as a {role}, but its header suggests a {series.kind}.")
+    return replace(case, problem=next(filter(None, problems), None))
+
+
+def _mismatch(cbct: Series, ct: Series, name: str, notes: list[str]) -> str | None:
+    pair = f"The CBCT ({cbct.id}) and the CT ({ct.id})"
+    if cbct.id == ct.id:
+        return f"{pair} are the same series. Give the planning CT as the CT."
+    if cbct.patient and ct.patient and cbct.patient != ct.patient:
+        return f"{pair} have different patient IDs. Give the same patient's planning CT."
+    if cbct.birth_date and ct.birth_date and cbct.birth_date != ct.birth_date:
+        return f"{pair} have different birth dates, so they may be two patients. Check the export."
+    if (cbct.kind, ct.kind) == (Kind.CT, Kind.CBCT):
+        return f"{pair} are swapped, by their headers. Swap them back, or say otherwise with --series cbct={cbct.id}."
+    if bool(cbct.patient) != bool(ct.patient):
+        notes.append(f"One scan of case {name} names no patient, so the pair cannot be checked.")
+    elif cbct.patient_name.split()[:1] != ct.patient_name.split()[:1]:
+        notes.append(f"The scans of case {name} have one patient ID but different patient names. Check the pair.")
+    return None

@@ -1,10 +1,126 @@
-"""Manifests."""
+"""Manifests, as people type them and spreadsheets save them."""
 
+import csv
+import difflib
+import io
+import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
 
-from cbct2ct.io.tables import write_csv
+from cbct2ct.errors import InputError
+from cbct2ct.io.files import read_text
+from cbct2ct.io.tables import unescape, write_csv
+
+COLUMNS = (
+    *("case", "cbct", "ct", "patient", "split", "scanner", "mask", "aligned", "simulated"),
+    *("cbct_series", "ct_series", "reg", "resample"),
+)
+SAVE_AS_CSV = 'Save it from the spreadsheet as "CSV UTF-8".'
+_HEADINGS = {column.replace("_", ""): column for column in COLUMNS}
+_HEADINGS |= {"planningct": "ct", "pct": "ct", "casename": "case", "registration": "reg"}
+_DELIMITERS = ",;\t|"
+_MAX_TITLE_LINES = 50
+_SPLITS = {"": None, "train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+_FLAGS = dict.fromkeys(("yes", "y", "true", "1"), True) | dict.fromkeys(("", "no", "n", "false", "0"), False)
+_BLANKS = {"n/a", "#n/a", "na", "none", "null", "nan", "-"}
+
+
+@dataclass(frozen=True)
+class Row:
+    manifest: Path
+    line: int
+    cells: Mapping[str, str]
+
+    def __str__(self) -> str:
+        return f"{self.manifest}, line {self.line}"
+
+    def text(self, column: str) -> str:
+        """Empty for an absent column, and for the ways in which tables say "nothing"."""
+        text = self.cells.get(column, "")
+        return "" if column != "case" and text.casefold() in _BLANKS else text
+
+    def split(self) -> str | None:
+        if self.text("split").lower() not in _SPLITS:
+            raise InputError(f"{self}: the split is {self.text('split')!r}. Use train, val or test, or leave it empty.")
+        return _SPLITS[self.text("split").lower()]
+
+    def flag(self, column: str) -> bool:
+        if self.text(column).lower() not in _FLAGS:
+            raise InputError(f"{self}: {column} is {self.text(column)!r}. Use yes or no.")
+        return _FLAGS[self.text(column).lower()]
+
+    def path(self, column: str) -> Path | None:
+        text = self.text(column).strip('"')  # Windows' "Copy as path" adds the quotes.
+        if not text:
+            return None
+        if PureWindowsPath(text).drive and not Path(text).is_absolute():
+            raise InputError(
+                f"{self}: {text} is on a Windows drive or share, which this computer does not have. "
+                "Give the path relative to the manifest."
+            )
+        text = text.replace("\\", "/")
+        return self.manifest.parent / (Path(text).expanduser() if text.startswith("~/") else text)
+
+
+def read_manifest(path: Path) -> list[Row]:
+    lines = io.StringIO(read_text(path, remedy=SAVE_AS_CSV)).readlines()
+    start, delimiter, header = _find_header(path, lines)
+    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
+    rows = []
+    try:
+        for record in reader:
+            cells = [unescape(cell.strip()) for cell in record]
+            row = Row(path, start + 1 + reader.line_num, dict(zip(header, cells, strict=False)))
+            if not any(cells) or _is_comment(row, cells[0]) or list(map(_column, cells)) == header:
+                continue
+            if any(cells[len(header) :]):
+                raise InputError(f"{row} has more cells than the header. Put quotes round a cell with {delimiter!r}.")
+            if any("\n" in row.text(column) or "\0" in row.text(column) for column in COLUMNS):
+                raise InputError(f"{row}: a cell has a line break or a stray character. Check for an unclosed quote.")
+            rows.append(row)
+    except csv.Error as error:
+        raise InputError(f"{path}, line {start + 1 + reader.line_num}, is not valid CSV. {SAVE_AS_CSV}") from error
+    if not rows:
+        raise InputError(f"{path} lists no cases. Add a row for each CBCT under the header.")
+    return rows
 
 
 def write_manifest(path: Path, rows: Sequence[Mapping[str, str]]) -> None:
+    """Paths are written as given, so they should be absolute or relative to the manifest's folder."""
     write_csv(path, rows)
+
+
+def _is_comment(row: Row, first_cell: str) -> bool:
+    """A case may well be called #1, so a row that has a CBCT is a comment only with a space after the sign."""
+    return first_cell.startswith("# ") or (first_cell.startswith("#") and not row.text("cbct"))
+
+
+def _column(heading: str) -> str:
+    """`CBCT path`, `Patient ID` and `ctSeries` are `cbct`, `patient` and `ct_series`."""
+    name = re.sub(r"[\W_]+", "", heading).casefold()
+    bare = re.sub(r"(id|uid|path|file|folder)$", "", name)
+    return _HEADINGS.get(name) or _HEADINGS.get(bare) or name
+
+
+def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+    """The line and delimiter that give the most known columns. Whatever is above it is a title."""
+    candidates = [
+        (number, delimiter, list(map(_column, next(csv.reader([line[:10_000]], delimiter=delimiter)))))
+        for number, line in enumerate(lines[:_MAX_TITLE_LINES])
+        for delimiter in _DELIMITERS
+    ]
+    candidates = [candidate for candidate in candidates if "cbct" in candidate[2]]
+    if not candidates:
+        raise InputError(f"{path} has no cbct column. Start it with a header such as case,cbct,ct. {SAVE_AS_CSV}")
+    number, delimiter, header = max(candidates, key=lambda candidate: len(set(candidate[2]) & set(COLUMNS)))
+    absent = [column for column in COLUMNS if column not in header]
+    for column in header:
+        if column in COLUMNS and header.count(column) > 1:
+            raise InputError(f"{path} has two {column} columns. Remove or rename one.")
+        # A misspelt patient or split column, if ignored, would let a patient into both training and testing.
+        meant = difflib.get_close_matches(column, [name for name in absent if len(name) > 3], n=1, cutoff=0.8)
+        if meant and column not in COLUMNS:
+            raise InputError(f"{path} has a column {column}. Rename it to {meant[0]}, or to something less like it.")
+    return number, delimiter, header

@@ -1,28 +1,98 @@
-"""The site file: the scanner identity under which a planning system files the synthetic CT."""
+"""The site file: the scanner identity by which a planning system picks a density table for the synthetic CT."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
+
+from cbct2ct.errors import InputError
+from cbct2ct.io.files import read_text
+
+FORMAT_VERSION = "1"
+_MAX_CHARACTERS = {"manufacturer": 64, "model": 64, "station": 16}
+_KEYS = (*_MAX_CHARACTERS, "kvp", "format_version")
+_ALIASES = {"maker": "manufacturer", "manufacturermodelname": "model", "stationname": "station"}
+_EXAMPLE = "Write lines such as 'station: CT1', and save the file as UTF-8."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Site:
+    """The default names no real scanner, so that no table, least of all the CBCT's, is applied unnoticed."""
+
     manufacturer: str = "cbct2ct"
     model: str = "Synthetic CT"
     station: str = "cbct2ct"
     kvp: float | None = None
 
+    def __post_init__(self) -> None:
+        for key, limit in _MAX_CHARACTERS.items():
+            value = getattr(self, key)
+            if not (0 < len(value) <= limit and value.isascii() and value.isprintable() and "\\" not in value):
+                raise InputError(
+                    f"The site's {key} {value!r} cannot be written in DICOM. "
+                    f"Use 1 to {limit} plain ASCII characters, without a backslash."
+                )
+        if self.kvp is not None and not 20 <= self.kvp <= 300:
+            raise InputError(f"The site's kvp is {self.kvp:g}. Give the tube voltage in kV, from 20 to 300.")
+
     def density_table(self) -> dict[str, str | float | None]:
-        """The identity that is written, and a sentence on whose density table applies, for result.json."""
-        return {
-            "manufacturer": self.manufacturer,
-            "model": self.model,
-            "station": self.station,
-            "kvp": self.kvp,
-            "note": "",
-        }
+        """The identity that the DICOM series carries, with a `note` on whose density table applies."""
+        identity = f"{self.manufacturer} {self.model}, station {self.station}"
+        identity += f", {self.kvp:g} kVp" if self.kvp else ""
+        if self == Site():
+            note = (
+                f"The series names no real scanner ({identity}), so choose its density table in the planning system: "
+                "that of the CT scanner which the model was trained on, never the CBCT's."
+            )
+        else:
+            note = (
+                f"The series is labelled {identity}, so the planning system applies that scanner's density table. "
+                "It must be the table of the CT scanner which the model was trained on, never the CBCT's."
+            )
+        return asdict(self) | {"note": note}
 
 
 def read_site(path: Path | None) -> Site:
-    return Site() if path is None else Site(**yaml.safe_load(path.read_bytes()))
+    if path is None:
+        return Site()
+    settings: dict[str, Any] = _read_settings(path)
+    if (version := settings.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InputError(f"{path} has format_version {version}, and only {FORMAT_VERSION} is known. Update cbct2ct.")
+    if not settings:
+        raise InputError(f"{path} sets nothing. {_EXAMPLE}")
+    if "kvp" in settings:
+        number = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:kvp?)?", settings["kvp"], re.IGNORECASE)
+        if not number:
+            raise InputError(f"{path} has the kvp {settings['kvp']!r}. Give a number of kV, such as 120.")
+        settings["kvp"] = float(number[1])
+    return Site(**settings)
+
+
+def _read_settings(path: Path) -> dict[str, str]:
+    # Nodes rather than values: a station called 0123 or NO stays text, and a repeated key can be seen.
+    try:
+        document = yaml.compose(read_text(path, remedy=_EXAMPLE).expandtabs(), yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        raise InputError(
+            f"{path} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}. {_EXAMPLE}"
+        ) from error
+    if not isinstance(document, yaml.MappingNode):
+        raise InputError(f"{path} is not a site file. {_EXAMPLE}")
+    settings: dict[str, str] = {}
+    for key_node, value_node in document.value:
+        where = f"{path}, line {key_node.start_mark.line + 1}"
+        if not (isinstance(key_node, yaml.ScalarNode) and isinstance(value_node, yaml.ScalarNode)):
+            raise InputError(f"{where}: a setting takes one value. {_EXAMPLE}")
+        key = key_node.value.strip().lower()
+        key = _ALIASES.get(re.sub(r"[ _-]", "", key), key)
+        if key not in _KEYS:
+            raise InputError(f"{where}: {key_node.value!r} is not a setting. The settings are {', '.join(_KEYS)}.")
+        if key in settings:
+            raise InputError(f"{where}: {key} is set twice. Keep one.")
+        if value_node.tag.endswith(":null"):
+            raise InputError(f"{where}: {key} has no value. Give one, or remove the line.")
+        settings[key] = value_node.value.strip()
+    return settings

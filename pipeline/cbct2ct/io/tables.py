@@ -13,10 +13,10 @@ _FORMULA = re.compile(r"'*\s*[=+\-@]|'*[\t\r]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 
 
-def escape(cell: object) -> object:
+def escape(cell: object) -> str:
     """Put an apostrophe before text that a spreadsheet would take for a formula. Numbers stay numbers."""
-    if cell is None or isinstance(cell, int | float):
-        return cell
+    if cell is None:
+        return ""
     text = str(cell)
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 

@@ -1,0 +1,23 @@
+"""One CBCT, with what belongs to it."""
+
+from dataclasses import dataclass
+
+from cbct2ct.io.dicom.registration import Matrix
+from cbct2ct.io.scan import Scan
+
+UNKNOWN_SCANNER = "unknown"
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str  # Safe as a folder's name, and unique whatever the letter case.
+    cbct: Scan
+    ct: Scan | None = None
+    patient: str = ""  # The same for cases that must stay in one split.
+    split: str | None = None
+    scanner: str = UNKNOWN_SCANNER
+    mask: Scan | None = None
+    aligned: bool = False  # The CT is already registered to the CBCT.
+    simulated: bool = False
+    cbct_to_ct: Matrix | None = None  # From CBCT points to CT points, in LPS mm.
+    problem: str | None = None  # Why this case cannot be done; the others can.

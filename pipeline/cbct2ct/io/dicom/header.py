@@ -1,0 +1,210 @@
+"""One DICOM file's header. Values are taken as raw bytes, which is fast and forgives what anonymisers leave."""
+
+import re
+import warnings
+from functools import lru_cache
+from typing import IO, Any, NamedTuple
+
+from pydicom import uid
+from pydicom.charset import convert_encodings, decode_bytes
+from pydicom.datadict import tag_for_keyword
+from pydicom.dataset import Dataset
+from pydicom.filereader import read_partial
+
+from cbct2ct.io import limits
+from cbct2ct.io.files import File, has_dicom_marker, may_be_dicom
+
+# pydicom warns of every flaw that it reads past, quoting the value, which can be a patient's name.
+warnings.filterwarnings("ignore", module=r"pydicom\.")
+
+CT_CLASSES = (uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage)
+
+
+class Labels(NamedTuple):
+    """The text attributes that the files of a series usually share, under their DICOM keywords."""
+
+    SOPClassUID: str = ""
+    Modality: str = ""
+    ImageType: str = ""
+    PatientID: str = ""
+    PatientName: str = ""
+    PatientBirthDate: str = ""
+    PatientPosition: str = ""
+    StudyInstanceUID: str = ""
+    SeriesInstanceUID: str = ""
+    FrameOfReferenceUID: str = ""
+    AcquisitionDate: str = ""
+    SeriesDate: str = ""
+    ContentDate: str = ""
+    StudyDate: str = ""
+    SeriesTime: str = ""
+    Manufacturer: str = ""
+    ManufacturerModelName: str = ""
+    StationName: str = ""
+    SoftwareVersions: str = ""
+    SeriesDescription: str = ""
+    ProtocolName: str = ""
+    ImageComments: str = ""
+    ScanOptions: str = ""
+
+
+class Storage(NamedTuple):
+    """How a file holds its pixels."""
+
+    rows: int
+    columns: int
+    bits_allocated: int
+    bits_stored: int
+    signed: bool
+    padding: int | None
+    offset: int | None  # Of plain little-endian pixels in the file; None if they need a decoder.
+
+
+class Slice(NamedTuple):
+    file: File
+    frame: int
+    storage: Storage
+    position_mm: tuple[float, ...]
+    orientation: tuple[float, ...]
+    pixel_spacing_mm: tuple[float, ...]  # Between rows, then between columns.
+    slope: float
+    intercept: float
+
+
+class Header(NamedTuple):
+    file: File
+    labels: Labels
+    slices: tuple[Slice, ...] = ()  # Of a CT-like image only.
+    fault: str | None = None
+    cut_short: bool = False  # It ends within the header, so its labels may be incomplete.
+
+
+def _tag(keyword: str) -> int:
+    return int(tag_for_keyword(keyword) or 0)
+
+
+_LABEL_TAGS = [_tag(keyword) for keyword in Labels._fields]
+_PLANE = ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing", "RescaleSlope", "RescaleIntercept")
+_PLANE_GROUPS = ("PlanePosition", "PlaneOrientation", "PixelMeasures", *["PixelValueTransformation"] * 2)
+_PLANE_TAGS = [_tag(keyword) for keyword in _PLANE]
+_STORAGE = ("Rows", "Columns", "BitsAllocated", "BitsStored", "PixelRepresentation", "PixelPaddingValue")
+_STORAGE_TAGS = [_tag(keyword) for keyword in _STORAGE]
+_CHARSET, _SAMPLES, _FRAMES = _tag("SpecificCharacterSet"), _tag("SamplesPerPixel"), _tag("NumberOfFrames")
+_LUT, _PER_FRAME = _tag("ModalityLUTSequence"), _tag("PerFrameFunctionalGroupsSequence")
+_PIXEL_DATA = _tag("PixelData")
+_WANTED: list[Any] = [*_LABEL_TAGS, *_PLANE_TAGS, *_STORAGE_TAGS, _SAMPLES, _FRAMES, _LUT, _PER_FRAME]
+_WANTED.append(_tag("SharedFunctionalGroupsSequence"))
+# Where the bulk of a DICOMDIR, structure set or plan begins; parsing it can take seconds.
+_BULK = frozenset(map(_tag, ("DirectoryRecordSequence", "StructureSetLabel", "RTPlanLabel")))
+_PLAIN_SYNTAXES = (None, uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian)
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def read_header(stream: IO[bytes], file: File) -> Header | None:
+    """None for a file that is not DICOM."""
+    start = stream.read(132)
+    if not may_be_dicom(start):
+        return None
+    try:
+        header = _parse(stream, file, stop_at=_BULK)
+    except Exception:  # pydicom raises a dozen unrelated types on damaged bytes.
+        header = Header(file, Labels(), cut_short=True)
+    return header if has_dicom_marker(start) or header.labels.SOPClassUID or header.labels.Modality else None
+
+
+def _parse(stream: Any, file: File, *, stop_at: frozenset[int]) -> Header:
+    stopped_at = pixels_offset = pixels_bytes = 0
+
+    def stop(tag: Any, _vr: str | None, length: int) -> bool:
+        nonlocal stopped_at, pixels_offset, pixels_bytes
+        number = int(tag)
+        if number != _PIXEL_DATA and number not in stop_at:
+            return False
+        stopped_at, pixels_offset, pixels_bytes = number, stream.tell(), length
+        return True
+
+    stream.seek(0)
+    dataset = read_partial(stream, stop, force=True, specific_tags=_WANTED)
+    raw = {int(element.tag): element.value for element in dataset.values()}
+    labels = _labels(tuple(_as_bytes(raw.get(tag)) for tag in (_CHARSET, *_LABEL_TAGS)))
+    if not labels.SOPClassUID:
+        labels = labels._replace(SOPClassUID=str(dataset.file_meta.get("MediaStorageSOPClassUID", "")))
+    is_ct = labels.SOPClassUID in CT_CLASSES or (labels.Modality == "CT" and _PLANE_TAGS[0] in raw)
+    if stopped_at != _PIXEL_DATA:
+        if is_ct and stopped_at:
+            return _parse(stream, file, stop_at=frozenset())
+        maybe_ct = not labels.Modality and uid.CTImageStorage.startswith(labels.SOPClassUID)
+        return Header(file, labels, cut_short=is_ct or maybe_ct)
+    byte_order: Any = "little" if dataset.original_encoding[1] else "big"
+    if not is_ct or "LOCALIZER" in labels.ImageType.upper() or int.from_bytes(raw.get(_SAMPLES) or b"", byte_order) > 1:
+        return Header(file, labels)
+
+    rows, columns, allocated, stored, signed, padding = (
+        int.from_bytes(value, byte_order) if (value := raw.get(tag)) else None for tag in _STORAGE_TAGS
+    )
+    if not (rows and columns and allocated in (8, 16, 32)) or _LUT in raw:
+        return Header(file, labels, fault="does not store its pixels as CT images do")
+    plain = dataset.file_meta.get("TransferSyntaxUID") in _PLAIN_SYNTAXES and byte_order == "little"
+    offset = pixels_offset if plain and pixels_bytes != 0xFFFFFFFF else None
+    storage = Storage(rows, columns, allocated, min(stored or allocated, allocated), bool(signed), padding, offset)
+    try:
+        planes = _enhanced_planes(dataset) if _PER_FRAME in raw else [[raw.get(tag) for tag in _PLANE_TAGS]]
+        slices = tuple(_slice(file, frame, storage, plane) for frame, plane in enumerate(planes))
+        if not slices or len(slices) != int(raw.get(_FRAMES) or 1):
+            raise ValueError
+    except ValueError:
+        return Header(file, labels, fault="lacks a valid position, orientation, pixel spacing or rescale slope")
+    expected_bytes = len(slices) * rows * columns * allocated // 8
+    if max(file.size, expected_bytes) > limits.MAX_DICOM_FILE_BYTES:
+        return Header(file, labels, fault=f"is past the limit of {limits.MAX_DICOM_FILE_BYTES / 1e9:g} GB a file")
+    if offset and min(pixels_bytes, file.size - offset) < expected_bytes:
+        return Header(file, labels, fault="is truncated")
+    if offset and pixels_bytes >= expected_bytes + rows * allocated // 8:
+        return Header(file, labels, fault="holds more pixels than its rows and columns say")
+    return Header(file, labels, slices)
+
+
+def _as_bytes(value: Any) -> bytes:
+    """pydicom has already decoded the few values that it needed itself."""
+    if value is None or isinstance(value, bytes):
+        return value or b""
+    return (value if isinstance(value, str) else "\\".join(value)).encode()
+
+
+@lru_cache(maxsize=256)
+def _labels(values: tuple[bytes, ...]) -> Labels:
+    encodings = convert_encodings(values[0].decode("latin-1").strip("\0 ").split("\\"))
+    return Labels(
+        *(_CONTROL.sub(" ", decode_bytes(value, encodings, {0x5C, 0x5E, 0x3D})).strip() for value in values[1:])
+    )
+
+
+def _enhanced_planes(dataset: Dataset) -> list[list[bytes | None]]:
+    """Each frame's plane attributes: from its own functional groups, else the shared ones, else the top level."""
+    shared = list(dataset.get("SharedFunctionalGroupsSequence") or [])
+
+    def find(frame: Dataset, group: str, tag: int) -> bytes | None:
+        items = [item for groups in (frame, *shared) for item in groups.get(f"{group}Sequence") or []]
+        return next((item.get_item(tag).value for item in (*items, dataset) if tag in item), None)
+
+    return [
+        [find(frame, group, tag) for group, tag in zip(_PLANE_GROUPS, _PLANE_TAGS, strict=True)]
+        for frame in dataset.PerFrameFunctionalGroupsSequence
+    ]
+
+
+@lru_cache(maxsize=64)
+def _numbers(value: bytes | None, count: int) -> tuple[float, ...]:
+    numbers = tuple(map(float, (value or b"").strip(b"\0").split(b"\\")))
+    if len(numbers) != count or not all(abs(number) < 1e9 for number in numbers):
+        raise ValueError
+    return numbers
+
+
+def _slice(file: File, frame: int, storage: Storage, plane: list[bytes | None]) -> Slice:
+    position, orientation, spacing, slope, intercept = plane
+    rescale = _numbers(slope or b"1", 1) + _numbers(intercept or b"0", 1)
+    found = Slice(file, frame, storage, _numbers(position, 3), _numbers(orientation, 6), _numbers(spacing, 2), *rescale)
+    if found.slope == 0 or min(found.pixel_spacing_mm) <= 0:
+        raise ValueError
+    return found

@@ -1,0 +1,169 @@
+"""The series and registrations among a set of files, from their headers."""
+
+import datetime
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from cbct2ct.errors import InputError
+from cbct2ct.io.dicom import kinds
+from cbct2ct.io.dicom.header import Header, Labels, read_header
+from cbct2ct.io.dicom.registration import Registration, read_registration
+from cbct2ct.io.dicom.series import Series
+from cbct2ct.io.dicom.stack import Stack, stack_slices
+from cbct2ct.io.files import READ_ERRORS, File, Opener
+from cbct2ct.io.names import digest
+
+
+@dataclass
+class Index:
+    series: list[Series] = field(default_factory=list)
+    stacks: dict[str, Stack] = field(default_factory=dict)  # By series id.
+    registrations: list[Registration] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    other_files: int = 0
+
+
+def index_files(files: Iterable[File]) -> Index:
+    index = Index()
+    with Opener() as opener:
+        headers = list(_read_headers(files, opener, index))
+        cut_short = [header for header in headers if header.cut_short]
+        for identifier, group in _group([header for header in headers if not header.cut_short]):
+            series = _describe(identifier, group)
+            if series.is_volume:
+                series = _stack(series, group, cut_short, index)
+            elif series.kind == kinds.REGISTRATION:
+                _add_registrations(series, opener, index)
+            index.series.append(series)
+    if cut_short:
+        index.notes.append(f"{_some(cut_short)} truncated or damaged. Copy or export again.")
+    index.series.sort(key=lambda s: (s.patient, not s.is_volume, s.date or datetime.date.max, s.time, s.id))
+    return index
+
+
+def _some(headers: Sequence[Header]) -> str:
+    return f"{headers[0].file} and {len(headers) - 1} more files are" if headers[1:] else f"{headers[0].file} is"
+
+
+def _read_headers(files: Iterable[File], opener: Opener, index: Index) -> Iterator[Header]:
+    not_dicom = []
+    for file in files:
+        try:
+            with opener.open(file) as stream:
+                header = read_header(stream, file)
+        except (*READ_ERRORS, KeyError):
+            header = None
+        if header:
+            yield header
+            continue
+        index.other_files += 1
+        if str(file).lower().endswith((".dcm", ".ima")):
+            not_dicom.append(Header(file, Labels()))
+    if not_dicom:
+        index.notes.append(f"{_some(not_dicom)} not readable as DICOM, and left out. If that is a slice, export again.")
+
+
+def _is_slice(header: Header) -> bool:
+    return bool(header.slices or header.fault)
+
+
+def _group(headers: Iterable[Header]) -> Iterator[tuple[str, list[Header]]]:
+    """Each series' id and files. A localiser that shares its scan's series UID is set apart."""
+    groups: dict[tuple[str, str], list[Header]] = defaultdict(list)
+    for header in headers:
+        kind = "" if _is_slice(header) else kinds.other_kind(header.labels)
+        groups[header.labels.SeriesInstanceUID or header.file.folder, kind].append(header)
+    for key, group in groups.items():
+        # Some anonymisers give every scan one series UID. Scans that have their own folders can still be told apart.
+        owners: dict[str, set[tuple[str, str, str]]] = defaultdict(set)
+        scans: dict[tuple[str, str, str], list[Header]] = defaultdict(list)
+        for header in group:
+            owner = (header.labels.PatientID, header.labels.FrameOfReferenceUID, header.labels.StudyInstanceUID)
+            owners[header.file.folder].add(owner)
+            scans[owner].append(header)
+        if any(len(found) > 1 for found in owners.values()):
+            scans = {min(scans): group}
+        shared = Counter(owner[1:] for owner in scans)
+        for owner, scan in scans.items():
+            tie_break = scan[0].file.folder if shared[owner[1:]] > 1 else ""
+            yield f"s{digest(*key, *owner[1:], tie_break)}", scan  # The letter keeps it text in a spreadsheet.
+
+
+def _date(labels: Labels) -> datetime.date | None:
+    for text in (labels.AcquisitionDate, labels.SeriesDate, labels.ContentDate, labels.StudyDate):
+        try:
+            return datetime.date.fromisoformat(text.replace(".", ""))
+        except ValueError:
+            continue
+    return None
+
+
+def _describe(identifier: str, group: list[Header]) -> Series:
+    labels = min({header.labels for header in group})  # The same, whatever the files' order.
+    files = tuple(header.file for header in group)
+    places = {file.path if file.member or len(files) == 1 else file.folder for file in files}
+    name = re.sub(r"[\W_]+", " ", labels.PatientName).strip().casefold()
+    frames = {header.labels.FrameOfReferenceUID for header in group}
+    return Series(
+        id=identifier,
+        uid=labels.SeriesInstanceUID,
+        kind=kinds.volume_kind(labels) if _is_slice(group[0]) else kinds.other_kind(labels),
+        path=Path(os.path.commonpath(list(places))),
+        files=files,
+        patient=f"p-{digest(labels.PatientID or f'name {name}', length=12)}" if labels.PatientID or name else "",
+        patient_id=labels.PatientID,
+        patient_name=name,
+        birth_date=labels.PatientBirthDate,
+        study_uid=labels.StudyInstanceUID,
+        frame_uid=labels.FrameOfReferenceUID or None if len(frames) == 1 else None,
+        scanner=f"{labels.Manufacturer} {labels.ManufacturerModelName}".strip() or "unknown",
+        description=labels.SeriesDescription,
+        date=_date(labels),
+        time=labels.SeriesTime,
+        position=labels.PatientPosition,
+        single_slice=len(group) == 1 and len(group[0].slices) == 1,
+    )
+
+
+def _stack(series: Series, group: list[Header], cut_short: list[Header], index: Index) -> Series:
+    name = f"Series {series.id}"
+    try:
+        _require_whole(series, group, cut_short, name)
+        stack = stack_slices([one for header in group for one in header.slices], name=name)
+    except InputError as error:
+        return replace(series, fault=str(error))
+    index.stacks[series.id] = stack
+    return replace(series, grid=stack.grid, unevenness=stack.unevenness)
+
+
+def _require_whole(series: Series, group: list[Header], cut_short: list[Header], name: str) -> None:
+    for header in group:
+        if header.fault:
+            raise InputError(f"{name} cannot be read: {header.file} {header.fault}. Copy or export it again.")
+    folders = {file.folder for file in series.files}
+    for header in cut_short:
+        # Were it the first or last slice, no gap would show that it is gone.
+        labels = header.labels
+        fits = series.uid.startswith(labels.SeriesInstanceUID) and series.patient_id.startswith(labels.PatientID)
+        if fits and header.file.folder in folders:
+            raise InputError(
+                f"{name} may lack a slice: {header.file} is truncated or damaged. Export it again, or remove that file."
+            )
+    if len({header.labels.PatientID for header in group}) > 1:
+        raise InputError(f"{name} has slices with different patient IDs. Export it again.")
+    # A new frame UID in every file is an anonymiser's doing, and leaves the positions comparable.
+    if 1 < len({header.labels.FrameOfReferenceUID for header in group}) < len(group):
+        raise InputError(f"{name} has slices in different frames of reference. Export each scan by itself.")
+
+
+def _add_registrations(series: Series, opener: Opener, index: Index) -> None:
+    for file in series.files:
+        try:
+            with opener.open(file) as stream:
+                index.registrations.append(read_registration(stream, file, patient=series.patient))
+        except InputError as error:
+            index.notes.append(f"{error} It is not used.")

@@ -1,0 +1,81 @@
+"""A slice's pixels in HU, by its own slope and intercept."""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+import pydicom
+
+from cbct2ct.errors import InputError
+from cbct2ct.io.dicom.header import Slice
+from cbct2ct.io.dicom.stack import conflict
+from cbct2ct.io.files import READ_ERRORS, File, Opener
+from cbct2ct.units import AIR_HU
+
+# Padding below air is left for the field-of-view search. Padding this far above bone would be taken for metal.
+_BRIGHT_PADDING_HU = 10_000
+
+
+class PixelReader(Opener):
+    """Reads slices, keeping the last file for its other frames."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._file: File | None = None
+        self._frames = np.empty(0)
+
+    def read_hu(self, one: Slice, out: np.ndarray | None = None) -> np.ndarray:
+        if one.file != self._file:
+            self._frames, self._file = self._read_frames(one), one.file
+        if one.frame >= len(self._frames):
+            raise InputError(f"{one.file} is truncated. Copy or export the series again.")
+        stored = self._frames[one.frame]
+        hu = np.empty(stored.shape, np.float32) if out is None else out
+        if one.slope == 1 and one.intercept.is_integer():  # Exact in float32, and one pass.
+            np.add(stored, np.float32(one.intercept), out=hu, casting="unsafe")
+        else:
+            hu[...] = stored * one.slope + one.intercept
+        if one.storage.padding is not None:
+            padding = np.array(one.storage.padding).astype(stored.dtype)
+            if padding * one.slope + one.intercept > _BRIGHT_PADDING_HU:
+                hu[stored == padding] = AIR_HU
+        return hu
+
+    def read_plane(self, plane: Sequence[Slice], out: np.ndarray | None = None, *, name: str) -> np.ndarray:
+        """The pixels at one position. Slices that repeat it must hold the same ones."""
+        hu = self.read_hu(plane[0], out)
+        for repeat in plane[1:]:
+            if not np.array_equal(hu, self.read_hu(repeat)):
+                raise conflict(repeat, name=name)
+        return hu
+
+    def _read_frames(self, one: Slice) -> np.ndarray:
+        storage = one.storage
+        try:
+            with self.open(one.file) as stream:
+                content = stream.read(one.file.size + 1)
+        except (*READ_ERRORS, KeyError) as error:
+            raise InputError(f"{one.file} is damaged or could not be read. Copy or export it again.") from error
+        if storage.offset is None:
+            return _decode(content, one)
+        dtype = np.dtype(f"<{'i' if storage.signed else 'u'}{storage.bits_allocated // 8}")
+        pixels = storage.rows * storage.columns
+        frames = max(len(content) - storage.offset, 0) // (pixels * dtype.itemsize)
+        stored = np.frombuffer(memoryview(content)[storage.offset :], dtype, frames * pixels)
+        if unused := storage.bits_allocated - storage.bits_stored:  # They may hold an overlay, or lack the sign.
+            stored = stored << unused
+            stored >>= unused
+        return stored.reshape(frames, storage.rows, storage.columns)
+
+
+def _decode(content: bytes, one: Slice) -> np.ndarray:
+    syntax = "an unknown transfer syntax"
+    try:
+        dataset = pydicom.dcmread(io.BytesIO(content), force=True)
+        syntax = dataset.file_meta.setdefault("TransferSyntaxUID", pydicom.uid.ExplicitVRBigEndian).value.name
+        return dataset.pixel_array.reshape(-1, one.storage.rows, one.storage.columns)
+    except Exception as error:  # Each decoder has its own.
+        raise InputError(
+            f"{one.file} is truncated or damaged, or its pixels ({syntax}) cannot be decoded. "
+            "Export the series again, uncompressed."
+        ) from error

@@ -1,0 +1,138 @@
+"""A synthetic CT as a plain CT series, in the narrow form that every planning system imports."""
+
+import datetime
+import io
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import SimpleITK as sitk
+from pydicom import uid
+from pydicom.dataset import Dataset, FileMetaDataset
+
+from cbct2ct import __version__
+from cbct2ct.errors import Cbct2ctError, InputError
+from cbct2ct.io.atomic import atomic_folder
+from cbct2ct.io.dicom.axial import to_axial
+from cbct2ct.io.dicom.inherited import inherited_attributes, usable_uid
+from cbct2ct.io.dicom.series import Series
+from cbct2ct.io.scan import Scan
+from cbct2ct.io.site import Site
+
+_STORED = np.iinfo(np.int16)
+
+
+def write_ct_series(image: sitk.Image, folder: Path, *, source: Scan, weights_sha256: str, site: Site) -> None:
+    """Write `image`, in HU and in the frame of the DICOM scan `source`, into `folder`, which is absent or empty."""
+    if source.series is None:
+        raise InputError(f"{source} is not DICOM, so there is no patient or study to write a DICOM series for.")
+    if folder.exists() and any(folder.iterdir()):
+        raise InputError(f"{folder} is not empty, and two series must not be mixed. Give another folder.")
+    if not np.isfinite(sitk.GetArrayViewFromImage(image)).all():
+        raise Cbct2ctError("The synthetic CT has NaN or infinite voxels, so it is not exported. Check the weights.")
+    axial = to_axial(image)
+    dataset = inherited_attributes(source.series)
+    provenance = _provenance(source.series, dataset.StudyInstanceUID, weights_sha256)
+    dataset.update(_item(**_series_attributes(site), **provenance, **_pixel_attributes(axial)))
+    dataset.file_meta = FileMetaDataset()
+    dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+    try:
+        with atomic_folder(folder) as partial:
+            for number, hu in enumerate(sitk.GetArrayViewFromImage(axial)):
+                position_mm = axial.TransformIndexToPhysicalPoint((0, 0, number))
+                dataset.SOPInstanceUID = dataset.file_meta.MediaStorageSOPInstanceUID = uid.generate_uid(prefix=None)
+                dataset.InstanceNumber = number + 1
+                dataset.ImagePositionPatient = _decimals(position_mm)
+                dataset.SliceLocation = _decimals(position_mm[2:])
+                stored = np.rint(hu, dtype=np.float32).clip(_STORED.min, _STORED.max).astype("<i2")
+                dataset.add_new("PixelData", "OW", stored.tobytes())
+                content = io.BytesIO()  # pydicom would turn a full disk's error into one without its number.
+                dataset.save_as(content, enforce_file_format=True)
+                (partial / f"CT{number + 1:04d}.dcm").write_bytes(content.getbuffer())
+    except OSError as error:
+        raise Cbct2ctError(
+            f"The DICOM series could not be written ({error.strerror}). Check the free disk space and permissions."
+        ) from error
+
+
+def _decimals(numbers: Iterable[float]) -> list[str]:
+    """Nine significant digits: a micrometre at any position, and at most 16 characters with sign and exponent."""
+    return [f"{round(number, 9) + 0.0:.9g}" for number in numbers]
+
+
+def _item(**attributes: Any) -> Dataset:
+    item = Dataset()
+    for keyword, value in attributes.items():
+        setattr(item, keyword, value)
+    return item
+
+
+def _code(value: str, meaning: str) -> list[Dataset]:
+    return [_item(CodeValue=value, CodingSchemeDesignator="DCM", CodeMeaning=meaning)]
+
+
+def _series_attributes(site: Site) -> dict[str, Any]:
+    now = datetime.datetime.now()
+    made = {f"{event}Date": f"{now:%Y%m%d}" for event in ("InstanceCreation", "Series", "Content")}
+    made |= {f"{event}Time": f"{now:%H%M%S}" for event in ("InstanceCreation", "Series", "Content")}
+    return made | {
+        "SOPClassUID": uid.CTImageStorage,
+        "Modality": "CT",
+        "ImageType": ["DERIVED", "SECONDARY", "AXIAL"],
+        "SeriesInstanceUID": uid.generate_uid(prefix=None),
+        "SeriesNumber": 9001,
+        "AcquisitionNumber": 1,
+        "Laterality": None,
+        "Manufacturer": site.manufacturer,
+        "ManufacturerModelName": site.model,
+        "StationName": site.station,
+        "KVP": _decimals([site.kvp]) if site.kvp else None,
+    }
+
+
+def _provenance(source: Series, study_uid: str, weights_sha256: str) -> dict[str, Any]:
+    source_uid = usable_uid(source.uid, source)
+    software = f"cbct2ct {__version__}"
+    return {
+        "SeriesDescription": f"Synthetic CT {source.date or ''}".strip() + ", research only",
+        "ImageComments": "Synthetic CT. Made by research software, not a medical device.",
+        "SoftwareVersions": software,
+        "DerivationDescription": (
+            f"Synthetic CT from CBCT series {ascii(source.uid or source_uid)[1:-1][:128]}, by {software}, "
+            f"with weights of SHA-256 {weights_sha256}"
+        ),
+        "RelatedSeriesSequence": [
+            _item(StudyInstanceUID=study_uid, SeriesInstanceUID=source_uid, PurposeOfReferenceCodeSequence=[])
+        ],
+        "ContributingEquipmentSequence": [
+            _item(
+                Manufacturer="cbct2ct",
+                SoftwareVersions=__version__,
+                PurposeOfReferenceCodeSequence=_code("109102", "Processing Equipment"),
+            )
+        ],
+    }
+
+
+def _pixel_attributes(axial: sitk.Image) -> dict[str, Any]:
+    columns, rows, _ = axial.GetSize()
+    column_mm, row_mm, slice_mm = axial.GetSpacing()
+    return {
+        "ImageOrientationPatient": _decimals(np.reshape(axial.GetDirection(), (3, 3)).T[:2].ravel()),
+        "PixelSpacing": _decimals([row_mm, column_mm]),
+        "SliceThickness": _decimals([slice_mm]),
+        "Rows": rows,
+        "Columns": columns,
+        "SamplesPerPixel": 1,
+        "PhotometricInterpretation": "MONOCHROME2",
+        "BitsAllocated": 16,
+        "BitsStored": 16,
+        "HighBit": 15,
+        "PixelRepresentation": 1,
+        "RescaleIntercept": "0",
+        "RescaleSlope": "1",
+        "RescaleType": "HU",
+        "WindowCenter": "40",
+        "WindowWidth": "400",
+    }

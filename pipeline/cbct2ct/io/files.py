@@ -1,0 +1,155 @@
+"""The files under a folder or in a zip. Zip members are read in place and never unpacked."""
+
+import io
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path, PurePosixPath
+from typing import IO, NamedTuple
+
+from cbct2ct.errors import InputError
+from cbct2ct.io import limits
+
+IMAGE_SUFFIXES = (".nii.gz", ".nii", ".mha", ".mhd", ".nrrd", ".nhdr")
+READ_ERRORS = (OSError, EOFError, zipfile.BadZipFile, zlib.error)
+_ZIP_ENCRYPTED = 0x1
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+# Without a preamble, a DICOM file opens with group 0002 or 0008, or with a network command's length.
+_BARE_DICOM_STARTS = (b"\x02\x00", b"\x08\x00", b"\x00\x08\x00", b"\x00\x00\x00\x00\x04\x00\x00\x00")
+
+
+class File(NamedTuple):
+    """A file on disk, or the `member` of the zip at `path`."""
+
+    path: str
+    size: int
+    member: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.path}/{self.member}" if self.member else self.path
+
+    @property
+    def folder(self) -> str:
+        return os.path.dirname(str(self))  # noqa: PTH120 (pathlib would double the time to list an export)
+
+
+class Opener(ExitStack):
+    """Opens files, keeping each zip open for its other members."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._zips: dict[str, zipfile.ZipFile] = {}
+
+    @contextmanager
+    def open(self, file: File) -> Iterator[IO[bytes]]:
+        if not file.member:
+            with open(file.path, "rb") as stream:  # noqa: PTH123
+                yield stream
+            return
+        if file.path not in self._zips:
+            self.close()
+            self._zips = {file.path: self.enter_context(zipfile.ZipFile(file.path))}
+        # The buffer serves a parser's short steps back, each of which would unzip the member again.
+        with io.BufferedReader(self._zips[file.path].open(file.member), 16384) as stream:  # type: ignore[type-var]
+            yield stream
+
+
+def image_suffix(name: str) -> str | None:
+    """The NIfTI, MetaImage or NRRD suffix that `name` has, in lower case."""
+    return next((suffix for suffix in IMAGE_SUFFIXES if name.lower().endswith(suffix)), None)
+
+
+def is_zip(name: str) -> bool:
+    return name.lower().endswith(".zip")
+
+
+def has_dicom_marker(start: bytes) -> bool:
+    return start[128:132] == b"DICM"
+
+
+def may_be_dicom(start: bytes) -> bool:
+    """Judged by a file's first 132 bytes, since exports name their files in every way."""
+    return has_dicom_marker(start) or start.startswith(_BARE_DICOM_STARTS)
+
+
+def require_exists(path: Path) -> None:
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        raise InputError(f"{path} does not exist. Check the path.")
+    if not (path.is_file() or path.is_dir()):
+        raise InputError(f"{path} is neither a file nor a folder. Check the path.")
+
+
+def read_text(path: Path, *, remedy: str) -> str:
+    require_exists(path)
+    if path.is_dir() or path.stat().st_size > limits.MAX_TEXT_BYTES:
+        raise InputError(f"{path} is not a text file within the limit of {limits.MAX_TEXT_BYTES:,} bytes. {remedy}")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. {remedy}") from error
+
+
+def list_files(source: Path) -> tuple[list[File], list[str]]:
+    """Every file in `source`, a folder, zip or file, in a fixed order; and notes on what could not be looked into."""
+    require_exists(source)
+    files: list[File] = []
+    notes: list[str] = []
+    for file in _walk(source, notes) if source.is_dir() else [File(str(source), source.stat().st_size)]:
+        try:
+            files.extend(_members(file.path) if is_zip(file.path) else [file])
+        except InputError as error:
+            if not source.is_dir():
+                raise
+            notes.append(str(error))
+        if len(files) > limits.MAX_FILES:
+            raise InputError(f"{source} holds more than the limit of {limits.MAX_FILES:,} files. Give a part of it.")
+    return sorted(files), notes
+
+
+def _is_hidden(name: str) -> bool:
+    return (name.startswith(".") and name not in (".", "..")) or name == "__MACOSX"
+
+
+def _walk(folder: Path, notes: list[str]) -> Iterator[File]:
+    # Links are followed, as cohorts are often built from them, but not into a folder that leads to them.
+    pending = [(folder, frozenset(folder.resolve().parents))]
+    while pending:
+        folder, above = pending.pop()
+        real = folder.resolve()
+        if real in above:
+            continue
+        try:
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if _is_hidden(entry.name):
+                        continue
+                    if entry.is_symlink() and not Path(entry).exists():
+                        yield File(entry.path, 0)  # Listed, so that a case with a broken link fails aloud.
+                    elif entry.is_dir():
+                        pending.append((Path(entry), above | {real}))
+                    elif entry.is_file():
+                        yield File(entry.path, entry.stat().st_size)
+        except OSError as error:
+            notes.append(f"{folder} could not be listed ({error.strerror}). Check its permissions.")
+
+
+def _members(path: str) -> list[File]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [member for member in archive.infolist() if member.filename and not member.is_dir()]
+    except (*READ_ERRORS, NotImplementedError, ValueError) as error:
+        raise InputError(f"{path} is truncated or is not a zip file. Copy or export it again.") from error
+    if sum(member.file_size for member in members) > limits.MAX_UNZIPPED_BYTES:
+        raise InputError(
+            f"{path} unzips to more than the limit of {limits.MAX_UNZIPPED_BYTES / 1e9:g} GB. "
+            "Unzip the scans that you need, and give their folder."
+        )
+    if any(member.flag_bits & _ZIP_ENCRYPTED or member.compress_type not in _ZIP_METHODS for member in members):
+        raise InputError(f"{path} is encrypted, or packed in a way that cannot be read. Unzip it, and give the folder.")
+    return [
+        File(path, member.file_size, member.filename)
+        for member in members
+        if not any(map(_is_hidden, PurePosixPath(member.filename.replace("\\", "/")).parts))
+    ]

@@ -1,0 +1,103 @@
+"""MetaImage and NRRD, through ITK, with the checks that ITK leaves out."""
+
+import itertools
+import re
+from pathlib import Path
+
+import numpy as np
+import SimpleITK as sitk
+from isal import isal_zlib
+
+from cbct2ct.errors import Cbct2ctError, InputError
+from cbct2ct.io.grid import checked_grid, require_finite, volume_size
+
+_META_SUFFIXES = (".mha", ".mhd")
+_MAX_HEADER_BYTES = 1 << 20
+_HEADER_END = re.compile(rb"^ElementDataFile\s*=.*\n", re.MULTILINE)
+_DATA_FILE = re.compile(r"^(?:ElementDataFile\s*=|data ?file:)[ \t]*(.*?)\s*$", re.MULTILINE)
+
+
+def read_with_itk(path: Path) -> sitk.Image:
+    is_meta = path.suffix.lower() in _META_SUFFIXES
+    reader = sitk.ImageFileReader()
+    reader.SetImageIO("MetaImageIO" if is_meta else "NrrdImageIO")
+    reader.SetFileName(str(path))
+    reader.SetOutputPixelType(sitk.sitkFloat32)
+    header = _header(path)
+    for file in data_files(path):
+        if not file.is_file():
+            raise InputError(f"{path} keeps its voxels in {file}, which does not exist. Copy both files.")
+    try:
+        reader.ReadImageInformation()
+        if reader.GetNumberOfComponents() != 1:
+            raise InputError(f"{path} is 4D, or has several values a voxel. Save one as a 3D image.")
+        size, rank = volume_size(reader.GetSize(), name=path), reader.GetDimension()
+        if not is_meta and b"space directions:" not in header:
+            raise InputError(
+                f"{path} has no orientation (no space directions), so left cannot be told from right. "
+                "Convert it from DICOM again."
+            )
+        steps_mm = (np.reshape(reader.GetDirection(), (rank, rank)) * reader.GetSpacing())[:3, :3]
+        grid = checked_grid(size, steps_mm, np.array(reader.GetOrigin()[:3]), name=path)
+        if rank > 3:
+            reader.SetExtractSize([*size] + [0] * (rank - 3))
+        if is_meta and re.search(rb"^CompressedData\s*=\s*[Tt1]", header, re.MULTILINE):
+            _check_zlib_stream(path, len(header), voxels=int(np.prod(size)))
+        image = grid.place(reader.Execute())
+    except (RuntimeError, EOFError, isal_zlib.IsalError) as error:
+        kind = "MetaImage" if is_meta else "NRRD"
+        raise InputError(
+            f"{path} is truncated or damaged, or is not a {kind} file. Copy or export it again."
+        ) from error
+    for key in image.GetMetaDataKeys():  # They may name the patient, and writers would pass them on.
+        image.EraseMetaData(key)
+    require_finite(sitk.GetArrayViewFromImage(image), name=path)
+    return image
+
+
+def _header(path: Path) -> bytes:
+    with path.open("rb") as file:
+        start = file.read(_MAX_HEADER_BYTES)
+    end = _HEADER_END.search(start) if path.suffix.lower() in _META_SUFFIXES else re.search(rb"\n\r?\n", start)
+    return start[: end.end()] if end and b"LIST" not in end.group() else start
+
+
+def data_files(path: Path) -> list[Path]:
+    """The other files that hold this header's voxels: one, a list, or a numbered run."""
+    header = _header(path).decode(errors="surrogateescape")
+    found = _DATA_FILE.search(header)
+    if not found or found[1].upper() == "LOCAL":
+        return []
+    if found[1].startswith("LIST"):
+        names = [line.strip() for line in header[found.end() :].splitlines() if line.strip()]
+    elif run := re.fullmatch(r"([^%]*%\d{0,2}d[^%]*?)\s+(\d{1,5})\s+(\d{1,5})\s+([1-9]\d*)(?:\s+\d)?", found[1]):
+        names = [run[1] % number for number in range(int(run[2]), int(run[3]) + 1, int(run[4]))]
+    else:
+        names = [found[1]]
+    return [path.parent / name for name in names]
+
+
+def _check_zlib_stream(path: Path, header_bytes: int, *, voxels: int) -> None:
+    """MetaIO returns whatever was in memory when its compressed voxels are damaged."""
+    detached = data_files(path)
+    if len(detached) > 1:
+        return
+    inflater = isal_zlib.decompressobj(32 + isal_zlib.MAX_WBITS)  # zlib or gzip, as MetaIO takes both.
+    with (detached[0] if detached else path).open("rb") as file:
+        file.seek(0 if detached else header_bytes)
+        chunks = itertools.takewhile(lambda chunk: chunk and not inflater.eof, iter(lambda: file.read(1 << 16), b""))
+        inflated_bytes = sum(len(inflater.decompress(chunk)) for chunk in chunks)
+    if not inflater.eof or inflated_bytes < voxels or inflated_bytes % voxels:
+        raise EOFError
+
+
+def write_with_itk(image: sitk.Image, partial: Path, *, name: Path) -> None:
+    """ITK's writers can return normally from a full disk, so the file is read back."""
+    try:
+        sitk.WriteImage(image, str(partial), useCompression=False)
+        written = sitk.ReadImage(str(partial))
+        if written.GetSize() == image.GetSize() and sitk.Hash(written) == sitk.Hash(image):
+            return
+    except RuntimeError:
+        pass
+    raise Cbct2ctError(f"{name} could not be written. Check the free disk space and the folder's permissions.")

@@ -1,0 +1,83 @@
+"""The cases that a manifest lists. A row whose files are at fault becomes a case with a problem."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from cbct2ct.errors import InputError
+from cbct2ct.io import layout
+from cbct2ct.io.case import UNKNOWN_SCANNER, Case
+from cbct2ct.io.catalog import Catalog
+from cbct2ct.io.dicom.choices import AmbiguityError
+from cbct2ct.io.dicom.series import Kind, Series
+from cbct2ct.io.files import require_exists
+from cbct2ct.io.folder_cases import series_name
+from cbct2ct.io.manifest import Row, read_manifest
+from cbct2ct.io.names import safe_name
+from cbct2ct.io.scan import Scan
+
+
+def manifest_cases(path: Path, catalog: Catalog) -> list[Case]:
+    cases = [_case(row, catalog) for row in read_manifest(path)]
+    if catalog.choices.only_cbcts:
+        return [case for case in cases if case.cbct.series and case.cbct.series.id in catalog.choices.named]
+    return cases
+
+
+def _case(row: Row, catalog: Catalog) -> Case:
+    problems: list[str] = []
+    resample = row.flag("resample")
+
+    def scan(column: str, kind: Kind, cbct: Series | None = None) -> Scan | None:
+        path = None
+        try:
+            if not (path := row.path(column)):
+                return None
+            found = catalog.scan(path, kind, series_id=row.text(f"{column}_series"), cbct=cbct)
+        except AmbiguityError as ambiguity:
+            catalog.tolerate(ambiguity, about_ct=kind == Kind.CT)
+            if kind != Kind.CT:
+                problems.append(f"{row}: it is not clear which series is the {column}.")
+            return None
+        except InputError as error:
+            problems.append(f"{row}: {error}" if path else str(error))
+            return Scan(path) if path else None
+        return replace(found, series=replace(found.series, resample=True)) if resample and found.series else found
+
+    cbct = scan("cbct", Kind.CBCT)
+    if cbct is None:
+        problems.append(f"{row} gives no CBCT. Fill in its cbct cell, or remove the row.")
+    case = Case(
+        name=safe_name(row.text("case")) if row.text("case") else _default_name(cbct, row),
+        cbct=cbct or Scan(row.manifest.with_name(f"{row.manifest.name} line {row.line}")),
+        ct=scan("ct", Kind.CT, cbct.series if cbct else None),
+        patient=row.text("patient"),
+        split=row.split(),
+        scanner=row.text("scanner") or UNKNOWN_SCANNER,
+        mask=scan("mask", Kind.UNKNOWN),
+        aligned=row.flag("aligned"),
+        simulated=row.flag("simulated"),
+    )
+    try:
+        return replace(case, problem=problems[0]) if problems else _with_registration(case, row, catalog)
+    except InputError as error:
+        return replace(case, problem=f"{row}: {error}")
+
+
+def _default_name(cbct: Scan | None, row: Row) -> str:
+    if cbct is None:
+        return f"line-{row.line}"
+    if cbct.series:
+        return series_name(cbct.series, layout.CBCT)
+    return layout.case_name(layout.parse(cbct.path), row.manifest.parent)
+
+
+def _with_registration(case: Case, row: Row, catalog: Catalog) -> Case:
+    if not (path := row.path("reg")) or case.ct is None:
+        return case
+    require_exists(path)
+    contents = catalog.contents(path)
+    if not contents.registrations:
+        raise InputError(f"{path} holds no usable DICOM registration. {' '.join(contents.notes) or 'Check the path.'}")
+    from_uid, to_uid = case.cbct.frame_uid, case.ct.frame_uid
+    best = max(contents.registrations, key=lambda found: (found.links(from_uid, to_uid), found.made))
+    return replace(case, cbct_to_ct=best.matrix(from_uid=from_uid, to_uid=to_uid))
