@@ -120,6 +120,13 @@ def test_a_cohort_is_its_test_cases_worst_first(cli, cohort, reference):
     assert "patient-" not in done.out + done.err
 
 
+def test_case_folders_serve_as_the_reference(cohort):
+    for name, values in {"cbct": CT - 100 * BODY, "ct": CT, "mask": BODY}.items():
+        save(cohort / "folders" / "b" / f"{name}.mha", values)
+    evaluation = evaluate(cohort / "first", cohort / "folders")
+    assert (evaluation.values("Synthetic CT", "mae_hu"), evaluation.values("CBCT", "mae_hu")) == ([60], [100])
+
+
 def test_printed_tables_name_the_convention_and_say_simulated(cli, cohort):
     done = cli("evaluate", cohort / "first", cohort / "prepared", "--convention", "synthrad2023")
     assert "(synthrad2023, simulated)" in done.out and "30.0 ± 26.5" in done.out and "70.0%" in done.out

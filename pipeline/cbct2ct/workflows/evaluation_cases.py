@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from cbct2ct.errors import InputError
-from cbct2ct.io.cases import Case, find_cases
+from cbct2ct.io.cases import Case, find_cases, manifest_of
 from cbct2ct.io.datalist import DATALIST, SECTIONS, read_datalist
+from cbct2ct.io.files import image_suffix, require_exists
 from cbct2ct.io.images import Scan
 from cbct2ct.io.records import read_json
 
@@ -57,9 +58,8 @@ def plan_comparisons(
     runs: Mapping[str, Path], reference: Path, *, mask: Path | None, cbct: Path | None, split: str | None
 ) -> Plan:
     for path in (*runs.values(), reference):
-        if not path.exists():
-            raise InputError(f"{path} does not exist. Check the path.")
-    lists_cases = (reference / DATALIST).is_file() or reference.suffix.lower() == ".csv"
+        require_exists(path)
+    lists_cases = (reference / DATALIST).is_file() or (reference.is_file() and manifest_of(reference))
     folders = [bool(_converted_cases(path)) for path in runs.values()]
     if _is_image_file(reference) or not (lists_cases or any(folders)):
         if split:
@@ -83,7 +83,7 @@ def _converted_cases(folder: Path) -> list[str]:
 
 
 def _is_image_file(path: Path) -> bool:
-    return path.is_file() and path.suffix.lower() not in (".csv", ".json", ".zip")
+    return path.is_file() and bool(image_suffix(path.name))
 
 
 def _only_image(path: Path) -> Path:
