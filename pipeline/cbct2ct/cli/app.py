@@ -7,18 +7,20 @@ from typing import Annotated
 import typer
 
 from cbct2ct import __version__
-from cbct2ct.cli.console import messages
+from cbct2ct.cli.console import MessageHandler, messages
+from cbct2ct.cli.convert import convert
+from cbct2ct.cli.demo import demo
 from cbct2ct.cli.evaluate import evaluate
+from cbct2ct.cli.inspect import inspect
+from cbct2ct.cli.mask import mask
+from cbct2ct.cli.options import TAKES_OVERRIDES
+from cbct2ct.cli.prepare import prepare
+from cbct2ct.cli.register import register
+from cbct2ct.cli.simulate import simulate
+from cbct2ct.cli.train import train
 from cbct2ct.errors import user_error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-
-class _MessageHandler(logging.Handler):
-    """Logs through the console, so that lines and progress bars do not overwrite each other."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        messages.print(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage())
 
 
 @app.callback(invoke_without_command=True)
@@ -29,13 +31,22 @@ def _start(version: Annotated[bool, typer.Option("--version", help="Print the ve
         raise typer.Exit
 
 
+app.command()(demo)
+app.command()(inspect)
+app.command()(simulate)
+app.command(context_settings=TAKES_OVERRIDES)(prepare)
+app.command(context_settings=TAKES_OVERRIDES)(train)
+app.command(context_settings=TAKES_OVERRIDES)(convert)
+app.command()(mask)
+app.command()(register)
 app.command()(evaluate)
 
 
 def main() -> None:
     logger = logging.getLogger("cbct2ct")
-    logger.handlers, logger.propagate = [_MessageHandler()], False
-    logger.setLevel(logging.INFO)
+    handler = MessageHandler()
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.DEBUG)
     try:
         app(prog_name="cbct2ct")
     except Exception as error:
@@ -44,3 +55,5 @@ def main() -> None:
             raise
         messages.print(f"Error: {known}")
         sys.exit(known.exit_status)
+    finally:
+        handler.end_bar()

@@ -1,11 +1,14 @@
 """Results go to standard output; progress and messages to standard error. Users' text is never read as markup."""
 
 import json
-from collections.abc import Iterable, Sequence
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import typer
 from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 messages = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -25,3 +28,40 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
     if not results.is_terminal:
         results.width = 1000  # A pipe gets one line a row.
     results.print(table)
+
+
+def print_outcomes(rows: Sequence[Mapping[str, object]], as_json: bool) -> None:
+    """A batch's summary, once however many ranks there are."""
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if as_json:
+        print_json(rows)
+    else:
+        header = sorted(rows[0], key=lambda name: name == "message")
+        print_table(header, [[row[name] for name in header] for row in rows])
+
+
+class MessageHandler(logging.Handler):
+    """Shows the log. A record with `progress`, as (done, total), also moves a progress bar on a terminal."""
+
+    bar: Progress | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.INFO:
+            messages.print(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage())
+        if hasattr(record, "progress") and messages.is_terminal:
+            done, total = record.progress
+            if self.bar is None:
+                self.bar = Progress(
+                    *Progress.get_default_columns(), MofNCompleteColumn(), console=messages, transient=True
+                )
+                self.bar.add_task("Cases")
+                self.bar.start()
+            self.bar.update(self.bar.task_ids[0], completed=done, total=total)
+            if done == total:
+                self.end_bar()
+
+    def end_bar(self) -> None:
+        if self.bar is not None:
+            self.bar.stop()
+            self.bar = None

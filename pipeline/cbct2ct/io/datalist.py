@@ -37,7 +37,11 @@ def split_by_patient(cases: Sequence[Case], seed: int) -> dict[str, str]:
 
 
 def write_datalist(
-    folder: Path, cases: Sequence[Case], splits: Mapping[str, str], records: Mapping[str, Mapping[str, Any]], settings: Mapping[str, Any]
+    folder: Path,
+    cases: Sequence[Case],
+    splits: Mapping[str, str],
+    records: Mapping[str, Mapping[str, Any]],
+    settings: Mapping[str, Any],
 ) -> None:
     sections: dict[str, list] = {section: [] for section in SECTIONS.values()}
     for case in cases:
@@ -52,7 +56,9 @@ def read_datalist(folder: Path) -> dict[str, Any]:
     """The datalist of a prepared folder, with absolute paths."""
     path = folder / DATALIST
     if not path.is_file():
-        raise InputError(f"{folder} holds no prepared data. Make it with `cbct2ct prepare PAIRS --bundle NAME --out DIR`.")
+        raise InputError(
+            f"{folder} holds no prepared data. Make it with `cbct2ct prepare PAIRS --bundle NAME --out DIR`."
+        )
     datalist = read_json(path)
     check_format_version(datalist, FORMAT_VERSION, path)
     for section in SECTIONS.values():

@@ -24,7 +24,9 @@ def check_format_version(record: Mapping[str, Any], newest: int, path: Path) -> 
     if not isinstance(version, int):
         raise InputError(f"{path} was not written by cbct2ct. Check the path.")
     if version > newest:
-        raise InputError(f"{path} has format version {version}, and this release reads up to {newest}. Upgrade cbct2ct.")
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {newest}. Upgrade cbct2ct."
+        )
 
 
 def digest(content: Any) -> str:

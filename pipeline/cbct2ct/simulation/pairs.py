@@ -36,7 +36,7 @@ def simulate_pair(
     *,
     pixel_mm: float = 1.0,
     length_mm: float = 150.0,
-    severity: float | None = None,
+    severity: float | tuple[float, float] | None = None,
     field_radius_mm: float | None = None,
     vary_anatomy: bool = False,
 ) -> SimulatedPair:
@@ -72,8 +72,10 @@ def simulate_pair(
         _add_gas(truth, spacing_mm[::-1], rng)
     cone_mm = length_mm / 2 * rng.uniform(1.1, 1.4)
     scanned = [
-        scanner.scan(section[None], pixel_mm=pixel_mm, z_mm=origin_mm[2] + index * spacing_mm[2], cone_mm=cone_mm)[0][0]
-        for index, section in enumerate(truth)
+        scanner.scan(truth, [index], pixel_mm=pixel_mm, z_mm=origin_mm[2] + index * spacing_mm[2], cone_mm=cone_mm)[0][
+            0
+        ]
+        for index in range(len(truth))
     ]
     return SimulatedPair(_as_hu_image(np.stack(scanned), today), _as_hu_image(truth, today), cbct_to_ct)
 

@@ -7,6 +7,7 @@ from cbct2ct.errors import InputError
 from cbct2ct.simulation.canvas import Canvas, Triple
 from cbct2ct.units import AIR_HU
 
+SITES = ("pelvis", "head")
 _FAT_HU, _MUSCLE_HU = -100.0, 45.0
 
 
@@ -16,7 +17,7 @@ def generate_patient(
     """A planning CT in HU, lying head first and supine on a couch."""
     painters = {"pelvis": (_paint_pelvis, (460.0, 380.0)), "head": (_paint_head, (460.0, 300.0))}
     if site not in painters:
-        raise InputError(f"There is no phantom of the site {site!r}. Choose {' or '.join(painters)}.")
+        raise InputError(f"There is no phantom of the site {site!r}. Choose {' or '.join(SITES)}.")
     paint, section_mm = painters[site]
     canvas = Canvas((*section_mm, length_mm), spacing_mm, np.random.default_rng(seed))
     paint(canvas)

@@ -1,5 +1,7 @@
 """One randomised CBCT scanner. It images a whole slice or only a patch, so it is cheap enough for training."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import ndimage
 
@@ -15,13 +17,16 @@ _SOURCE_MM = 1000.0
 class RandomScanner:
     """Draws its faults once, from `rng`. All values are attenuation coefficients relative to water's.
 
-    `severity` scales scatter, shading, miscalibration, noise, streaks, rings and the rim; by default it is drawn too.
+    `severity` scales scatter, shading, miscalibration, noise, streaks, rings and the rim. It is a value or a
+    range to draw from, by default 0.1 to 1.
     """
 
-    def __init__(self, rng: np.random.Generator, *, field_radius_mm: float, severity: float | None = None) -> None:
+    def __init__(
+        self, rng: np.random.Generator, *, field_radius_mm: float, severity: float | tuple[float, float] | None = None
+    ) -> None:
         between = rng.uniform
         self.rng, self.field_radius_mm = rng, field_radius_mm
-        severity = between(0.1, 1.0) if severity is None else severity
+        severity = between(*np.broadcast_to((0.1, 1.0) if severity is None else severity, 2))
         self.water = 1 + severity * between(-0.42, 0.14)
         self.contrast = 1 - severity * between(0, 0.3)
         self.bone_contrast = 1 + between(-0.25, 0.25)
@@ -47,23 +52,24 @@ class RandomScanner:
 
     def scan(
         self,
-        slices: np.ndarray,
+        volume: np.ndarray,
+        indices: Sequence[int] | np.ndarray,
         *,
         pixel_mm: float,
         z_mm: float = 0.0,
         cone_mm: float = np.inf,
         region: tuple[slice, slice] = _WHOLE,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Image `region` of neighbouring `slices` (z, y, x) that are centred on the axis of rotation.
+        """Image `region` in neighbouring slices of a `volume` (z, y, x) that is centred on the axis of rotation.
 
         `cone_mm` is half the scan's length on that axis. Returns the CBCT, and the field of view as one slice.
         """
         y_mm, x_mm = (
             ((np.arange(count, dtype=np.float32) - (count - 1) / 2) * pixel_mm)[part]
-            for count, part in zip(slices.shape[1:], region, strict=True)
+            for count, part in zip(volume.shape[1:], region, strict=True)
         )
-        coarse = _coarse_copy(slices[len(slices) // 2], pixel_mm)
-        truth = np.asarray(slices[:, region[0], region[1]], np.float32)
+        coarse = _coarse_copy(volume[indices[len(indices) // 2]], pixel_mm)
+        truth = volume[np.asarray(indices), region[0], region[1]]
         radius_mm = np.sqrt(y_mm[:, None] ** 2 + x_mm**2)
 
         image = truth + (self.bone_contrast - 1) * np.maximum(truth - 1.1, 0)
@@ -107,7 +113,7 @@ class RandomScanner:
 def _coarse_copy(section: np.ndarray, pixel_mm: float) -> np.ndarray:
     rows, columns = (np.round(scatter.AXIS_MM / pixel_mm + (count - 1) / 2).astype(int) for count in section.shape)
     inside = ((rows >= 0) & (rows < section.shape[0]))[:, None] & (columns >= 0) & (columns < section.shape[1])
-    return np.clip(np.asarray(section).take(rows, 0, mode="clip").take(columns, 1, mode="clip"), 0, 3) * inside
+    return np.clip(section.take(rows, 0, mode="clip").take(columns, 1, mode="clip"), 0, 3) * inside
 
 
 def _blur(slices: np.ndarray, sigma_pixels: float) -> np.ndarray:

@@ -1,0 +1,2 @@
+# Two more slices on each side as input channels.
+context_slices: 2

@@ -1,0 +1,38 @@
+"""Options that several commands share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cbct2ct.errors import InputError
+
+# Commands that take overrides get what typer does not know as `context.args`.
+TAKES_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+Out = Annotated[Path, typer.Option(help="The output folder.")]
+Data = Annotated[Path, typer.Option(help="The folder that `prepare` wrote.")]
+BundleName = Annotated[str, typer.Argument(metavar="NAME", help="cervical_pelvis, head_neck, or a bundle's folder.")]
+Preset = Annotated[str, typer.Option(help="paper, or compact for a machine without a GPU.")]
+Overlays = Annotated[
+    list[str] | None, typer.Option("--overlay", help="One of the bundle's overlays, or a file. Repeatable.")
+]
+Series = Annotated[list[str] | None, typer.Option(help="The DICOM series to use, as `inspect` lists it. Repeatable.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Redo finished cases, and delete their old results.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
+    """`--name value` and `--name=value` pairs, with values read as `monai.bundle run` reads them."""
+    from fire.parser import DefaultParseValue
+
+    json_words = {"true": True, "false": False, "null": None}
+    overrides, remaining = {}, iter(words)
+    for word in remaining:
+        name, equals, text = word.removeprefix("--").partition("=")
+        value = text if equals else next(remaining, "--")
+        if not word.startswith("--") or value.startswith("--"):
+            raise InputError(f"{word} is not an option of this command. An override is written `--name value`.")
+        overrides[name] = json_words.get(value, DefaultParseValue(value))
+    return overrides

@@ -1,0 +1,39 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cbct2ct.cli import options
+from cbct2ct.cli.console import print_outcomes
+
+
+def prepare(
+    context: typer.Context,
+    source: Annotated[Path, typer.Argument(help="A manifest, a folder of case folders, or a DICOM export.")],
+    bundle: Annotated[str, typer.Option(help="cervical_pelvis, head_neck, or a bundle's folder.")],
+    out: options.Out,
+    series: options.Series = None,
+    overlays: options.Overlays = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Pair, register, mask, resample, crop and window scans for training.
+
+    Any setting of the bundle can follow as `--name value`.
+    """
+    from cbct2ct.workflows.prepare import prepare
+
+    overrides = options.parse_overrides(context.args)
+    result = prepare(
+        source,
+        bundle=bundle,
+        out=out,
+        series=series or (),
+        overwrite=overwrite,
+        overlays=overlays or (),
+        overrides=overrides,
+    )
+    print_outcomes(
+        [outcome.row() | {"split": result.splits.get(outcome.case, "")} for outcome in result.outcomes], as_json
+    )
+    result.raise_failures()

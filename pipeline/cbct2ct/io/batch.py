@@ -1,0 +1,210 @@
+"""A batch of cases, each with an output folder that appears whole or not at all."""
+
+import logging
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from cbct2ct import __version__
+from cbct2ct.errors import Cbct2ctError, InputError, user_error
+from cbct2ct.io.atomic import atomic_folder, write_json
+from cbct2ct.io.cases import Case
+from cbct2ct.io.records import check_format_version, digest, read_json
+from cbct2ct.io.tables import write_csv
+
+FORMAT_VERSION = 1
+SUMMARY = "summary.csv"
+REPLACED = ".replaced"
+_SUMMARY_COLUMNS = ("case", "status", "seconds", "message")
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: str
+    status: str
+    """`done`, `skipped` (finished earlier) or `failed`."""
+    folder: Path
+    seconds: float = 0.0
+    error: Cbct2ctError | None = None
+    record: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def message(self) -> str:
+        return str(self.error) if self.error else " ".join(self.record.get("notes", ()))
+
+    def row(self) -> dict[str, Any]:
+        return dict(zip(_SUMMARY_COLUMNS, (self.case, self.status, round(self.seconds, 1), self.message), strict=True))
+
+
+@dataclass
+class Job:
+    """A case on its way through the batch."""
+
+    case: Case
+    fingerprint: str | None = None
+    finished_record: Mapping[str, Any] | None = None
+    loading: Future = field(default_factory=Future)
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    """This process's place among those that `torchrun` started."""
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def raise_failures(outcomes: Sequence[Outcome]) -> None:
+    """A lone case gives its own error and exit status; a batch gives a count."""
+    failed = [outcome for outcome in outcomes if outcome.error]
+    if failed and len(outcomes) == 1:
+        raise type(failed[0].error)(f"{failed[0].case}: {failed[0].error}")  # type: ignore[misc]
+    if failed:
+        raise Cbct2ctError(f"{len(failed)} of {len(outcomes)} cases failed. {SUMMARY} gives each cause.")
+
+
+class Batch:
+    """Skips cases whose input and `settings` are unchanged, and redoes the others.
+
+    An outdated result moves to `.replaced/`. With `overwrite`, every case is redone and its old result deleted.
+    """
+
+    def __init__(
+        self,
+        cases: Sequence[Case],
+        out: Path,
+        *,
+        record_name: str,
+        settings: Any,
+        uses_ct: bool,
+        overwrite: bool = False,
+    ) -> None:
+        self.cases, self.out, self.record_name = cases, out.resolve(), record_name
+        self.settings, self.uses_ct, self.overwrite = settings, uses_ct, overwrite
+        rank, world_size = rank_and_world_size()
+        self.own_indices = range(rank, len(cases), world_size)
+        self.outcomes: list[Outcome] = []
+        self._refuse_collisions()
+
+    def _refuse_collisions(self) -> None:
+        if self.out.is_file():
+            raise InputError(f"{self.out} is a file. Give a folder for the output.")
+        names = {case.name for case in self.cases}
+        for case in self.cases:
+            folder = self.out / case.name
+            for scan in filter(None, (case.cbct, case.ct, case.mask)):
+                path = scan.path.resolve()
+                if path != self.out and path.is_relative_to(self.out) and path.relative_to(self.out).parts[0] in names:
+                    raise InputError(f"The output would replace the input {scan.path}. Choose another output folder.")
+            if (folder / self.record_name).is_file():
+                check_format_version(read_json(folder / self.record_name), FORMAT_VERSION, folder / self.record_name)
+            elif folder.is_file() or any(folder.glob("*")):
+                raise InputError(
+                    f"{folder} holds something that this job did not write. Move it, or choose another output folder."
+                )
+        summary = self.out / SUMMARY
+        if summary.is_file() and ",".join(_SUMMARY_COLUMNS).encode() not in summary.read_bytes()[:100]:
+            raise InputError(f"{summary} was not written by cbct2ct. Move it, or choose another output folder.")
+
+    def jobs(self, load: Callable[[int], Any]) -> Iterator[Job]:
+        """This rank's cases. `load(index)` runs one case ahead, in a thread."""
+        logger.debug("", extra={"progress": (0, len(self.own_indices))})
+        with ThreadPoolExecutor(1) as loader:
+            previous = None
+            for index in self.own_indices:
+                job = Job(self.cases[index])
+                job.loading = loader.submit(self._load, job, load, index)
+                if previous:
+                    yield previous
+                previous = job
+            if previous:
+                yield previous
+
+    def _load(self, job: Job, load: Callable[[int], Any], index: int) -> Any:
+        case = job.case
+        if case.problem:
+            raise InputError(case.problem)
+        scans = [
+            scan.content_hash() if scan else None for scan in (case.cbct, case.mask, case.ct if self.uses_ct else None)
+        ]
+        pairing = [case.aligned, case.cbct_to_ct] if self.uses_ct else None
+        job.fingerprint = digest([__version__, self.settings, scans, pairing, case.simulated])
+        folder = self.out / case.name
+        if not self.overwrite and (folder / self.record_name).is_file():
+            record = read_json(folder / self.record_name)
+            if record.get("fingerprint") == job.fingerprint and record.get("files") == self._sizes(
+                folder, record.get("files", ())
+            ):
+                job.finished_record = record
+                return None
+        return load(index)
+
+    @staticmethod
+    def _sizes(folder: Path, names: Sequence[str]) -> dict[str, int]:
+        return {name: (folder / name).stat().st_size for name in names if (folder / name).is_file()}
+
+    def finish(self, job: Job, write: Callable[[Any, Path], Mapping[str, Any]]) -> None:
+        """Call `write(loaded, folder)`, which returns the case's record. A failure is noted, not raised."""
+        name, folder, started = job.case.name, self.out / job.case.name, time.perf_counter()
+        try:
+            job.loading.exception()  # Waits.
+            if job.finished_record:
+                outcome = Outcome(name, "skipped", folder, record=job.finished_record)
+            else:
+                # An outdated result must not stay in place, not even if its successor fails.
+                retired = self._retire(folder) if job.fingerprint else None
+                record = self._write(job, folder, write)
+                if retired and self.overwrite:
+                    shutil.rmtree(retired)
+                elif retired:
+                    logger.info("%s: the outdated result is kept in %s.", name, retired)
+                outcome = Outcome(name, "done", folder, time.perf_counter() - started, record=record)
+        except Exception as error:
+            logger.debug("%s failed", name, exc_info=True)
+            outcome = Outcome(name, "failed", folder, time.perf_counter() - started, _explain(error))
+        job.loading = Future()  # Frees the volumes.
+        self.outcomes.append(outcome)
+        progress = {"progress": (len(self.outcomes), len(self.own_indices))}
+        lone_failure = outcome.error and len(self.cases) == 1  # `raise_failures` will say it.
+        logger.log(
+            logging.DEBUG if lone_failure else logging.INFO,
+            "%s: %s. %s",
+            name,
+            outcome.status,
+            outcome.message,
+            extra=progress,
+        )
+
+    def _write(self, job: Job, folder: Path, write: Callable[[Any, Path], Mapping[str, Any]]) -> dict[str, Any]:
+        loaded = job.loading.result()
+        with atomic_folder(folder) as partial:
+            record = {"format_version": FORMAT_VERSION, "case": job.case.name, "software_version": __version__}
+            record |= write(loaded, partial)
+            names = sorted(path.relative_to(partial).as_posix() for path in partial.rglob("*"))
+            record |= {"fingerprint": job.fingerprint, "files": self._sizes(partial, names)}
+            write_json(partial / self.record_name, record)
+        return record
+
+    def _retire(self, folder: Path) -> Path | None:
+        if not (folder / self.record_name).is_file():
+            return None
+        (self.out / REPLACED).mkdir(exist_ok=True)
+        places = (self.out / REPLACED / f"{folder.name}-{number}" for number in count(1))
+        return folder.rename(next(place for place in places if not place.exists()))
+
+    def write_summary(self, outcomes: Sequence[Outcome]) -> None:
+        write_csv(self.out / SUMMARY, [outcome.row() for outcome in outcomes])
+
+
+def _explain(error: BaseException) -> Cbct2ctError:
+    """A fresh error, since the original's traceback would keep the case's volumes in memory."""
+    if known := user_error(error):
+        return type(known)(str(known))
+    while error.__cause__:
+        error = error.__cause__
+    return Cbct2ctError(f"Unexpected {type(error).__name__}: {error}. Please report this as a bug.")

@@ -1,0 +1,59 @@
+"""Runs a 2D network over a volume, a few slices at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from monai.inferers import Inferer
+
+from cbct2ct.errors import InputError
+
+_AIR_MARGIN_PIXELS = 8
+# Few distinct shapes keep the convolution library's cache of plans warm.
+_BOX_STEP_PIXELS = 16
+
+
+class SliceStackInferer(Inferer):
+    """Gives each axial slice of (N, 1, X, Y, Z) attenuation, with its neighbours, to the network as (y, x) pictures.
+
+    With `skip_air`, the network sees only the box round the body, and air passes through unchanged.
+    """
+
+    def __init__(self, *, context_slices: int = 0, batch_size: int = 1, skip_air: bool = False) -> None:
+        if batch_size < 1:
+            raise InputError("inference_batch_size must be 1 or more.")
+        self.context_slices, self.batch_size, self.skip_air = context_slices, batch_size, skip_air
+
+    def __call__(self, inputs: torch.Tensor, network: Callable, *args: Any, **kwargs: Any) -> torch.Tensor:
+        volumes = inputs.as_subclass(torch.Tensor)[:, 0].permute(0, 3, 2, 1)
+        return torch.stack([self._run(volume, network) for volume in volumes]).permute(0, 2, 4, 3, 1)
+
+    def _run(self, volume: torch.Tensor, network: Callable) -> torch.Tensor:
+        offsets = torch.arange(-self.context_slices, self.context_slices + 1)
+        output = None
+        for start in range(0, len(volume), self.batch_size):
+            middles = torch.arange(start, min(start + self.batch_size, len(volume)))
+            part = slice(start, start + len(middles))
+            rows, columns = _body_box(volume[part]) if self.skip_air else (slice(None), slice(None))
+            if rows.stop == 0:
+                continue
+            stacks = volume[:, rows, columns][(middles[:, None] + offsets).clamp(0, len(volume) - 1)]
+            result = network(stacks.contiguous(memory_format=torch.channels_last))
+            if output is None:
+                output = volume.new_zeros(len(volume), result.shape[1], *volume.shape[1:])
+            output[part, :, rows, columns] = result
+        return volume[:, None] if output is None else output
+
+
+def _body_box(slices: torch.Tensor) -> tuple[slice, slice]:
+    shadow = slices.amax(0)
+    return _span(shadow.amax(1) > 0), _span(shadow.amax(0) > 0)
+
+
+def _span(filled: torch.Tensor) -> slice:
+    indices = filled.nonzero()
+    if not len(indices):
+        return slice(0, 0)
+    start = max(int(indices[0]) - _AIR_MARGIN_PIXELS, 0)
+    length = int(indices[-1]) + 1 + _AIR_MARGIN_PIXELS - start
+    return slice(start, start + length + -length % _BOX_STEP_PIXELS)

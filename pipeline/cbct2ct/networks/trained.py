@@ -1,0 +1,77 @@
+"""Networks with their trained weights, made ready for inference."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.bundle import ConfigParser
+from torch import nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from cbct2ct.errors import InputError
+from cbct2ct.io import bundle
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # Torch raises a dozen kinds for a damaged file.
+        raise InputError(f"{path} is damaged or is not a checkpoint. Copy it again, or train again.") from error
+
+
+def load_weights(network: nn.Module, root: Path | str) -> nn.Module:
+    """Fill `network` with the weights of the trained bundle at `root`."""
+    path = bundle.weights_file(Path(root))
+    try:
+        network.load_state_dict(read_checkpoint(path))
+    except (RuntimeError, TypeError) as error:
+        raise InputError(
+            f"The weights in {root} do not fit this network. Use the preset and network settings that they were "
+            "trained with; a run's own configs hold them."
+        ) from error
+    return network
+
+
+def fold_norms(network: nn.Module) -> nn.Module:
+    """A copy for inference, with each batch norm merged into the convolution before it."""
+    network = copy.deepcopy(network).eval()
+    for layers in [module for module in network.modules() if isinstance(module, nn.Sequential)]:
+        for index in range(1, len(layers)):
+            convolution, norm = layers[index - 1], layers[index]
+            if isinstance(convolution, nn.Conv2d | nn.ConvTranspose2d) and isinstance(norm, nn.BatchNorm2d):
+                layers[index - 1] = fuse_conv_bn_eval(convolution, norm, transpose=convolution.transposed)  # type: ignore[type-var]
+                layers[index] = nn.Identity()
+    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+class Ensemble(nn.Module):
+    """Gives the members' mean and their sample standard deviation as two channels."""
+
+    def __init__(self, members: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        outputs = torch.stack([member(image) for member in self.members])
+        mean = outputs.mean(0)
+        return torch.cat([mean, ((outputs - mean).square().sum(0) / (len(outputs) - 1)).sqrt()], dim=1)
+
+
+def network_of(root: Path) -> nn.Module:
+    """The network of a trained bundle, as its own config defines it."""
+    return load_weights(ConfigParser(bundle.read_config(root, "inference")).get_parsed_content("network_def"), root)
+
+
+def load_trained(
+    *,
+    network: nn.Module,
+    bundle_root: Path | str,
+    other_runs: Sequence[Path | str] = (),
+    device: torch.device | str = "cpu",
+) -> nn.Module:
+    """`network` with the bundle's weights, averaged with those of `other_runs` if there are any."""
+    members = [load_weights(network, bundle_root), *(network_of(Path(run)) for run in other_runs)]
+    folded = [fold_norms(member) for member in members]
+    return (Ensemble(folded) if other_runs else folded[0]).to(device)

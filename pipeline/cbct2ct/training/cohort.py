@@ -1,0 +1,56 @@
+"""The prepared cases that a run trains and validates on."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cbct2ct.errors import InputError
+from cbct2ct.io.bundle import PREPARATION_IDS, check_same_settings
+from cbct2ct.io.datalist import TRAINING_FILES, read_datalist
+from cbct2ct.io.slices import map_volume
+from cbct2ct.training.running_bundle import running_config
+
+
+class Cohort:
+    """Checked before training starts: the settings must be the bundle's, and every file must be whole."""
+
+    def __init__(self, *, dataset_dir: Path | str | None, scanners: Sequence[str] | None = ()) -> None:
+        if dataset_dir is None:
+            raise InputError("Give the prepared data with `--dataset_dir DIR`.")
+        self.folder = Path(str(dataset_dir)).resolve()
+        datalist = read_datalist(self.folder)
+        check_same_settings(
+            datalist["settings"],
+            running_config(),
+            ids=PREPARATION_IDS,
+            owner="The prepared data",
+            remedy="Give `prepare` and `train` the same bundle and the same overrides.",
+        )
+        present = sorted({entry["scanner"] for entry in datalist["training"]})
+        if scanners is None:
+            raise InputError(
+                f"Name the scanner with `--scanners '[\"NAME\"]'`. The training cases are from: {present}."
+            )
+        scanners = [scanners] if isinstance(scanners, str) else [str(name) for name in scanners]
+        if not present:
+            raise InputError(f"{self.folder} has no training case. Mark some cases `train` in the manifest.")
+        if unknown := set(scanners) - set(present):
+            raise InputError(f"No training case is from {', '.join(sorted(unknown))}. Set `scanners` from: {present}.")
+        self.training, self.validation = (
+            [entry for entry in datalist[section] if not scanners or entry["scanner"] in scanners]
+            for section in ("training", "validation")
+        )
+        for entry in self.training + self.validation:
+            for key in TRAINING_FILES:
+                map_volume(entry[key])
+
+    def summary(self) -> dict[str, Any]:
+        """Counts and digests only: nothing here names a patient."""
+        return {
+            "training_cases": len(self.training),
+            "training_patients": len({entry["patient"] for entry in self.training}),
+            "simulated_training_cases": sum(entry["simulated"] for entry in self.training),
+            "validation_cases": len(self.validation),
+            "simulated_validation_cases": sum(entry["simulated"] for entry in self.validation),
+            "case_fingerprints": [entry["fingerprint"] for entry in self.training + self.validation],
+        }

@@ -1,0 +1,103 @@
+"""The inference engine: a batch of cases through the chain, the network and the writer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from monai.data import Dataset
+from monai.engines import Evaluator
+from monai.inferers import Inferer
+from torch import nn
+
+from cbct2ct.errors import InputError
+from cbct2ct.io.batch import Batch, Job, Outcome, raise_failures
+from cbct2ct.io.bundle import LOCAL_IDS
+from cbct2ct.io.cases import find_cases
+from cbct2ct.training.distributed import gather_shards, is_first_rank
+from cbct2ct.training.running_bundle import running_config
+
+
+class Writer(Protocol):
+    settings: Mapping[str, Any]
+    """All that changes the results and is not in the config, such as the weights' hashes."""
+
+    def __call__(self, data: Mapping[str, Any], folder: Path) -> Mapping[str, Any]: ...
+
+
+def case_items(
+    *, source: Path | str | None, need_ct: bool, ct: Path | str | None = None, series: Sequence[str] | str = ()
+) -> list[dict[str, Any]]:
+    """The cases in `source`, as the dictionaries that the transform chains start from."""
+    if source is None:
+        raise InputError(f"Give the scans with `--{'source' if need_ct else 'dataset_dir'} PATH`.")
+    chosen = [str(item) for item in (series if isinstance(series, list | tuple) else [series])]
+    cases = find_cases(Path(str(source)), need_ct=need_ct, ct=None if ct is None else Path(str(ct)), series=chosen)
+    scans = ({"image": case.cbct, "label": case.ct if need_ct else None, "mask": case.mask} for case in cases)
+    return [
+        {"case": case} | {key: scan for key, scan in found.items() if scan}
+        for case, found in zip(cases, scans, strict=True)
+    ]
+
+
+def finish_batch(batch: Batch) -> list[Outcome]:
+    """The outcomes of all ranks, which the first one writes to the summary."""
+    outcomes = gather_shards(batch.outcomes)
+    if is_first_rank():
+        batch.write_summary(outcomes)
+    return outcomes
+
+
+class Converter(Evaluator):
+    """One case an iteration, in float32. A case that fails is noted in `outcomes`, and the others go on."""
+
+    def __init__(
+        self,
+        *,
+        dataset: Dataset,
+        network: nn.Module,
+        inferer: Inferer,
+        postprocessing: Callable[[dict[str, Any]], dict[str, Any]],
+        writer: Writer,
+        output_dir: Path | str,
+        overwrite: bool,
+        device: torch.device | str,
+    ) -> None:
+        if not all("case" in item for item in dataset.data):
+            raise InputError(
+                "Give the scans with `dataset_dir`, not as `dataset::data`; a manifest can list any files."
+            )
+        ignored = {*LOCAL_IDS, "site", "other_runs"}  # The writer's settings hold what these name.
+        settings = [{name: value for name, value in running_config().items() if name not in ignored}, writer.settings]
+        cases = [item["case"] for item in dataset.data]
+        self.batch = Batch(
+            cases,
+            Path(str(output_dir)),
+            record_name="result.json",
+            settings=settings,
+            uses_ct=False,
+            overwrite=overwrite,
+        )
+        jobs = self.batch.jobs(dataset.__getitem__)
+        super().__init__(device=device, val_data_loader=jobs, epoch_length=len(self.batch.own_indices), decollate=False)
+        self.logger.disabled = True
+        self.network, self.inferer, self.postprocessing, self.writer = network, inferer, postprocessing, writer
+        self.outcomes: list[Outcome] = []
+
+    def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
+        if self.batch.own_indices:
+            super().run(global_epoch)
+        self.outcomes = finish_batch(self.batch)
+
+    def raise_failures(self) -> None:
+        raise_failures(self.outcomes)
+
+    def _iteration(self, engine: Any, batchdata: Job) -> dict:  # type: ignore[override]
+        self.batch.finish(batchdata, self._convert)
+        return {}
+
+    def _convert(self, data: dict[str, Any], folder: Path) -> Mapping[str, Any]:
+        # cuDNN would otherwise round to TF32, and a GPU's result would differ from a CPU's by several HU.
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            pred = self.inferer(data["image"].as_tensor()[None].to(self.state.device), self.network)[0].cpu()
+        return self.writer(self.postprocessing(data | {"pred": pred}), folder)

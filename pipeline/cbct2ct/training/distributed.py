@@ -1,0 +1,84 @@
+"""Devices, and the few things that processes under `torchrun` share."""
+
+import os
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+from torch import distributed, nn
+
+from cbct2ct.errors import InputError
+from cbct2ct.io.batch import rank_and_world_size
+
+Item = TypeVar("Item")
+
+# A rank that has finished its cases waits this long for the slowest.
+_BATCH_TIMEOUT = timedelta(days=2)
+
+
+def choose_device(name: str | None = None) -> torch.device:
+    """The named device; by default this rank's GPU if there is one, and otherwise the CPU."""
+    if name is None:
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
+    try:
+        torch.empty(0, device=name)
+    except (AssertionError, RuntimeError) as error:
+        raise InputError(
+            f"The device {name} is not available here. Use `--device cpu`, or one process a GPU."
+        ) from error
+    return torch.device(name)
+
+
+def start_process(*, seed: int, device: torch.device | str, ddp: bool) -> None:
+    torch.manual_seed(seed)
+    device = choose_device(str(device))
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+    if ddp and not distributed.is_initialized():
+        if "RANK" not in os.environ:
+            raise InputError("The `ddp` overlay needs torchrun: `torchrun --nproc-per-node N -m cbct2ct train ...`.")
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+
+
+def end_process_group() -> None:
+    if distributed.is_initialized():
+        distributed.barrier()
+        distributed.destroy_process_group()
+
+
+def wrap_network(*, network: nn.Module, device: torch.device | str, compile_on_cuda: bool) -> nn.Module:
+    """`network` as the trainer calls it. The weights stay shared with the bare network, which is what gets saved."""
+    if rank_and_world_size()[1] > 1 and not distributed.is_initialized():
+        raise InputError("Under torchrun, add the bundle's `ddp` overlay, or every process would train alone.")
+    on_cuda = torch.device(device).type == "cuda"
+    network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if distributed.is_initialized():
+        if on_cuda:
+            network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
+        network = nn.parallel.DistributedDataParallel(network)
+    return torch.compile(network) if on_cuda and compile_on_cuda else network  # type: ignore[return-value]
+
+
+def is_first_rank() -> bool:
+    return rank_and_world_size()[0] == 0
+
+
+def mean_over_ranks(values: torch.Tensor) -> torch.Tensor:
+    if not distributed.is_initialized():
+        return values
+    values = values.detach().clone()
+    distributed.all_reduce(values)
+    return values / distributed.get_world_size()
+
+
+def gather_shards(own: list[Item]) -> list[Item]:
+    """Every rank's items, in the order from which they were dealt."""
+    world_size = rank_and_world_size()[1]
+    if world_size == 1:
+        return own
+    if not distributed.is_initialized():
+        distributed.init_process_group("gloo", timeout=_BATCH_TIMEOUT)
+    shards: list[list[Item]] = [[] for _ in range(world_size)]
+    distributed.all_gather_object(shards, own)
+    end_process_group()
+    return [shards[index % world_size][index // world_size] for index in range(sum(map(len, shards)))]

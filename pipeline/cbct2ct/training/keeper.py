@@ -1,0 +1,189 @@
+"""Validates a run, keeps its best and last weights, and resumes it."""
+
+import io
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from ignite.engine import Events
+from torch import nn
+
+from cbct2ct.errors import InputError
+from cbct2ct.io import bundle
+from cbct2ct.io.atomic import atomic_file, write_json
+from cbct2ct.io.records import check_format_version
+from cbct2ct.networks.trained import load_weights, read_checkpoint
+from cbct2ct.training import run_folder
+from cbct2ct.training.cohort import Cohort
+from cbct2ct.training.distributed import is_first_rank, mean_over_ranks
+from cbct2ct.training.running_bundle import bundle_root, running_config
+from cbct2ct.training.trainer import StagedTrainer, TrainingEvents
+from cbct2ct.training.validator import VolumeValidator
+
+# In a timed run: the share of the time that validation aims at, and the share above which one volume is too dear.
+_VALIDATION_SHARE, _MOST_FOR_ONE_VOLUME = 0.12, 0.1
+_STEP_COST_IN_FORWARD_PASSES = 4
+
+logger = logging.getLogger(__name__)
+
+
+class RunKeeper:
+    """A handler for `StagedTrainer`. Only the first rank writes."""
+
+    def __init__(
+        self,
+        *,
+        output_dir: Path | str,
+        network: nn.Module,
+        cohort: Cohort,
+        validator: VolumeValidator,
+        checkpoint_seconds: float,
+        initial_run: Path | str | None = None,
+    ) -> None:
+        self.folder, self.network, self.cohort = Path(str(output_dir)).resolve(), network, cohort
+        self.validator, self.checkpoint_seconds, self.initial_run = validator, checkpoint_seconds, initial_run
+        self.record: dict[str, Any] = {"format_version": bundle.FORMAT_VERSION, "cohort": cohort.summary()}
+        self.record |= {"finished": False, "validations": [], "best": None, "validated_cases": None}
+        self._saved_at = time.perf_counter()
+
+    def attach(self, trainer: StagedTrainer) -> None:
+        self.trainer = trainer
+        trainer.add_event_handler(TrainingEvents.SETTING_UP, self._set_up)
+        trainer.add_event_handler(TrainingEvents.STEPPED, self._after_step)
+        trainer.add_event_handler(TrainingEvents.MILESTONE, self._milestone)
+        trainer.add_event_handler(Events.TERMINATE, self._say_what_was_kept)
+
+    def _parts(self) -> dict[str, Any]:
+        trainer = self.trainer
+        return {
+            "network": self.network,
+            "optimizer": trainer.optimizer,
+            "schedule": trainer.schedule,
+            "scaler": trainer.scaler,
+        }
+
+    def _set_up(self) -> None:
+        config, exists = running_config(), self.folder.is_file() or any(self.folder.glob("*"))
+        mean_over_ranks(torch.zeros(1, device=self.trainer.state.device))  # All ranks look before the first writes.
+        if exists:
+            run_folder.check_resumable(self.folder, config=config)
+        if (self.folder / bundle.CHECKPOINT).is_file():
+            return self._resume()
+        if (self.folder / bundle.WEIGHTS).is_file():
+            raise InputError(f"{self.folder} holds weights but no checkpoint to resume from. Choose a new folder.")
+        if self.initial_run is not None:
+            self._load_initial_weights(config)
+        if not exists and is_first_rank():
+            run_folder.create_run(
+                self.folder,
+                source=Path(bundle_root()),
+                config=config,
+                dataset_dir=self.cohort.folder,
+                record=self.record,
+            )
+
+    def _load_initial_weights(self, config: dict[str, Any]) -> None:
+        if not self.initial_run:
+            raise InputError("Name the run to fine-tune with `--initial_run RUN`.")
+        root = bundle.find_bundle(str(self.initial_run))
+        load_weights(self.network, root)
+        bundle.check_same_settings(
+            bundle.read_config(root, "inference"),
+            config,
+            ids=("pixel_mm", "window_hu"),
+            owner=f"The run {root.name}",
+            remedy="Fine-tune with its settings.",
+        )
+
+    def _resume(self) -> None:
+        checkpoint, schedule = read_checkpoint(self.folder / bundle.CHECKPOINT), self.trainer.schedule
+        check_format_version(checkpoint, bundle.FORMAT_VERSION, self.folder / bundle.CHECKPOINT)
+        if checkpoint["record"]["cohort"] != self.record["cohort"]:
+            raise InputError(f"The run in {self.folder} was started on other data. Choose a new folder.")
+        self.record = checkpoint["record"]
+        for name, part in self._parts().items():
+            if checkpoint[name]:  # The scaler has no state on a CPU.
+                part.load_state_dict(checkpoint[name])
+        self._publish()  # In case the run was killed just after its checkpoint.
+        if schedule.finished:
+            logger.info("The run in %s is already finished.", self.folder)
+        else:
+            logger.info("Resuming after step %d, in stage %d.", schedule.step, schedule.stage + 1)
+
+    def _after_step(self) -> None:
+        schedule = self.trainer.schedule
+        if schedule.budget_seconds is not None and self.record["validated_cases"] is None and schedule.step <= 3:
+            self._plan_validation(schedule.budget_seconds)
+        if time.perf_counter() - self._saved_at > self.checkpoint_seconds and not self.trainer.at_milestone:
+            self._save()
+
+    def _plan_validation(self, budget_seconds: float) -> None:
+        """Choose how many volumes a timed run can afford, from the speed of its first steps."""
+        schedule, pixels = self.trainer.schedule, self.validator.pixels_of_cases()
+        if schedule.step < 3 and not self.trainer.at_milestone:
+            return
+        steps_per_volume = max(pixels, default=0) / self.trainer.state.output["size"] / _STEP_COST_IN_FORWARD_PASSES
+        volume_seconds = max(steps_per_volume * schedule.step_seconds, 1e-6)
+        affordable = max(int(_VALIDATION_SHARE * budget_seconds / len(schedule.stage_ends) / volume_seconds), 1)
+        cases = 0 if volume_seconds > _MOST_FOR_ONE_VOLUME * budget_seconds else min(affordable, len(pixels))
+        if cases < len(pixels):
+            logger.warning("The time allows validation on only %d of %d cases.", cases, len(pixels))
+        self.record["validated_cases"] = cases
+        schedule.reserve_seconds = cases * volume_seconds + min(1.0, 0.02 * budget_seconds)
+
+    def _milestone(self) -> None:
+        schedule = self.trainer.schedule
+        self.validator.cases = self.validator.cases[: self.record["validated_cases"]]
+        if self.validator.cases:
+            self.validator.run()
+            scores = {"step": schedule.step} | self.validator.state.metrics
+            self.record["validations"].append(scores)
+            if self.record["best"] is None or scores["mae_hu"] < self.record["best"]["mae_hu"]:
+                self.record["best"] = scores
+            self.trainer.state.metrics = scores
+            self.trainer.fire_event(TrainingEvents.VALIDATED)
+        self._save()
+
+    def _save(self) -> None:
+        trainer, schedule = self.trainer, self.trainer.schedule
+        self.record |= {"finished": schedule.finished, "steps": schedule.step, "seconds": round(schedule.seconds, 1)}
+        if trainer.state.device.type == "cpu":  # A GPU works ahead of the clock.
+            self.record["network_time_share"] = round(trainer.network_seconds / trainer.loop_seconds, 3)
+        if is_first_rank():
+            states = {name: part.state_dict() for name, part in self._parts().items()}
+            _save(
+                states | {"format_version": bundle.FORMAT_VERSION, "record": self.record},
+                self.folder / bundle.CHECKPOINT,
+            )
+        self._publish()
+        self._saved_at = time.perf_counter()
+
+    def _publish(self) -> None:
+        """Write the weights that inference uses, if the present ones are the best or nothing has been validated."""
+        if is_first_rank():
+            best = self.record["best"]
+            if best is None or best["step"] == self.trainer.schedule.step:
+                weights = {name: value.cpu().contiguous() for name, value in self.network.state_dict().items()}
+                _save(weights, self.folder / bundle.WEIGHTS)
+            write_json(self.folder / bundle.TRAINING_RECORD, self.record)
+
+    def _say_what_was_kept(self) -> None:
+        schedule, best = self.trainer.schedule, self.record["best"]
+        if not is_first_rank():
+            return
+        if schedule.budget_seconds is not None and schedule.seconds > 1.1 * schedule.budget_seconds:
+            logger.warning("One step of each stage took longer than the time given. Use a GPU or the compact preset.")
+        if best is None:
+            logger.warning("There is no validation case, so the last weights are kept (step %d).", schedule.step)
+        else:
+            logger.info("The best weights are kept: %.1f HU on validation, at step %d.", best["mae_hu"], best["step"])
+
+
+def _save(content: dict[str, Any], path: Path) -> None:
+    # Through memory, so that a full disk is an ordinary OSError and the bytes do not depend on the file's name.
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    with atomic_file(path) as partial:
+        partial.write_bytes(buffer.getbuffer())

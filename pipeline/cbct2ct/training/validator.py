@@ -1,0 +1,57 @@
+"""Validation on whole prepared volumes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import Dataset
+from monai.engines import Evaluator
+from monai.inferers import Inferer
+from torch import nn
+
+from cbct2ct.io.batch import rank_and_world_size
+from cbct2ct.io.datalist import TRAINING_FILES
+from cbct2ct.io.slices import map_volume
+from cbct2ct.networks.trained import fold_norms
+from cbct2ct.training.distributed import mean_over_ranks
+from cbct2ct.units import HU_PER_ATTENUATION
+
+
+class VolumeValidator(Evaluator):
+    """Sets `mae_hu` and `cbct_mae_hu` in `state.metrics`: means over cases, in the body, on the network's grid."""
+
+    def __init__(self, *, dataset: Dataset, network: nn.Module, inferer: Inferer, device: torch.device | str) -> None:
+        super().__init__(device=device, val_data_loader=[], decollate=False)
+        self.logger.disabled = True
+        self.cases: Sequence[Mapping[str, Any]] = dataset.data
+        self.network, self.inferer = network, inferer
+        self.picture = np.zeros((1, 1))
+        self._folded, self._sums = network, torch.zeros(3)
+
+    def pixels_of_cases(self) -> list[int]:
+        return [map_volume(case["image"]).size for case in self.cases]
+
+    def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
+        rank, world_size = rank_and_world_size()
+        self.data_loader = self.cases[rank::world_size]
+        self._folded, self._sums = fold_norms(self.network), torch.zeros(3, device=self.state.device)
+        if self.data_loader:
+            self.state.epoch_length = len(self.data_loader)
+            super().run(global_epoch)
+        after, before, cases = mean_over_ranks(self._sums).tolist()
+        self.state.metrics = {"mae_hu": after / cases, "cbct_mae_hu": before / cases}
+
+    @torch.no_grad()
+    def _iteration(self, engine: Any, batchdata: dict[str, Any]) -> dict:
+        image, label, body, valid = (
+            torch.from_numpy(map_volume(batchdata[key]).copy()).to(self.state.device) for key in TRAINING_FILES
+        )
+        pred = self.inferer(image.permute(2, 1, 0)[None, None], self._folded)[0, 0].permute(2, 1, 0)
+        scored = (body & valid).bool()
+        after, before = ((volume[scored] - label[scored]).abs().mean() * HU_PER_ATTENUATION for volume in (pred, image))
+        self._sums += torch.stack([after, before, torch.ones_like(after)])
+        if self.state.iteration == 1:
+            middle = batchdata["slices"][len(batchdata["slices"]) // 2]
+            self.picture = torch.cat([image[middle], pred[middle] * body[middle], label[middle]], dim=1).cpu().numpy()
+        return {}

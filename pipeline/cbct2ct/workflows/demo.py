@@ -1,0 +1,72 @@
+"""The whole job on generated patients."""
+
+import logging
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from cbct2ct.errors import InputError
+from cbct2ct.io.images import write_image
+from cbct2ct.io.manifest import write_manifest
+from cbct2ct.io.rounding import as_whole_numbers
+from cbct2ct.metrics.results import CBCT
+from cbct2ct.simulation.pairs import simulate_pair
+from cbct2ct.simulation.phantoms import generate_patient
+from cbct2ct.workflows.evaluate import REPORT_FILE, evaluate
+from cbct2ct.workflows.held_out import convert_test_cases
+from cbct2ct.workflows.prepare import prepare
+from cbct2ct.workflows.train import train
+
+_BUNDLE = "cervical_pelvis"
+_SCAN_LENGTH_MM = 72.0
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    report: Path
+    cbct_mae_hu: float
+    mae_hu: float
+
+
+def demo(*, out: Path | str | None = None, patients: int = 10, minutes: float = 1.5) -> DemoResult:
+    """Generate patients, prepare them, train the compact network, and score it on those that it has not seen."""
+    if patients < 4 or not minutes > 0:
+        raise InputError(
+            "The demo needs --patients of 4 or more, so that one is left to test on, and --minutes above 0."
+        )
+    fresh = (Path("cbct2ct-demo" + (f"-{number}" if number > 1 else "")) for number in count(1))
+    folder = (Path(out) if out else next(path for path in fresh if not path.exists())).resolve()
+    if folder.is_file() or any(folder.glob("*")):
+        raise InputError(f"{folder} is not empty. Choose a new folder.")
+    logger.info("1 of 4: generating %d patients and their CBCTs", patients)
+    manifest = _generate_cohort(folder / "patients", patients)
+    logger.info("2 of 4: preparing the pairs")
+    prepare(manifest, bundle=_BUNDLE, out=folder / "prepared").raise_failures()
+    logger.info("3 of 4: training for %g minutes", minutes)
+    train(_BUNDLE, data=folder / "prepared", out=folder / "run", preset="compact", minutes=minutes)
+    logger.info("4 of 4: converting and scoring the test patients")
+    evaluation = evaluate(
+        convert_test_cases(folder / "run", data=folder / "prepared", out=folder / "converted"),
+        folder / "prepared",
+        out=folder,
+        title="cbct2ct demo",
+        introduction=f"The compact network trained for {minutes:g} minutes on generated patients. It never saw the ones below.",
+    )
+    before, after = (evaluation.summary(image)["mae_hu"].mean for image in (CBCT, None))
+    return DemoResult(folder / REPORT_FILE, before, after)
+
+
+def _generate_cohort(folder: Path, patients: int) -> Path:
+    """Each planning CT stays in its own frame, so `prepare` has to find its place as it would in a clinic."""
+    rows = []
+    for number in range(1, patients + 1):
+        case, ct = f"patient_{number:02d}", generate_patient("pelvis", number, length_mm=180.0)
+        pair = simulate_pair(ct, number, length_mm=_SCAN_LENGTH_MM, severity=(0.5, 1.0), field_radius_mm=205.0)
+        files = {"cbct": f"{case}/cbct.nii.gz", "ct": f"{case}/ct.nii.gz"}
+        for name, image in zip(files.values(), (pair.cbct, ct), strict=True):
+            write_image(as_whole_numbers(image), folder / name)
+        rows.append({"case": case, **files, "scanner": "simulated", "simulated": "yes"})
+    write_manifest(folder / "manifest.csv", rows)
+    return folder / "manifest.csv"

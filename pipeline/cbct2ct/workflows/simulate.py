@@ -1,0 +1,112 @@
+"""Training pairs from CTs alone, or from generated patients."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import SimpleITK as sitk
+
+from cbct2ct.errors import Cbct2ctError, InputError
+from cbct2ct.io.atomic import atomic_folder
+from cbct2ct.io.cases import find_images
+from cbct2ct.io.images import read_image, write_image
+from cbct2ct.io.manifest import write_manifest
+from cbct2ct.io.records import digest
+from cbct2ct.io.rounding import as_whole_numbers
+from cbct2ct.simulation.pairs import simulate_pair
+from cbct2ct.simulation.phantoms import SITES, generate_patient
+
+MANIFEST = "manifest.csv"
+# Ranges of severity. Patients are dealt in turn to the scanners that are asked for.
+SCANNERS = {"any": (0.1, 1.0), "mild": (0.1, 0.35), "harsh": (0.65, 1.0)}
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Simulation:
+    manifest: Path
+    cases: int
+    failed: Mapping[str, str]
+    """The reason for each CT that gave no pair."""
+
+    def raise_failures(self) -> None:
+        if self.failed:
+            raise Cbct2ctError(f"These CTs gave no pairs: {', '.join(self.failed)}.")
+
+
+def simulate(
+    source: Path | str | None = None,
+    *,
+    out: Path | str,
+    phantom: str | None = None,
+    patients: int = 10,
+    pairs: int = 2,
+    scanners: Sequence[str] = ("any",),
+    length_mm: float = 150.0,
+    seed: int = 0,
+) -> Simulation:
+    """Write `pairs` simulated CBCTs, each with its aligned CT, for every CT in `source` or `patients` of `phantom`."""
+    out = Path(out)
+    if (source is None) == (phantom is None) or phantom not in (None, *SITES):
+        raise InputError(f"Give either a CT or a folder of CTs, or --phantom {' or '.join(SITES)}.")
+    if min(patients, pairs) < 1 or length_mm < 10 or not scanners or set(scanners) - SCANNERS.keys():
+        raise InputError(
+            f"--patients and --pairs must be 1 or more, --length-mm 10 or more, and --scanner one of: {', '.join(SCANNERS)}."
+        )
+    if out.is_file() or any(out.glob("*")):
+        raise InputError(f"{out} is not empty. Choose a new folder.")
+    cts: dict[str, Callable[[], sitk.Image]]
+    if source is not None:
+        cts = {name: partial(read_image, scan) for name, scan in find_images(Path(source)).items()}
+    else:
+        names = (f"{phantom}_{seed}_{number:03d}" for number in range(1, patients + 1))
+        cts = {name: partial(generate_patient, str(phantom), _seed(name)) for name in names}
+    rows, failed = [], {}
+    with atomic_folder(out) as folder:
+        for number, (patient, load) in enumerate(cts.items()):
+            try:
+                rows += list(
+                    _write_pairs(load(), folder, patient, scanners[number % len(scanners)], pairs, length_mm, seed)
+                )
+            except InputError as error:
+                failed[patient] = str(error)
+            progress = {"progress": (number + 1, len(cts))}
+            logger.info(
+                "%s: %s", patient, f"failed. {failed[patient]}" if patient in failed else "done.", extra=progress
+            )
+        if not rows:
+            raise InputError(
+                "No CT gave a pair. " + " ".join(f"{name}: {why}" for name, why in list(failed.items())[:3])
+            )
+        write_manifest(folder / MANIFEST, rows)
+    return Simulation(out / MANIFEST, len(rows), failed)
+
+
+def _seed(*parts: object) -> int:
+    return int(digest(parts)[:15], 16)
+
+
+def _write_pairs(
+    ct: sitk.Image, folder: Path, patient: str, scanner: str, pairs: int, length_mm: float, seed: int
+) -> Iterator[dict[str, str]]:
+    def write(number: int) -> dict[str, str]:
+        case = f"{patient}_sim{number:02d}"
+        pair = simulate_pair(ct, _seed(seed, case), length_mm=length_mm, severity=SCANNERS[scanner], vary_anatomy=True)
+        files = {"cbct": f"{case}/cbct.nii.gz", "ct": f"{case}/ct.nii.gz"}
+        for name, image in zip(files.values(), (pair.cbct, pair.ct), strict=True):
+            write_image(as_whole_numbers(image), folder / name)
+        return {
+            "case": case,
+            **files,
+            "patient": patient,
+            "scanner": f"simulated {scanner}",
+            "aligned": "yes",
+            "simulated": "yes",
+        }
+
+    with ThreadPoolExecutor(2) as pool:  # One pair compresses while the next is computed.
+        yield from pool.map(write, range(1, pairs + 1))
