@@ -7,10 +7,12 @@ from typing import Annotated
 import typer
 
 from cbct2ct import __version__
+from cbct2ct.cli.compare import compare
 from cbct2ct.cli.console import MessageHandler, messages
 from cbct2ct.cli.convert import convert
 from cbct2ct.cli.demo import demo
 from cbct2ct.cli.evaluate import evaluate
+from cbct2ct.cli.export import export
 from cbct2ct.cli.inspect import inspect
 from cbct2ct.cli.mask import mask
 from cbct2ct.cli.options import TAKES_OVERRIDES
@@ -40,6 +42,8 @@ app.command(context_settings=TAKES_OVERRIDES)(convert)
 app.command()(mask)
 app.command()(register)
 app.command()(evaluate)
+app.command(context_settings=TAKES_OVERRIDES)(compare)
+app.command()(export)
 
 
 def main() -> None:

@@ -62,8 +62,8 @@ def rank_and_world_size() -> tuple[int, int]:
 def raise_failures(outcomes: Sequence[Outcome]) -> None:
     """A lone case gives its own error and exit status; a batch gives a count."""
     failed = [outcome for outcome in outcomes if outcome.error]
-    if failed and len(outcomes) == 1:
-        raise type(failed[0].error)(f"{failed[0].case}: {failed[0].error}")  # type: ignore[misc]
+    if len(outcomes) == 1 and (error := outcomes[0].error):
+        raise type(error)(f"{outcomes[0].case}: {error}")
     if failed:
         raise Cbct2ctError(f"{len(failed)} of {len(outcomes)} cases failed. {SUMMARY} gives each cause.")
 

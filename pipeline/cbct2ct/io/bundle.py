@@ -35,7 +35,8 @@ def find_bundle(name_or_folder: str | Path) -> Path:
     if not (root / METADATA).is_file():
         if str(name_or_folder) not in stock:
             raise InputError(
-                f"{name_or_folder} is not a bundle. Give the folder that `cbct2ct train` wrote, or one of: {', '.join(stock)}."
+                f"{name_or_folder} is not a bundle. Give the folder that `cbct2ct train` wrote, or one of: "
+                f"{', '.join(stock)}."
             )
         root = stock[str(name_or_folder)]
     read_metadata(root)

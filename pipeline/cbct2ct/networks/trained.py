@@ -1,6 +1,7 @@
 """Networks with their trained weights, made ready for inference."""
 
 import copy
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from cbct2ct.errors import InputError
 from cbct2ct.io import bundle
+from cbct2ct.io.atomic import atomic_file
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -19,6 +21,18 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # Torch raises a dozen kinds for a damaged file.
         raise InputError(f"{path} is damaged or is not a checkpoint. Copy it again, or train again.") from error
+
+
+def write_checkpoint(content: dict[str, Any], path: Path) -> None:
+    # Through memory, so that a full disk is an ordinary OSError and the bytes do not depend on the file's name.
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    with atomic_file(path) as partial:
+        partial.write_bytes(buffer.getbuffer())
+
+
+def save_weights(network: nn.Module, path: Path) -> None:
+    write_checkpoint({name: value.cpu().contiguous() for name, value in network.state_dict().items()}, path)
 
 
 def load_weights(network: nn.Module, root: Path | str) -> nn.Module:

@@ -61,9 +61,9 @@ def _paint_pelvis(canvas: Canvas) -> None:
     organ((0, 32, -35), (14, 13, 55), 30)
     organ((0, 31, between(-50, -20)), (8, 7, between(6, 25)), AIR_HU)
     for _ in range(14):
-        centre = (between(-38, 38), between(-42, 4), between(35, 130))
+        place = (between(-38, 38), between(-42, 4), between(35, 130))
         contents_hu = AIR_HU if between() < 0.3 else between(0, 50)
-        organ(centre, (between(9, 22), between(8, 12), between(8, 18)), contents_hu, between(0, 180), 35)
+        organ(place, (between(9, 22), between(8, 12), between(8, 18)), contents_hu, between(0, 180), 35)
     canvas.couch(float(half_depth.max()) + 0.7 * fat_mm + 1, 215)
 
 

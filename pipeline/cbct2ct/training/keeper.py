@@ -1,6 +1,5 @@
 """Validates a run, keeps its best and last weights, and resumes it."""
 
-import io
 import logging
 import time
 from pathlib import Path
@@ -12,9 +11,9 @@ from torch import nn
 
 from cbct2ct.errors import InputError
 from cbct2ct.io import bundle
-from cbct2ct.io.atomic import atomic_file, write_json
+from cbct2ct.io.atomic import write_json
 from cbct2ct.io.records import check_format_version
-from cbct2ct.networks.trained import load_weights, read_checkpoint
+from cbct2ct.networks.trained import load_weights, read_checkpoint, save_weights, write_checkpoint
 from cbct2ct.training import run_folder
 from cbct2ct.training.cohort import Cohort
 from cbct2ct.training.distributed import is_first_rank, mean_over_ranks
@@ -128,7 +127,7 @@ class RunKeeper:
         volume_seconds = max(steps_per_volume * schedule.step_seconds, 1e-6)
         affordable = max(int(_VALIDATION_SHARE * budget_seconds / len(schedule.stage_ends) / volume_seconds), 1)
         cases = 0 if volume_seconds > _MOST_FOR_ONE_VOLUME * budget_seconds else min(affordable, len(pixels))
-        if cases < len(pixels):
+        if 0 < cases < len(pixels):
             logger.warning("The time allows validation on only %d of %d cases.", cases, len(pixels))
         self.record["validated_cases"] = cases
         schedule.reserve_seconds = cases * volume_seconds + min(1.0, 0.02 * budget_seconds)
@@ -153,7 +152,7 @@ class RunKeeper:
             self.record["network_time_share"] = round(trainer.network_seconds / trainer.loop_seconds, 3)
         if is_first_rank():
             states = {name: part.state_dict() for name, part in self._parts().items()}
-            _save(
+            write_checkpoint(
                 states | {"format_version": bundle.FORMAT_VERSION, "record": self.record},
                 self.folder / bundle.CHECKPOINT,
             )
@@ -165,8 +164,7 @@ class RunKeeper:
         if is_first_rank():
             best = self.record["best"]
             if best is None or best["step"] == self.trainer.schedule.step:
-                weights = {name: value.cpu().contiguous() for name, value in self.network.state_dict().items()}
-                _save(weights, self.folder / bundle.WEIGHTS)
+                save_weights(self.network, self.folder / bundle.WEIGHTS)
             write_json(self.folder / bundle.TRAINING_RECORD, self.record)
 
     def _say_what_was_kept(self) -> None:
@@ -176,14 +174,7 @@ class RunKeeper:
         if schedule.budget_seconds is not None and schedule.seconds > 1.1 * schedule.budget_seconds:
             logger.warning("One step of each stage took longer than the time given. Use a GPU or the compact preset.")
         if best is None:
-            logger.warning("There is no validation case, so the last weights are kept (step %d).", schedule.step)
+            lack = "time to validate" if self.cohort.validation else "validation case"
+            logger.warning("There is no %s, so the last weights are kept (step %d).", lack, schedule.step)
         else:
             logger.info("The best weights are kept: %.1f HU on validation, at step %d.", best["mae_hu"], best["step"])
-
-
-def _save(content: dict[str, Any], path: Path) -> None:
-    # Through memory, so that a full disk is an ordinary OSError and the bytes do not depend on the file's name.
-    buffer = io.BytesIO()
-    torch.save(content, buffer)
-    with atomic_file(path) as partial:
-        partial.write_bytes(buffer.getbuffer())

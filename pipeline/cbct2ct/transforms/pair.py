@@ -1,6 +1,7 @@
 """Turning a planning CT into a training target for its CBCT."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
@@ -23,6 +24,7 @@ class RegisterCTd(Transform):
     def __call__(self, data: Mapping) -> Data:
         cbct, ct, field = (to_image(data[key]) for key in ("image", "label", "field"))
         case = data.get("case")
+        facts: dict[str, Any]
         if case and case.aligned:
             cbct_to_ct, facts = sitk.Transform(3, sitk.sitkIdentity), {"start": "aligned", "similarity": None}
         else:
@@ -30,7 +32,8 @@ class RegisterCTd(Transform):
             fit = register_rigid(cbct, ct, field=field, start=start)
             if not fit.trusted:
                 raise InputError(
-                    f"The CT does not fit the CBCT (similarity {fit.similarity:.2f}, overlap {fit.overlap:.0%}), so the "
+                    f"The CT does not fit the CBCT (similarity {fit.similarity:.2f}, overlap {fit.overlap:.0%}), "
+                    "so the "
                     "pair is left out. Check that both show the same patient and site."
                 )
             cbct_to_ct, facts = fit.cbct_to_ct, {"start": fit.origin, "similarity": round(fit.similarity, 4)}

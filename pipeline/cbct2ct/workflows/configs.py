@@ -18,24 +18,18 @@ from cbct2ct.io import bundle
 
 _SEPARATOR = re.compile("::|#")
 _CONFIG_SIGNS = ("$", "@", "%")
-_KINDS = {"true or false": bool, "a number": Real, "a list, such as [1,2]": (list, tuple)}
+_KINDS: dict[str, Any] = {"true or false": bool, "a number": Real, "a list, such as [1,2]": (list, tuple)}
 # Settings whose default is null: numbers, and paths, which must never be read as config expressions.
 _OPTIONAL_NUMBERS = ("minutes", "epoch_steps", "patch_size", "freeze_norms_from", "workers")
 _PATHS = ("source", "dataset_dir", "output_dir", "initial_run", "site", "ct")
 
 
-class _Text:
-    """Passes a user's word through MONAI's parser, which would run one that starts with `$`, `@` or `%`."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-    def __str__(self) -> str:
-        return self.text
-
-
-def as_text(words: Sequence[str]) -> list[_Text]:
-    return [_Text(word) for word in words]
+def as_text(words: Sequence[str]) -> list[str]:
+    """Users' words, spelt so that MONAI yields them unchanged. It would run one that starts with `$`, `@` or `%`."""
+    return [
+        f"$bytes.fromhex('{word.encode().hex()}').decode()" if word.startswith(_CONFIG_SIGNS) else word
+        for word in words
+    ]
 
 
 @contextmanager

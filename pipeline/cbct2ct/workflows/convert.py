@@ -68,7 +68,8 @@ class ResultWriter:
                 running_config(),
                 ids=("pixel_mm", "window_hu", "context_slices"),
                 owner=f"The bundle {root.name}",
-                remedy="Weights work only with the settings that they were trained with, and averaged runs must share them.",
+                remedy="Weights work only with the settings that they were trained with, "
+                "and averaged runs must share them.",
             )
             if (root / bundles.TRAINING_RECORD).is_file() and not read_json(root / bundles.TRAINING_RECORD)["finished"]:
                 self.notes = ["These weights come from a training run that has not finished."]

@@ -52,7 +52,8 @@ def demo(*, out: Path | str | None = None, patients: int = 10, minutes: float = 
         folder / "prepared",
         out=folder,
         title="cbct2ct demo",
-        introduction=f"The compact network trained for {minutes:g} minutes on generated patients. It never saw the ones below.",
+        introduction=f"The compact network trained for {minutes:g} minutes on generated patients. "
+        "It never saw the ones below.",
     )
     before, after = (evaluation.summary(image)["mae_hu"].mean for image in (CBCT, None))
     return DemoResult(folder / REPORT_FILE, before, after)

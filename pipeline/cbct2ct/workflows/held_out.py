@@ -30,7 +30,8 @@ def convert_test_cases(run: Path, *, data: Path, out: Path) -> Path:
         seen = set(read_json(run / TRAINING_RECORD)["cohort"]["case_fingerprints"])
         if any(case["fingerprint"] in seen for case in cases):
             raise InputError(
-                f"The run {run.name} has trained or validated on test cases of {data}. Use the split that it was trained with."
+                f"The run {run.name} has trained or validated on test cases of {data}. "
+                "Use the split that it was trained with."
             )
     rows = [
         {"case": case["case"], "cbct": str(case["reference_cbct"]), "simulated": "yes" if case["simulated"] else "no"}

@@ -55,7 +55,8 @@ def simulate(
         raise InputError(f"Give either a CT or a folder of CTs, or --phantom {' or '.join(SITES)}.")
     if min(patients, pairs) < 1 or length_mm < 10 or not scanners or set(scanners) - SCANNERS.keys():
         raise InputError(
-            f"--patients and --pairs must be 1 or more, --length-mm 10 or more, and --scanner one of: {', '.join(SCANNERS)}."
+            "--patients and --pairs must be 1 or more, --length-mm 10 or more, and --scanner one of: "
+            f"{', '.join(SCANNERS)}."
         )
     if out.is_file() or any(out.glob("*")):
         raise InputError(f"{out} is not empty. Choose a new folder.")

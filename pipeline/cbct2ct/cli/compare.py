@@ -1,0 +1,25 @@
+from typing import Annotated
+
+import typer
+
+from cbct2ct.cli import options
+
+
+def compare(
+    context: typer.Context,
+    data: options.Data,
+    out: options.Out,
+    preset: options.Preset = "paper",
+    minutes: Annotated[float | None, typer.Option(help="The time for each run.")] = None,
+    convention: Annotated[str, typer.Option(help="The metrics' convention.")] = "cervical_paper",
+) -> None:
+    """Train and score every variant that the cervical paper compares, and print its four tables.
+
+    Any setting of the bundle can follow as `--name value`, and applies to all runs.
+    """
+    from cbct2ct.workflows.compare import compare
+
+    overrides = options.parse_overrides(context.args)
+    typer.echo(
+        compare(data=data, out=out, preset=preset, minutes=minutes, convention=convention, overrides=overrides).tables
+    )
