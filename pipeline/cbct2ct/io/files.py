@@ -1,6 +1,7 @@
 """The files under a folder or in a zip. Zip members are read in place and never unpacked."""
 
 import io
+import lzma
 import os
 import zipfile
 import zlib
@@ -9,11 +10,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
+from isal import isal_zlib
+
 from cbct2ct.errors import InputError
 from cbct2ct.io import limits
 
 IMAGE_SUFFIXES = (".nii.gz", ".nii", ".mha", ".mhd", ".nrrd", ".nhdr")
-READ_ERRORS = (OSError, EOFError, zipfile.BadZipFile, zlib.error)
+READ_ERRORS = (OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+DEFLATE_ERROR: type[Exception] = isal_zlib.error  # type: ignore[assignment]
 _ZIP_ENCRYPTED = 0x1
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 # Without a preamble, a DICOM file opens with group 0002 or 0008, or with a network command's length.

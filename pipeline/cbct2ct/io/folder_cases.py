@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
+from cbct2ct.errors import InputError
 from cbct2ct.io import layout
 from cbct2ct.io.case import UNKNOWN_SCANNER, Case
 from cbct2ct.io.catalog import Catalog
@@ -11,6 +12,7 @@ from cbct2ct.io.dicom.choices import AmbiguityError
 from cbct2ct.io.dicom.series import Kind, Series
 from cbct2ct.io.scan import Scan
 
+_NAME_IT = "Put cbct in the name of each CBCT, or list them in a manifest."
 _SAY_WHICH = "Say which is which with --series cbct=ID and --series ct=ID."
 
 
@@ -49,18 +51,22 @@ class FolderCases:
             return [self._dicom_case(series) for series in cbcts if series.id in choices.named]
         self._settle_unknown()
         images, left_out = self.layout.scans(layout.CBCT)
-        if left_out:
-            self.catalog.notes.append(
-                f"{len(left_out)} image file(s), such as {left_out[0].path}, are left out: their names do not say what "
-                "they are. Put cbct in the name of a CBCT, or list it in a manifest."
-            )
         cases = [self._named_case(image, Scan(image.path), layout.case_name(image, self.root)) for image in images]
         cases += map(self._dicom_case, cbcts)
+        paired = {case.ct.path for case in cases if case.ct}
+        left_out += [image for image in self.layout.images if image.role == layout.CT and image.path not in paired]
+        if left_out and cases and not self.ct_given:
+            self.catalog.notes.append(
+                f"{len(left_out)} image file(s), such as {left_out[0].path}, are left out: by their names, they are "
+                f"neither a CBCT nor the CT of one. {_NAME_IT}"
+            )
         if cases or self.catalog.listing:
             return cases
         if volumes := self.contents.volumes():
             remedy = "If one is a CBCT after all, say so with --series cbct=ID."
             raise AmbiguityError(f"{self.root} holds no CBCT, only", volumes, remedy)
+        if self.contents.images:
+            raise InputError(f"{self.root} holds no CBCT, to judge by the names of its image files. {_NAME_IT}")
         raise self.contents.nothing_found("CBCT")
 
     def _with_folder_hint(self, series: Series) -> Series:
@@ -93,7 +99,9 @@ class FolderCases:
         if len(masks) > 1:
             return replace(case, problem=f"Both {masks[0]} and {masks[1]} could be the mask. Remove one.")
         case = replace(case, mask=Scan(masks[0]) if masks else None)
-        cts = [] if self.ct_given else self.layout.partners(named, layout.CT)
+        cts = self.layout.partners(named, layout.CT)
+        if self.ct_given:  # Its own CT is kept only as a sign that the folder may hold several patients.
+            return replace(case, ct=Scan(cts[0]) if cts else None)
         try:
             if len(cts) > 1:
                 raise AmbiguityError(f"Both {cts[0]} and {cts[1]} could be the CT. Remove one, or write a manifest.")

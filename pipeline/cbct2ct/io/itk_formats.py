@@ -1,6 +1,5 @@
 """MetaImage and NRRD, through ITK, with the checks that ITK leaves out."""
 
-import itertools
 import re
 from pathlib import Path
 
@@ -9,11 +8,15 @@ import SimpleITK as sitk
 from isal import isal_zlib
 
 from cbct2ct.errors import Cbct2ctError, InputError
-from cbct2ct.io.grid import checked_grid, require_finite, volume_size
+from cbct2ct.io.files import DEFLATE_ERROR
+from cbct2ct.io.grid import Grid, checked_grid, require_finite, volume_size
 
 _META_SUFFIXES = (".mha", ".mhd")
 _MAX_HEADER_BYTES = 1 << 20
 _HEADER_END = re.compile(rb"^ElementDataFile\s*=.*\n", re.MULTILINE)
+_DEFLATED = re.compile(rb"^(CompressedData\s*=\s*[Tt1]|encoding: gz)", re.MULTILINE)
+_BIG_ENDIAN = re.compile(rb"^(\w+ByteOrderMSB\s*=\s*[Tt1]|endian: big)", re.MULTILINE)
+_SKIPS_BYTES = re.compile(rb"^(HeaderSize\s*=|(byte|line) ?skip:)\s*[^0\s]", re.MULTILINE)
 _DATA_FILE = re.compile(r"^(?:ElementDataFile\s*=|data ?file:)[ \t]*(.*?)\s*$", re.MULTILINE)
 
 
@@ -23,8 +26,8 @@ def read_with_itk(path: Path) -> sitk.Image:
     reader.SetImageIO("MetaImageIO" if is_meta else "NrrdImageIO")
     reader.SetFileName(str(path))
     reader.SetOutputPixelType(sitk.sitkFloat32)
-    header = _header(path)
-    for file in data_files(path):
+    header, detached = _header(path), data_files(path)
+    for file in detached:
         if not file.is_file():
             raise InputError(f"{path} keeps its voxels in {file}, which does not exist. Copy both files.")
     try:
@@ -41,10 +44,13 @@ def read_with_itk(path: Path) -> sitk.Image:
         grid = checked_grid(size, steps_mm, np.array(reader.GetOrigin()[:3]), name=path)
         if rank > 3:
             reader.SetExtractSize([*size] + [0] * (rank - 3))
-        if is_meta and re.search(rb"^CompressedData\s*=\s*[Tt1]", header, re.MULTILINE):
-            _check_zlib_stream(path, len(header), voxels=int(np.prod(size)))
-        image = grid.place(reader.Execute())
-    except (RuntimeError, EOFError, isal_zlib.IsalError) as error:
+        if _DEFLATED.search(header) and not _SKIPS_BYTES.search(header) and len(detached) < 2:
+            stored = sitk.GetArrayFromImage(sitk.Image([1, 1], reader.GetPixelID())).dtype
+            stored = stored.newbyteorder(">" if _BIG_ENDIAN.search(header) else "<")
+            image = _inflate(*((detached[0], 0) if detached else (path, len(header))), stored, grid)
+        else:
+            image = grid.place(reader.Execute())
+    except (RuntimeError, ValueError, DEFLATE_ERROR) as error:
         kind = "MetaImage" if is_meta else "NRRD"
         raise InputError(
             f"{path} is truncated or damaged, or is not a {kind} file. Copy or export it again."
@@ -77,18 +83,16 @@ def data_files(path: Path) -> list[Path]:
     return [path.parent / name for name in names]
 
 
-def _check_zlib_stream(path: Path, header_bytes: int, *, voxels: int) -> None:
-    """MetaIO returns whatever was in memory when its compressed voxels are damaged."""
-    detached = data_files(path)
-    if len(detached) > 1:
-        return
-    inflater = isal_zlib.decompressobj(32 + isal_zlib.MAX_WBITS)  # zlib or gzip, as MetaIO takes both.
-    with (detached[0] if detached else path).open("rb") as file:
-        file.seek(0 if detached else header_bytes)
-        chunks = itertools.takewhile(lambda chunk: chunk and not inflater.eof, iter(lambda: file.read(1 << 16), b""))
-        inflated_bytes = sum(len(inflater.decompress(chunk)) for chunk in chunks)
-    if not inflater.eof or inflated_bytes < voxels or inflated_bytes % voxels:
-        raise EOFError
+def _inflate(path: Path, offset: int, stored: np.dtype, grid: Grid) -> sitk.Image:
+    """ITK passes over the checksum, and returns damaged compressed voxels as if they were sound."""
+    image, voxels = grid.allocate()
+    inflater = isal_zlib.decompressobj(32 + isal_zlib.MAX_WBITS)  # Either zlib or gzip.
+    content = inflater.decompress(memoryview(path.read_bytes())[offset:], voxels.size * stored.itemsize + 1)
+    if not inflater.eof:
+        raise ValueError
+    with np.errstate(over="ignore"):
+        voxels[...] = np.frombuffer(content, stored).reshape(voxels.shape)
+    return image
 
 
 def write_with_itk(image: sitk.Image, partial: Path, *, name: Path) -> None:

@@ -11,7 +11,8 @@ from cbct2ct.io.files import image_suffix
 from cbct2ct.io.names import safe_name
 
 CBCT, CT, MASK, OTHER = "cbct", "ct", "mask", "other"
-_CT_WORDS = {"ct", "pct", "planct", "planningct", "planning", "simct", "ctsim"}
+_CT_WORDS = {"ct", "pct", "rct", "dct", "planct", "planningct", "simct", "ctsim"}
+_PLANNING_WORDS = {"plan", "planning"}
 _MASK_WORDS = {"mask", "masks"}
 _NEVER_SCANS = {"sct", "label", "labels", "seg", "segmentation", "truth"}
 _SELDOM_SCANS = {"dose", "rtdose", "body", "mr", "mri", "pet", "spread"}
@@ -34,10 +35,8 @@ def stem(path: Path) -> str:
 
 
 def parse(path: Path) -> Named:
-    words = re.findall(r"[^\W\d_]+|\d+", stem(path).casefold())
-    roles = [
-        CBCT if CBCT in word else CT if word in _CT_WORDS else MASK if word in _MASK_WORDS else None for word in words
-    ]
+    words = re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z]{2})(?=CT|CBCT)", "_", stem(path)).casefold())
+    roles = [_role_of(word) for word in words]
     role = next(filter(None, reversed(roles)), None)
     if _NEVER_SCANS.intersection(words) or "ct on cbct" in " ".join(words):
         role = OTHER
@@ -45,8 +44,14 @@ def parse(path: Path) -> Named:
         role = MASK
     elif not role and _SELDOM_SCANS.intersection(words):
         role = OTHER
-    key = tuple(word for word, its_role in zip(words, roles, strict=True) if not its_role)
+    elif not role and _PLANNING_WORDS.intersection(words):
+        role = CT
+    key = tuple(word for word in words if not _role_of(word) and not (role == CT and word in _PLANNING_WORDS))
     return Named(path, path.parent, role, key, leads=bool(roles and roles[0]))
+
+
+def _role_of(word: str) -> str | None:
+    return CBCT if CBCT in word else CT if word in _CT_WORDS else MASK if word in _MASK_WORDS else None
 
 
 def _parse_image(path: Path, root: Path) -> Named:
@@ -80,7 +85,9 @@ class Layout:
     def __init__(self, root: Path, images: Sequence[Path], dicom_folders: Iterable[Path]) -> None:
         self.root = root
         self.images = [_parse_image(path, root) for path in images]
-        folders = [named for named in map(parse, set(dicom_folders)) if not named.key and named.path != root]
+        dicom = [parse(folder) for folder in set(dicom_folders)]
+        self._has_dicom = bool(dicom)
+        folders = [named for named in dicom if not named.key and named.path != root]
         self._by_key: dict[tuple[Path, str | None, tuple[str, ...]], list[Named]] = defaultdict(list)
         for named in (*self.images, *folders):
             self._by_key[named.home, named.role, named.key].append(named)
@@ -96,7 +103,9 @@ class Layout:
         crowd = Counter(image.home for image in unnamed)
 
         def counts(image: Named) -> bool:
-            return not is_case_folder if image.home == self.root else not named and crowd[image.home] == 1
+            if image.home == self.root:  # Beside p1_cbct, p1 is something else.
+                return not is_case_folder and (self.root, role, image.key) not in self._by_key
+            return not (named or self._has_dicom) and crowd[image.home] == 1
 
         found = sorted([*named, *filter(counts, unnamed)], key=lambda image: image.path)
         return found, [image for image in unnamed if not counts(image)]

@@ -6,9 +6,10 @@ from typing import IO, Any
 
 import numpy as np
 import SimpleITK as sitk
-from isal import igzip, isal_zlib
+from isal import igzip
 
 from cbct2ct.errors import InputError
+from cbct2ct.io.files import DEFLATE_ERROR
 from cbct2ct.io.grid import Grid, checked_grid, require_finite, steps_mm, volume_size
 
 logger = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ def read_nifti(path: Path) -> sitk.Image:
                     values = np.frombuffer(stream.read(plane.size * stored.itemsize), stored).reshape(plane.shape)
                     plane[...] = values * slope + intercept if scaled else values
             stream.read(1)  # Reaching the end is what checks the gzip checksum.
-    except (EOFError, ValueError, OverflowError, igzip.BadGzipFile, isal_zlib.IsalError) as error:
+    except (EOFError, ValueError, OverflowError, igzip.BadGzipFile, DEFLATE_ERROR) as error:
         raise InputError(f"{path} is truncated or damaged. Copy or export it again.") from error
     require_finite(voxels, name=path)
     return image

@@ -9,9 +9,9 @@ from pydicom import uid
 from pydicom.charset import convert_encodings, decode_bytes
 from pydicom.datadict import tag_for_keyword
 from pydicom.dataset import Dataset
-from pydicom.filereader import read_partial
 
 from cbct2ct.io import limits
+from cbct2ct.io.dicom.elements import PIXEL_DATA, Elements, read_elements
 from cbct2ct.io.files import File, has_dicom_marker, may_be_dicom
 
 # pydicom warns of every flaw that it reads past, quoting the value, which can be a patient's name.
@@ -87,17 +87,15 @@ _LABEL_TAGS = [_tag(keyword) for keyword in Labels._fields]
 _PLANE = ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing", "RescaleSlope", "RescaleIntercept")
 _PLANE_GROUPS = ("PlanePosition", "PlaneOrientation", "PixelMeasures", *["PixelValueTransformation"] * 2)
 _PLANE_TAGS = [_tag(keyword) for keyword in _PLANE]
-_STORAGE = ("Rows", "Columns", "BitsAllocated", "BitsStored", "PixelRepresentation", "PixelPaddingValue")
-_STORAGE_TAGS = [_tag(keyword) for keyword in _STORAGE]
-_CHARSET, _SAMPLES, _FRAMES = _tag("SpecificCharacterSet"), _tag("SamplesPerPixel"), _tag("NumberOfFrames")
-_LUT, _PER_FRAME = _tag("ModalityLUTSequence"), _tag("PerFrameFunctionalGroupsSequence")
-_PIXEL_DATA = _tag("PixelData")
-_WANTED: list[Any] = [*_LABEL_TAGS, *_PLANE_TAGS, *_STORAGE_TAGS, _SAMPLES, _FRAMES, _LUT, _PER_FRAME]
-_WANTED.append(_tag("SharedFunctionalGroupsSequence"))
+_STORAGE = "SamplesPerPixel Rows Columns BitsAllocated BitsStored PixelRepresentation PixelPaddingValue"
+_STORAGE_TAGS = [_tag(keyword) for keyword in _STORAGE.split()]
+_CHARSET, _FRAMES, _LUT = _tag("SpecificCharacterSet"), _tag("NumberOfFrames"), _tag("ModalityLUTSequence")
+_PER_FRAME, _SHARED = _tag("PerFrameFunctionalGroupsSequence"), _tag("SharedFunctionalGroupsSequence")
+_WANTED = [*_LABEL_TAGS, *_PLANE_TAGS, *_STORAGE_TAGS, _FRAMES, _LUT, _PER_FRAME, _SHARED]
 # Where the bulk of a DICOMDIR, structure set or plan begins; parsing it can take seconds.
 _BULK = frozenset(map(_tag, ("DirectoryRecordSequence", "StructureSetLabel", "RTPlanLabel")))
-_PLAIN_SYNTAXES = (None, uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_DELIMITERS = set(b"\\^=")
 
 
 def read_header(stream: IO[bytes], file: File) -> Header | None:
@@ -112,75 +110,56 @@ def read_header(stream: IO[bytes], file: File) -> Header | None:
     return header if has_dicom_marker(start) or header.labels.SOPClassUID or header.labels.Modality else None
 
 
-def _parse(stream: Any, file: File, *, stop_at: frozenset[int]) -> Header:
-    stopped_at = pixels_offset = pixels_bytes = 0
-
-    def stop(tag: Any, _vr: str | None, length: int) -> bool:
-        nonlocal stopped_at, pixels_offset, pixels_bytes
-        number = int(tag)
-        if number != _PIXEL_DATA and number not in stop_at:
-            return False
-        stopped_at, pixels_offset, pixels_bytes = number, stream.tell(), length
-        return True
-
-    stream.seek(0)
-    dataset = read_partial(stream, stop, force=True, specific_tags=_WANTED)
-    raw = {int(element.tag): element.value for element in dataset.values()}
-    labels = _labels(tuple(_as_bytes(raw.get(tag)) for tag in (_CHARSET, *_LABEL_TAGS)))
+def _parse(stream: IO[bytes], file: File, *, stop_at: frozenset[int]) -> Header:
+    elements = read_elements(stream, wanted=_WANTED, stop_at=stop_at)
+    raw = {tag: element.value for tag, element in elements.by_tag.items()}
+    labels = _labels(tuple([raw.get(tag) or b"" for tag in (_CHARSET, *_LABEL_TAGS)]))
     if not labels.SOPClassUID:
-        labels = labels._replace(SOPClassUID=str(dataset.file_meta.get("MediaStorageSOPClassUID", "")))
+        labels = labels._replace(SOPClassUID=elements.stored_class)
     is_ct = labels.SOPClassUID in CT_CLASSES or (labels.Modality == "CT" and _PLANE_TAGS[0] in raw)
-    if stopped_at != _PIXEL_DATA:
-        if is_ct and stopped_at:
+    if elements.stopped_at != PIXEL_DATA:
+        if is_ct and elements.stopped_at:
             return _parse(stream, file, stop_at=frozenset())
-        maybe_ct = not labels.Modality and uid.CTImageStorage.startswith(labels.SOPClassUID)
+        maybe_ct = labels.Modality in ("", "C") and uid.CTImageStorage.startswith(labels.SOPClassUID)
         return Header(file, labels, cut_short=is_ct or maybe_ct)
-    byte_order: Any = "little" if dataset.original_encoding[1] else "big"
-    if not is_ct or "LOCALIZER" in labels.ImageType.upper() or int.from_bytes(raw.get(_SAMPLES) or b"", byte_order) > 1:
-        return Header(file, labels)
-
-    rows, columns, allocated, stored, signed, padding = (
-        int.from_bytes(value, byte_order) if (value := raw.get(tag)) else None for tag in _STORAGE_TAGS
+    byte_order: Any = "little" if elements.little_endian else "big"
+    samples, rows, columns, allocated, stored, signed, padding = (
+        int.from_bytes(value[:2], byte_order) if (value := raw.get(tag)) else None for tag in _STORAGE_TAGS
     )
-    if not (rows and columns and allocated in (8, 16, 32)) or _LUT in raw:
+    if not is_ct or "LOCALIZER" in labels.ImageType.upper() or (samples or 1) > 1:
+        return Header(file, labels)
+    if not (rows and columns and allocated in (8, 16, 32)) or raw.get(_LUT):
         return Header(file, labels, fault="does not store its pixels as CT images do")
-    plain = dataset.file_meta.get("TransferSyntaxUID") in _PLAIN_SYNTAXES and byte_order == "little"
-    offset = pixels_offset if plain and pixels_bytes != 0xFFFFFFFF else None
+
+    pixels = elements.plain_pixels
+    offset = None if pixels is None else pixels.start
     storage = Storage(rows, columns, allocated, min(stored or allocated, allocated), bool(signed), padding, offset)
     try:
-        planes = _enhanced_planes(dataset) if _PER_FRAME in raw else [[raw.get(tag) for tag in _PLANE_TAGS]]
+        planes = _enhanced_planes(elements) if _PER_FRAME in raw else [[raw.get(tag) for tag in _PLANE_TAGS]]
         slices = tuple(_slice(file, frame, storage, plane) for frame, plane in enumerate(planes))
-        if not slices or len(slices) != int(raw.get(_FRAMES) or 1):
+        if not slices or len(slices) != int((raw.get(_FRAMES) or b"").strip(b"\0 ") or 1):
             raise ValueError
     except ValueError:
         return Header(file, labels, fault="lacks a valid position, orientation, pixel spacing or rescale slope")
     expected_bytes = len(slices) * rows * columns * allocated // 8
     if max(file.size, expected_bytes) > limits.MAX_DICOM_FILE_BYTES:
         return Header(file, labels, fault=f"is past the limit of {limits.MAX_DICOM_FILE_BYTES / 1e9:g} GB a file")
-    if offset and min(pixels_bytes, file.size - offset) < expected_bytes:
+    if pixels is not None and min(pixels.stop, file.size) - pixels.start < expected_bytes:
         return Header(file, labels, fault="is truncated")
-    if offset and pixels_bytes >= expected_bytes + rows * allocated // 8:
+    if pixels is not None and len(pixels) >= expected_bytes + rows * allocated // 8:
         return Header(file, labels, fault="holds more pixels than its rows and columns say")
     return Header(file, labels, slices)
 
 
-def _as_bytes(value: Any) -> bytes:
-    """pydicom has already decoded the few values that it needed itself."""
-    if value is None or isinstance(value, bytes):
-        return value or b""
-    return (value if isinstance(value, str) else "\\".join(value)).encode()
-
-
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=1024)
 def _labels(values: tuple[bytes, ...]) -> Labels:
     encodings = convert_encodings(values[0].decode("latin-1").strip("\0 ").split("\\"))
-    return Labels(
-        *(_CONTROL.sub(" ", decode_bytes(value, encodings, {0x5C, 0x5E, 0x3D})).strip() for value in values[1:])
-    )
+    return Labels(*(_CONTROL.sub(" ", decode_bytes(value, encodings, _DELIMITERS)).strip() for value in values[1:]))
 
 
-def _enhanced_planes(dataset: Dataset) -> list[list[bytes | None]]:
+def _enhanced_planes(elements: Elements) -> list[list[bytes | None]]:
     """Each frame's plane attributes: from its own functional groups, else the shared ones, else the top level."""
+    dataset = Dataset({element.tag: element for element in elements.by_tag.values()})
     shared = list(dataset.get("SharedFunctionalGroupsSequence") or [])
 
     def find(frame: Dataset, group: str, tag: int) -> bytes | None:

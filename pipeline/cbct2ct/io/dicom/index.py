@@ -30,7 +30,7 @@ class Index:
 def index_files(files: Iterable[File]) -> Index:
     index = Index()
     with Opener() as opener:
-        headers = list(_read_headers(files, opener, index))
+        headers = _read_headers(files, opener, index)
         cut_short = [header for header in headers if header.cut_short]
         for identifier, group in _group([header for header in headers if not header.cut_short]):
             series = _describe(identifier, group)
@@ -49,8 +49,8 @@ def _some(headers: Sequence[Header]) -> str:
     return f"{headers[0].file} and {len(headers) - 1} more files are" if headers[1:] else f"{headers[0].file} is"
 
 
-def _read_headers(files: Iterable[File], opener: Opener, index: Index) -> Iterator[Header]:
-    not_dicom = []
+def _read_headers(files: Iterable[File], opener: Opener, index: Index) -> list[Header]:
+    headers, others = [], []
     for file in files:
         try:
             with opener.open(file) as stream:
@@ -58,13 +58,21 @@ def _read_headers(files: Iterable[File], opener: Opener, index: Index) -> Iterat
         except (*READ_ERRORS, KeyError):
             header = None
         if header:
-            yield header
-            continue
-        index.other_files += 1
-        if str(file).lower().endswith((".dcm", ".ima")):
-            not_dicom.append(Header(file, Labels()))
-    if not_dicom:
-        index.notes.append(f"{_some(not_dicom)} not readable as DICOM, and left out. If that is a slice, export again.")
+            headers.append(header)
+        else:
+            others.append(Header(file, Labels(), cut_short=True))
+    # A file that is empty, overwritten or unreadable is junk, unless it is named just like the slices beside it.
+    slice_names = {_name_pattern(header.file) for header in headers if _is_slice(header)} if others else set()
+    headers += [header for header in others if _name_pattern(header.file) in slice_names]
+    junk = [header for header in others if _name_pattern(header.file) not in slice_names]
+    index.other_files = len(junk)
+    if misnamed := [header for header in junk if str(header.file).lower().endswith((".dcm", ".ima"))]:
+        index.notes.append(f"{_some(misnamed)} not readable as DICOM, and left out. If that is a slice, export again.")
+    return headers
+
+
+def _name_pattern(file: File) -> tuple[str, str]:
+    return file.folder, re.sub(r"\d+", "0", str(file)[len(file.folder) :])
 
 
 def _is_slice(header: Header) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
-from pydicom import uid
+from pydicom import dcmread, uid
 from pydicom.dataset import Dataset, FileMetaDataset
 
 from cbct2ct import __version__
@@ -50,6 +50,8 @@ def write_ct_series(image: sitk.Image, folder: Path, *, source: Scan, weights_sh
                 content = io.BytesIO()  # pydicom would turn a full disk's error into one without its number.
                 dataset.save_as(content, enforce_file_format=True)
                 (partial / f"CT{number + 1:04d}.dcm").write_bytes(content.getbuffer())
+                if number == 0:  # Elements that were read are written as they are, without being encoded again.
+                    dataset = dcmread(io.BytesIO(content.getvalue()))
     except OSError as error:
         raise Cbct2ctError(
             f"The DICOM series could not be written ({error.strerror}). Check the free disk space and permissions."

@@ -1,0 +1,46 @@
+import logging
+import os
+import shutil
+import signal
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+
+@pytest.fixture
+def tool():
+    """Run an outside program. Without it the test is skipped, except in CI, where it must be there."""
+
+    def run(name, *arguments):
+        if not shutil.which(name):
+            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{name} is not installed")
+        return subprocess.run([name, *map(str, arguments)], capture_output=True, text=True, errors="replace")
+
+    return run
+
+
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    """The package's messages, which the command line stops from reaching pytest."""
+    monkeypatch.setattr(logging.getLogger("cbct2ct"), "propagate", True)
+    caplog.set_level(logging.INFO, "cbct2ct")
+    return caplog
+
+
+@pytest.fixture
+def full_disk():
+    """Within this context, writing fails once a file reaches `size` bytes."""
+    resource = pytest.importorskip("resource")
+
+    @contextmanager
+    def limited(size):
+        limit, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, limit[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+            signal.signal(signal.SIGXFSZ, handler)
+
+    return limited
