@@ -7,7 +7,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from cbct2ct.errors import InputError
-from cbct2ct.masks.axial import AxialStack, block_mean, block_shape
+from cbct2ct.masks.axial import AxialStack, block_mean, block_shape, whole_blocks
 from cbct2ct.units import AIR_HU
 
 SAMPLE_MM = 5.0
@@ -46,7 +46,7 @@ def measure_levels(values: np.ndarray, field: np.ndarray, spacing_mm: np.ndarray
     """Read the levels from a (z, y, x) stack and its boolean field of view."""
     block = block_shape(spacing_mm, SAMPLE_MM)
     every = max(1, min(block[0], len(values) // 8))
-    inside = block_mean(field[::every], (1, *block[1:])) > 0.999
+    inside = whole_blocks(field[::every], (1, *block[1:]))
     if not inside.any():
         raise InputError("The scan is blank: it holds no body. Check that the right series was exported.")
     samples = block_mean(values[::every], (1, *block[1:]))

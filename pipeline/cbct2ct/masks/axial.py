@@ -48,6 +48,11 @@ class AxialStack:
         return mask
 
 
+def index_ranges(mask: np.ndarray) -> list[np.ndarray]:
+    """The first and last index that a mask reaches along each axis."""
+    return [np.flatnonzero(mask.any(axis=others))[[0, -1]] for others in ((1, 2), (0, 2), (0, 1))]
+
+
 def block_shape(spacing_mm: np.ndarray, target_mm: float) -> tuple[int, ...]:
     """How many voxels along each axis come nearest to `target_mm`."""
     return tuple(max(1, round(target_mm / step_mm)) for step_mm in spacing_mm)
@@ -55,17 +60,27 @@ def block_shape(spacing_mm: np.ndarray, target_mm: float) -> tuple[int, ...]:
 
 def block_mean(stack: np.ndarray, block: tuple[int, ...]) -> np.ndarray:
     """Shrink by whole factors, in float32. A last block that is incomplete repeats its edge."""
+    return np.multiply(_reduce_blocks(stack, block, np.add, np.float32), 1 / np.prod(block), dtype=np.float32)
+
+
+def whole_blocks(mask: np.ndarray, block: tuple[int, ...]) -> np.ndarray:
+    """Shrink a boolean mask as `block_mean` does, keeping the blocks that lie wholly in it."""
+    return _reduce_blocks(mask, block, np.logical_and, bool)
+
+
+def _reduce_blocks(stack: np.ndarray, block: tuple[int, ...], combine: np.ufunc, dtype: type) -> np.ndarray:
     for axis, count in enumerate(block):
         if count == 1:
             continue
         along = np.moveaxis(stack, axis, 0)
-        total = along[::count].astype(np.float32)
+        total: np.ndarray = along[::count].astype(dtype)
         for offset in range(1, count):
             part = along[offset::count]
-            total[: len(part)] += part
-            total[len(part) :] += along[-1]
+            whole, rest = total[: len(part)], total[len(part) :]
+            combine(whole, part, out=whole)
+            combine(rest, along[-1], out=rest)
         stack = np.moveaxis(total, 0, axis)
-    return np.multiply(stack, 1 / np.prod(block), dtype=np.float32, order="C")
+    return stack
 
 
 def _require_same_grid(image: sitk.Image, other: sitk.Image) -> None:

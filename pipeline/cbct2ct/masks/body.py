@@ -4,13 +4,13 @@ import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.errors import InputError
-from cbct2ct.masks.air_level import measure_levels
-from cbct2ct.masks.axial import AxialStack, block_mean, block_shape
+from cbct2ct.masks.air_level import Levels, measure_levels
+from cbct2ct.masks.axial import AxialStack, block_mean, block_shape, index_ranges, whole_blocks
 from cbct2ct.masks.cavities import fill_cavities
 from cbct2ct.masks.couch import without_couch
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.masks.morphology import dilate, erode
-from cbct2ct.masks.tissue import DENSE, end_slice_gains, find_tissue
+from cbct2ct.masks.tissue import DENSE, end_slice_gains, smooth_tissue
 
 OPENING_MM = 6.0
 CLOSING_MM = 4.0
@@ -39,26 +39,42 @@ def body_mask(
     values, in_field = stack.values, stack.read(field_of_view(image) if field is None else field) > 0
     levels = measure_levels(values, in_field, stack.spacing_mm).widened()
 
-    block = (1, *block_shape(stack.spacing_mm[1:], WORKING_MM))
-    spacing_mm = stack.spacing_mm * block
+    box = _box_round(in_field)
+    body = np.zeros_like(in_field)
+    if levels.tissue > LOWEST_TISSUE_HU:
+        body[box] = _outline(values[box], in_field[box], stack.spacing_mm, levels, opening_mm, closing_mm)
+    if not body.any():
+        raise InputError("The scan holds no body, only air or thin objects. Check that the right series was exported.")
+    return stack.to_mask(body)
+
+
+def _outline(
+    values: np.ndarray, in_field: np.ndarray, voxel_mm: np.ndarray, levels: Levels, opening_mm: float, closing_mm: float
+) -> np.ndarray:
+    block = (1, *block_shape(voxel_mm[1:], WORKING_MM))
+    spacing_mm = voxel_mm * block
+    inside = whole_blocks(in_field, block)
     density = (block_mean(values, block) - levels.air) / levels.contrast
-    inside = block_mean(in_field, block) > 0.999
     gains = end_slice_gains(density, inside)
     density /= gains
-    tissue = find_tissue(density, inside, spacing_mm)
-    body = without_couch(tissue, density, inside, spacing_mm, opening_mm=opening_mm)
-    if not body.any() or levels.tissue < LOWEST_TISSUE_HU:
-        raise InputError("The scan holds no body, only air or thin objects. Check that the right series was exported.")
+
+    smooth = smooth_tissue(density, inside, spacing_mm)
+    body = without_couch(smooth | inside & (density > DENSE), density, inside, spacing_mm, opening_mm=opening_mm)
     body = fill_cavities(body, density, inside, spacing_mm, closing_mm=closing_mm)
 
     step_mm = spacing_mm[1:].max()
-    # The field's edge is not skin: the body runs right up to it.
-    at_edge = dilate(body, step_mm, spacing_mm) & ~inside
-    shaded = body & tissue & (density < DENSE)
-    certain = erode(body | ~inside, step_mm, spacing_mm) & body | shaded | at_edge
-    possible = dilate(body | at_edge, step_mm, spacing_mm)
-    fine = _enlarge(possible, block, values.shape) & (values > levels.air + SKIN_DENSITY * levels.contrast * gains)
-    return stack.to_mask((fine | _enlarge(certain, block, values.shape)) & in_field)
+    possible = dilate(body, step_mm, spacing_mm)
+    # The field's edge is not skin: the body runs up to it, through voxels that are blended with the fill.
+    contact = possible & dilate(~inside, step_mm, spacing_mm)
+    at_edge = contact | dilate(contact, step_mm, spacing_mm) & ~inside
+    certain = body & (erode(body | ~inside, step_mm, spacing_mm) | smooth) | at_edge
+    under_skin = values > levels.air + SKIN_DENSITY * levels.contrast * gains
+    return (_enlarge(certain, block, values.shape) | _enlarge(possible, block, values.shape) & under_skin) & in_field
+
+
+def _box_round(field: np.ndarray) -> tuple[slice, ...]:
+    """The field's box, with a margin that keeps its edge in view."""
+    return tuple(slice(max(first - 1, 0), last + 2) for first, last in index_ranges(field))
 
 
 def _enlarge(mask: np.ndarray, block: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:

@@ -18,9 +18,13 @@ def fill_cavities(
     """`body` with its cavities. Slices are filled one by one, so the scan's ends open nothing."""
     sealed = erode(dilate(body, closing_mm, spacing_mm), closing_mm, spacing_mm) & inside
     air = Regions(inside & ~sealed)
-    edge = ~erode(inside, spacing_mm[1:].max(), spacing_mm, border=False)
     hull = convex_hulls(sealed)
-    enclosed = air.share(edge) == 0
+    enclosed = air.share(field_edge(inside, spacing_mm)) == 0
     cut_lung = air.share(hull & (density > LUNG_DENSITY)) > POCKET_HULL_SHARE
     cut_gas = (air.share(hull) > POCKET_HULL_SHARE) & (air.lengths_mm(spacing_mm) < GAS_LENGTH_MM)
     return sealed | air.select(enclosed | cut_lung | cut_gas)
+
+
+def field_edge(inside: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
+    """Air that reaches this is not enclosed."""
+    return ~erode(inside, spacing_mm[1:].max(), spacing_mm, border=False)

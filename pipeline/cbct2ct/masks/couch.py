@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
+from cbct2ct.masks.cavities import LUNG_DENSITY, field_edge
 from cbct2ct.masks.morphology import Regions, convex_hulls, dilate, erode, opened
 
 # Thin things longer than this are couch shells, masks or blankets; ears, noses and fingers are shorter.
@@ -14,9 +15,11 @@ RAIL_LENGTH_MM = 60.0
 SLAB_ASPECT = 5.0
 SLIVER_WIDTH_MM = 150.0
 SOFT_DENSITY = (0.7, 1.25)
-# The thinnest wall of a chest or belly has this radius, and the air behind it lies well within the body's hull.
+# The thinnest wall of a chest or belly has this radius. The air behind it lies well within the body's hull,
+# or is a lung, which is rounder than the foam in a couch top.
 WALL_RADIUS_MM = 2.0
 BEHIND_WALL_HULL_SHARE = 0.4
+LUNG_RADIUS_MM = 30.0
 
 
 def without_couch(
@@ -35,21 +38,18 @@ def without_couch(
     near[1:] |= body[:-1]
     near[:-1] |= body[1:]
     small_parts = thin.select((thin.share(near) > 0) & ~is_sheet)
-    return body | small_parts | _walls(body, tissue, sheets, inside, spacing_mm, reach_mm=2 * opening_mm)
+    return body | small_parts | _walls(body, tissue, sheets, density, inside, spacing_mm, reach_mm=2 * opening_mm)
 
 
 def _without_rails(core: np.ndarray, thick: np.ndarray, fleshy: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
     """Rails are bars that keep their place from slice to slice. Each slice is judged, as an arm may rest on one."""
     parts = Regions(core)
     is_bar = parts.share(thick) == 0
-    length_mm = parts.select(is_bar).sum(axis=0) * spacing_mm[0]
-    scan_mm = core.any(axis=(1, 2)).sum() * spacing_mm[0]
-    long, throughout = (
-        parts.share(np.broadcast_to(length_mm > least_mm, core.shape))
-        for least_mm in (RAIL_LENGTH_MM, max(RAIL_LENGTH_MM, 0.8 * scan_mm))
-    )
-    # A sliver of an arm is long too, but it does not keep one section from end to end.
-    return parts.select(~(is_bar & np.where(parts.share(fleshy) > 0, throughout > 0.8, long > 0.5)))
+    long = parts.select(is_bar).sum(axis=0) * spacing_mm[0] > RAIL_LENGTH_MM
+    # A sliver of an arm is long too, but it lies beside the trunk, not under it.
+    beside_trunk = dilate(thick.any(axis=0, keepdims=True), LIMB_RADIUS_MM, spacing_mm).any(axis=2, keepdims=True)
+    is_arm = parts.share(fleshy & beside_trunk) > 0.5
+    return parts.select(~is_bar | is_arm | (parts.share(np.broadcast_to(long, core.shape)) < 0.5))
 
 
 def _body_parts(core: np.ndarray, thick: np.ndarray, fleshy: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
@@ -77,6 +77,7 @@ def _walls(
     body: np.ndarray,
     tissue: np.ndarray,
     sheets: np.ndarray,
+    density: np.ndarray,
     inside: np.ndarray,
     spacing_mm: np.ndarray,
     *,
@@ -87,7 +88,14 @@ def _walls(
     walls = solid & sheets
     slices = walls.any(axis=(1, 2))
     if slices.any():
-        air = Regions(inside[slices] & ~solid[slices])
-        behind = air.select(air.share(convex_hulls(body[slices])) > BEHIND_WALL_HULL_SHARE)
+        hollow = inside[slices] & ~solid[slices]
+        air, trunk = Regions(hollow), body[slices]
+        is_lung = (
+            (air.share(field_edge(inside[slices], spacing_mm)) == 0)
+            & (air.share(density[slices] > LUNG_DENSITY) > 0.5)
+            & (air.share(erode(hollow, LUNG_RADIUS_MM, spacing_mm)) > 0)
+            & (air.share(dilate(trunk, WALL_RADIUS_MM * 2, spacing_mm)) > 0)
+        )
+        behind = air.select(is_lung | (air.share(convex_hulls(trunk)) > BEHIND_WALL_HULL_SHARE))
         walls[slices] &= dilate(behind, reach_mm + WALL_RADIUS_MM, spacing_mm)
     return walls

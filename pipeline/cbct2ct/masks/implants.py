@@ -1,22 +1,27 @@
 """Swabs soaked in contrast and intra-uterine devices: dense things in a planning CT that later go or move."""
 
+from itertools import product
+
 import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
 from cbct2ct.masks.axial import AxialStack
-from cbct2ct.masks.morphology import dilate, erode
+from cbct2ct.masks.morphology import convex_hulls, dilate, erode
 
 # Low enough to join a bone's cortex and marrow into one piece, and above enhancing soft tissue.
 DENSE_HU = 150.0
 LEAST_PEAK_HU = 400.0
 LARGEST_ML = 80.0
-LONGEST_MM = 130.0
+# Shorter things are calcifications, seeds and clips.
+LENGTH_MM = (15.0, 130.0)
 # The vagina and uterus lie deep and near the midline; ribs, hips and skin markers do not.
 LEAST_DEPTH_MM = 15.0
 FARTHEST_FROM_MIDLINE_MM = 50.0
 # What the CBCT shows of the CT's contrast, at most, where an object has gone. It shows most of a bone's.
-MOST_CONTRAST_KEPT = 0.25
+MOST_CONTRAST_KEPT = 0.3
+# A bone may lie this far from its place after a rigid registration, so it is looked for that far away.
+MISFIT_MM = 4.0
 SURROUND_MM = 6.0
 BLUR_MM = 2.0
 SOFT_TISSUE_HU = -200.0
@@ -40,14 +45,15 @@ def find_implants(ct: sitk.Image, cbct: sitk.Image, body: sitk.Image) -> sitk.Im
         off_midline_mm = abs((tight[2].start + tight[2].stop - 1) / 2 - midline) * spacing_mm[2]
         if off_midline_mm > FARTHEST_FROM_MIDLINE_MM or planned[tight].max() < LEAST_PEAK_HU:
             continue
-        if (labels[tight].shape * spacing_mm).max() > LONGEST_MM:
+        if not LENGTH_MM[0] <= (labels[tight].shape * spacing_mm).max() <= LENGTH_MM[1]:
             continue
         box = tuple(slice(max(s.start - m, 0), s.stop + m) for s, m in zip(tight, margins, strict=True))
         part = labels[box] == label
         if part.sum() * spacing_mm.prod() > LARGEST_ML * 1000 or not deep[box][part].all():
             continue
         if _has_gone(part, planned[box], daily[box], spacing_mm):
-            found[box] |= dilate(part, BLUR_MM, spacing_mm) & (part | (labels[box] == 0))
+            # The hull takes in the air that a swab holds.
+            found[box] |= dilate(convex_hulls(part), BLUR_MM, spacing_mm) & (part | (labels[box] == 0))
     return stack.to_mask(found)
 
 
@@ -57,5 +63,8 @@ def _has_gone(part: np.ndarray, planned: np.ndarray, daily: np.ndarray, spacing_
     peak = part & (planned >= LEAST_PEAK_HU)
     if not (surround.any() and peak.any()):
         return False
-    before, after = (np.mean(values[peak]) - np.median(values[surround]) for values in (planned, daily))
+    voxels, last = np.argwhere(peak), np.array(peak.shape) - 1
+    shifts = np.unique(np.round(np.array(list(product((-1, 0, 1), repeat=3))) * MISFIT_MM / spacing_mm), axis=0)
+    brightest = max(daily[*np.clip(voxels + shift, 0, last).T].mean() for shift in shifts.astype(int))
+    before, after = planned[peak].mean() - np.median(planned[surround]), brightest - np.median(daily[surround])
     return bool(after < MOST_CONTRAST_KEPT * before)

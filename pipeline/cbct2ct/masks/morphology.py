@@ -18,16 +18,20 @@ def dilate(mask: np.ndarray, radius_mm: float, spacing_mm: Spacing) -> np.ndarra
     rows, columns = (round(radius_mm / step_mm) for step_mm in spacing_mm[1:])
     diamond = round(min(rows, columns) * (1 - _SQUARE_SHARE))
     steps = [(1, 2)] * diamond + [(1,)] * (rows - diamond) + [(2,)] * (columns - diamond)
-    if not steps:
-        return mask.copy()
+    # Eight slices share each byte, and move together.
+    packed = np.zeros((-(-len(mask) // 8), *mask.shape[1:]), np.uint8)
+    for bit in range(8):
+        packed[: len(mask[bit::8])] |= mask[bit::8].view(np.uint8) * np.uint8(1 << bit)
     for axes in steps:
-        grown = mask.copy()
+        before = packed.copy()
         for axis in axes:
-            target, source = np.moveaxis(grown, axis, 0), np.moveaxis(mask, axis, 0)
+            target, source = np.moveaxis(packed, axis, 0), np.moveaxis(before, axis, 0)
             target[1:] |= source[:-1]
             target[:-1] |= source[1:]
-        mask = grown
-    return mask
+    grown = np.empty(mask.shape, bool)
+    for bit in range(8):
+        np.not_equal(packed[: len(mask[bit::8])] & np.uint8(1 << bit), 0, out=grown[bit::8])
+    return grown
 
 
 def erode(mask: np.ndarray, radius_mm: float, spacing_mm: Spacing, *, border: bool = True) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import SimpleITK as sitk
 
+from cbct2ct.errors import InputError
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.registration.refine import Matcher, Pose
 from cbct2ct.registration.search import best_translations_mm

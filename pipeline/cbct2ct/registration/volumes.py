@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from cbct2ct.errors import InputError
 from cbct2ct.masks.air_level import measure_levels
-from cbct2ct.masks.axial import AxialStack, block_mean, block_shape
+from cbct2ct.masks.axial import AxialStack, block_mean, block_shape, index_ranges, whole_blocks
 from cbct2ct.masks.morphology import erode
 
 # Densities run from 0 for air to 1 for soft tissue. Clipping keeps metal from outweighing bone.
@@ -37,22 +37,21 @@ class Volume:
         levels = measure_levels(stack.values, stack.read(field) > 0, stack.spacing_mm).widened()
         block = block_shape(np.array(image.GetSpacing()[::-1]), step_mm)
         values = block_mean(sitk.GetArrayViewFromImage(image), block)
-        inside = block_mean(sitk.GetArrayViewFromImage(field) > 0, block)
+        inside = whole_blocks(sitk.GetArrayViewFromImage(field) > 0, block)
         density = np.clip((values - levels.air) / levels.contrast, 0, HIGHEST_DENSITY)
 
         factors = np.array(block[::-1])
         index_to_mm = np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing() * factors
         first_mm = np.array(image.TransformContinuousIndexToPhysicalPoint(((factors - 1) / 2).tolist()))
-        matter = ((density > MATTER_DENSITY) & (inside > 0.999)).T
+        matter = ((density > MATTER_DENSITY) & inside).T
         if not matter.any():
             raise InputError("The scan is too small to register. Give a volume that shows the patient.")
-        spans = [np.flatnonzero(matter.any(axis=others))[[0, -1]] for others in ((1, 2), (0, 2), (0, 1))]
-        corners_mm = np.reshape(np.meshgrid(*spans), (3, -1)).T @ index_to_mm.T + first_mm
+        corners_mm = np.reshape(np.meshgrid(*index_ranges(matter)), (3, -1)).T @ index_to_mm.T + first_mm
         origin_mm = corners_mm.min(axis=0) - MARGIN_VOXELS * step_mm
         shape = np.ceil(np.ptp(corners_mm, axis=0) / step_mm).astype(int) + 2 * MARGIN_VOXELS + 1
 
         mm_to_index = np.linalg.inv(index_to_mm)
-        density[inside < 0.999] = np.nan
+        density[~inside] = np.nan
         density = ndimage.affine_transform(
             density.T, mm_to_index * step_mm, mm_to_index @ (origin_mm - first_mm), tuple(shape), order=1, cval=np.nan
         )
