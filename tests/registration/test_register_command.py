@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
+from cbct2ct.io.cases import Case
+from cbct2ct.io.images import Scan
+
 
 @pytest.fixture
 def scans(patients, tmp_path):
@@ -65,3 +68,11 @@ def test_a_failed_write_leaves_nothing(cli, scans, tmp_path, monkeypatch):
     result = cli("register", *scans, "--out", tmp_path / "out")
     assert (result.status, list((tmp_path / "out").iterdir())) == (1, [])
     assert "Could not write" in result.err
+
+
+def test_a_pair_that_the_reader_objects_to_is_refused(cli, scans, tmp_path, monkeypatch):
+    case = Case("day", Scan(scans[0]), ct=Scan(scans[1]), problem="They have different patient IDs.")
+    monkeypatch.setattr("cbct2ct.workflows.register.find_cases", lambda *_, **__: [case])
+    result = cli("register", *scans, "--out", tmp_path / "out")
+    assert (result.status, (tmp_path / "out").exists()) == (2, False)
+    assert "different patient IDs" in result.err

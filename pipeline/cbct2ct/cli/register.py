@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from cbct2ct.cli.console import messages, print_json, print_table
+from cbct2ct.cli.options import Json, Series
 
 
 def register(
@@ -14,15 +15,16 @@ def register(
     ct: Annotated[Path, Argument(help="The same patient's planning CT.")],
     out: Annotated[Path, Option(help="A folder for transform.h5 and ct_on_cbct.nii.gz.")],
     rigid: Annotated[bool, Option("--rigid", help="Only turn and shift the CT. There is no other kind yet.")] = False,
+    series: Series = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results in the folder.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print JSON in place of a table.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Align a planning CT to a CBCT on the bones."""
     from cbct2ct.workflows import register as workflow
 
     if not rigid:
         messages.print("The result is rigid: this version has no deformable registration.")
-    fit = workflow.register(cbct, ct, out, overwrite=overwrite)
+    fit = workflow.register(cbct, ct, out, series=series or (), overwrite=overwrite)
     result = {
         "kind": "rigid",
         "origin": fit.origin,

@@ -8,13 +8,9 @@ from cbct2ct.errors import InputError
 from cbct2ct.io.images import read_image, write_image
 from cbct2ct.masks.body import body_mask
 
-MASK_ENDINGS = (".nii.gz", ".nii", ".mha", ".nrrd")
-
 
 def mask(image: Path, out: Path, *, overwrite: bool = False) -> sitk.Image:
     """Write the body mask of a CT or CBCT to `out`, as 0 and 1 on the scan's own grid, and return it."""
-    if not out.name.endswith(MASK_ENDINGS) or out.is_dir():
-        raise InputError(f"{out} cannot hold a mask. Name a file that ends in one of {', '.join(MASK_ENDINGS)}.")
     if out.exists() and image.exists() and out.samefile(image):
         raise InputError(f"{out} is the scan itself. Choose another file for the mask.")
     if out.exists() and not overwrite:

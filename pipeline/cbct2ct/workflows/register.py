@@ -1,5 +1,6 @@
 """Aligns one planning CT to one CBCT, from files to files."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +16,13 @@ TRANSFORM_FILE = "transform.h5"
 IMAGE_FILE = "ct_on_cbct.nii.gz"
 
 
-def register(cbct: Path, ct: Path, out: Path, *, overwrite: bool = False) -> RigidFit:
+def register(cbct: Path, ct: Path, out: Path, *, series: Sequence[str] = (), overwrite: bool = False) -> RigidFit:
     """Write the rigid transform from CBCT points to CT points, and the CT on the CBCT's grid, into `out`.
 
     A fit that is not trusted is written too, so that it can be looked at: check `trusted` before using it.
     """
     _check_outputs(out, inputs=(cbct, ct), overwrite=overwrite)
-    case = _only_case(cbct, ct)
+    case = _only_case(cbct, ct, series)
     assert case.ct is not None
     cbct_image, ct_image = read_image(case.cbct), read_image(case.ct)
     fit = register_rigid(cbct_image, ct_image, start=None if case.cbct_to_ct is None else np.array(case.cbct_to_ct))
@@ -45,8 +46,8 @@ def _check_outputs(out: Path, *, inputs: tuple[Path, ...], overwrite: bool) -> N
             raise InputError(f"{path} already exists. Choose another folder, or replace it with --overwrite.")
 
 
-def _only_case(cbct: Path, ct: Path) -> Case:
-    cases = find_cases(cbct, need_ct=True, ct=ct)
+def _only_case(cbct: Path, ct: Path, series: Sequence[str]) -> Case:
+    cases = find_cases(cbct, need_ct=True, ct=ct, series=series)
     if len(cases) != 1:
         raise InputError(f"{cbct} holds {len(cases)} CBCTs. Give one, or use `cbct2ct prepare` for a cohort.")
     if cases[0].problem:
