@@ -98,10 +98,9 @@ def main(data: Path, scratch: Path) -> None:
     start = time.perf_counter()
     command = [sys.executable, "-m", "cbct2ct", "inspect", scratch / "export"]
     summary = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()[-1]
+    wall_s = time.perf_counter() - start
     cpu_s = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    print(
-        f"inspect, {SERIES * SLICES:,} files, start-up included: {time.perf_counter() - start:.1f} s ({cpu_s:.1f} s of CPU)"
-    )
+    print(f"inspect, {SERIES * SLICES:,} files, start-up included: {wall_s:.1f} s ({cpu_s:.1f} s of CPU)")
     print(f"  {summary}")
 
 

@@ -186,6 +186,14 @@ def test_lossless_jpeg_big_endian_and_undefined_lengths(tmp_path, tool, command,
     assert_same_image(read_image(tmp_path), IMAGE)
 
 
+@pytest.mark.parametrize("private_bytes", [15400, 15600, 40000])
+def test_a_long_header_is_read_to_its_end(tmp_path, private_bytes):
+    slices = ct_slices()
+    for one in slices:
+        one.private_block(0x0019, "VENDOR", create=True).add_new(1, "OB", bytes(private_bytes))
+    assert_same_image(read(slices, tmp_path), IMAGE)
+
+
 def test_a_last_slice_cut_anywhere_is_never_dropped_in_silence(tmp_path):
     last = save(ct_slices()[:3], tmp_path)[-1]
     whole = last.read_bytes()

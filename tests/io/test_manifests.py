@@ -34,7 +34,7 @@ def cases(tmp_path):
     [
         "case,cbct,ct,split\n007,my scans/a.nii,x.nii,val\n",
         "\ufeffCase;CBCT;CT;Split\r\n007;my scans\\a.nii;.\\x.nii;Validation\r\n;;;\r\n",
-        "sep=;\ncase;cbct;ct;split\n007;my scans/a.nii;x.nii;val",
+        "sep=;\ncase;cbct;ct;split\n007;my scans/a.nii;x.nii;val\nTotal;;;1",
         "Cohort of CBCT, 2024,,\n,,\nCase ID, CBCT path, Planning CT, split\n\n 007 , my scans/a.nii , x.nii , VAL",
         'split\tnote\tct\tcbct\tcase\t\rval\t"two\nlines"\tx.nii\t"""my scans/a.nii"""\t007\t\r',
         "# cbct\n,case,cbct,ct,split,mask\n# a, comment\n,007,my scans/a.nii,x.nii,val,N/A\n,case,cbct,ct,split,mask",

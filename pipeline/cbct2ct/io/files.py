@@ -17,6 +17,7 @@ from cbct2ct.io import limits
 
 IMAGE_SUFFIXES = (".nii.gz", ".nii", ".mha", ".mhd", ".nrrd", ".nhdr")
 READ_ERRORS = (OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+GZIP_MAGIC = b"\x1f\x8b"
 DEFLATE_ERROR: type[Exception] = isal_zlib.error  # type: ignore[assignment]
 _ZIP_ENCRYPTED = 0x1
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
-from isal import isal_zlib
+from isal import igzip_lib
 
 from cbct2ct.errors import Cbct2ctError, InputError
-from cbct2ct.io.files import DEFLATE_ERROR
+from cbct2ct.io.files import DEFLATE_ERROR, GZIP_MAGIC
 from cbct2ct.io.grid import Grid, checked_grid, require_finite, volume_size
 
 _META_SUFFIXES = (".mha", ".mhd")
@@ -50,7 +50,7 @@ def read_with_itk(path: Path) -> sitk.Image:
             image = _inflate(*((detached[0], 0) if detached else (path, len(header))), stored, grid)
         else:
             image = grid.place(reader.Execute())
-    except (RuntimeError, ValueError, DEFLATE_ERROR) as error:
+    except (RuntimeError, ValueError, EOFError, DEFLATE_ERROR) as error:
         kind = "MetaImage" if is_meta else "NRRD"
         raise InputError(
             f"{path} is truncated or damaged, or is not a {kind} file. Copy or export it again."
@@ -86,12 +86,16 @@ def data_files(path: Path) -> list[Path]:
 def _inflate(path: Path, offset: int, stored: np.dtype, grid: Grid) -> sitk.Image:
     """ITK passes over the checksum, and returns damaged compressed voxels as if they were sound."""
     image, voxels = grid.allocate()
-    inflater = isal_zlib.decompressobj(32 + isal_zlib.MAX_WBITS)  # Either zlib or gzip.
-    content = inflater.decompress(memoryview(path.read_bytes())[offset:], voxels.size * stored.itemsize + 1)
-    if not inflater.eof:
-        raise ValueError
+    content = memoryview(path.read_bytes())[offset:]
+    inflater = igzip_lib.IgzipDecompressor(
+        igzip_lib.DECOMP_GZIP if content[:2] == GZIP_MAGIC else igzip_lib.DECOMP_ZLIB
+    )
     with np.errstate(over="ignore"):
-        voxels[...] = np.frombuffer(content, stored).reshape(voxels.shape)
+        for plane in voxels:
+            inflated, content = inflater.decompress(content, plane.size * stored.itemsize), content[:0]
+            plane[...] = np.frombuffer(inflated, stored).reshape(plane.shape)
+    if not inflater.eof and (inflater.decompress(b"", 1) or not inflater.eof):
+        raise ValueError
     return image
 
 

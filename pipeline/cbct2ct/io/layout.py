@@ -56,7 +56,7 @@ def _role_of(word: str) -> str | None:
 
 def _parse_image(path: Path, root: Path) -> Named:
     named, folder = parse(path), parse(path.parent)
-    if folder.role in (CBCT, CT, MASK) and not folder.key and path.parent != root and named.key:
+    if _role_of(path.parent.name.casefold()) and not folder.key and path.parent != root and named.key:
         return Named(path, folder.home, named.role or folder.role, named.key, leads=False)
     return named
 

@@ -39,6 +39,8 @@ class Row:
     def text(self, column: str) -> str:
         """Empty for an absent column, and for the ways in which tables say "nothing"."""
         text = self.cells.get(column, "")
+        if column in ("case", "patient", "scanner"):  # A no-break space must not make a second patient.
+            text = text.replace("\xa0", " ")
         return "" if column != "case" and text.casefold() in _BLANKS else text
 
     def split(self) -> str | None:
@@ -73,7 +75,7 @@ def read_manifest(path: Path) -> list[Row]:
         for record in reader:
             cells = [unescape(cell.strip()) for cell in record]
             row = Row(path, start + 1 + reader.line_num, dict(zip(header, cells, strict=False)))
-            if not any(cells) or _is_comment(row, cells[0]) or list(map(_column, cells)) == header:
+            if not any(cells) or _is_remark(row, cells[0]) or list(map(_column, cells)) == header:
                 continue
             if any(cells[len(header) :]):
                 raise InputError(f"{row} has more cells than the header. Put quotes round a cell with {delimiter!r}.")
@@ -92,9 +94,11 @@ def write_manifest(path: Path, rows: Sequence[Mapping[str, str]]) -> None:
     write_csv(path, rows)
 
 
-def _is_comment(row: Row, first_cell: str) -> bool:
-    """A case may well be called #1, so a row that has a CBCT is a comment only with a space after the sign."""
-    return first_cell.startswith("# ") or (first_cell.startswith("#") and not row.text("cbct"))
+def _is_remark(row: Row, first_cell: str) -> bool:
+    """A comment, a total or a row of units. A case may well be called #1, so a row with a scan needs "# "."""
+    if row.text("cbct") or row.text("ct"):
+        return first_cell.startswith("# ")
+    return first_cell.startswith("#") or row.text("case").casefold() in ("", "total", "sum")
 
 
 def _column(heading: str) -> str:

@@ -9,7 +9,7 @@ import SimpleITK as sitk
 from isal import igzip
 
 from cbct2ct.errors import InputError
-from cbct2ct.io.files import DEFLATE_ERROR
+from cbct2ct.io.files import DEFLATE_ERROR, GZIP_MAGIC
 from cbct2ct.io.grid import Grid, checked_grid, require_finite, steps_mm, volume_size
 
 logger = logging.getLogger(__name__)
@@ -40,13 +40,12 @@ _TYPES = {2: "u1", 4: "i2", 8: "i4", 16: "f4", 64: "f8", 256: "i1", 512: "u2", 7
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}
 _MM, _SCANNER_FRAME = 2, 1
 _SWAP_RAS_LPS = np.diag([-1.0, -1.0, 1.0])
-_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def read_nifti(path: Path) -> sitk.Image:
     try:
         with path.open("rb") as file:
-            stream: Any = igzip.IGzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+            stream: Any = igzip.IGzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MAGIC) else file
             header, byte_order = _read_header(stream, path)
             image, voxels = _grid(header, path).allocate()
             stored = np.dtype(byte_order + _TYPES[int(header["datatype"])])

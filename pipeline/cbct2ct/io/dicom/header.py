@@ -1,5 +1,7 @@
 """One DICOM file's header. Values are taken as raw bytes, which is fast and forgives what anonymisers leave."""
 
+import contextlib
+import io
 import re
 import warnings
 from functools import lru_cache
@@ -92,34 +94,36 @@ _STORAGE_TAGS = [_tag(keyword) for keyword in _STORAGE.split()]
 _CHARSET, _FRAMES, _LUT = _tag("SpecificCharacterSet"), _tag("NumberOfFrames"), _tag("ModalityLUTSequence")
 _PER_FRAME, _SHARED = _tag("PerFrameFunctionalGroupsSequence"), _tag("SharedFunctionalGroupsSequence")
 _WANTED = [*_LABEL_TAGS, *_PLANE_TAGS, *_STORAGE_TAGS, _FRAMES, _LUT, _PER_FRAME, _SHARED]
-# Where the bulk of a DICOMDIR, structure set or plan begins; parsing it can take seconds.
+# Where the bulk of a DICOMDIR, structure set or plan begins; parsing it can take seconds. A CT can have these too.
 _BULK = frozenset(map(_tag, ("DirectoryRecordSequence", "StructureSetLabel", "RTPlanLabel")))
+_USUAL_HEADER_BYTES = 16384
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _DELIMITERS = set(b"\\^=")
 
 
 def read_header(stream: IO[bytes], file: File) -> Header | None:
     """None for a file that is not DICOM."""
-    start = stream.read(132)
+    start = stream.read(_USUAL_HEADER_BYTES)
     if not may_be_dicom(start):
         return None
-    try:
-        header = _parse(stream, file, stop_at=_BULK)
-    except Exception:  # pydicom raises a dozen unrelated types on damaged bytes.
-        header = Header(file, Labels(), cut_short=True)
+    header = Header(file, Labels(), cut_short=True)
+    # The start is parsed from memory, which spares a system call an element; a longer header, from the file.
+    for source, stop_at in ((io.BytesIO(start), _BULK), (stream, _BULK), (stream, frozenset[int]())):
+        with contextlib.suppress(Exception):  # pydicom raises a dozen unrelated types on damaged bytes.
+            elements = read_elements(source, wanted=_WANTED, stop_at=stop_at)
+            header = _interpret(elements, file)
+            if not header.cut_short and (elements.stopped_at or source is stream):
+                break
     return header if has_dicom_marker(start) or header.labels.SOPClassUID or header.labels.Modality else None
 
 
-def _parse(stream: IO[bytes], file: File, *, stop_at: frozenset[int]) -> Header:
-    elements = read_elements(stream, wanted=_WANTED, stop_at=stop_at)
+def _interpret(elements: Elements, file: File) -> Header:
     raw = {tag: element.value for tag, element in elements.by_tag.items()}
     labels = _labels(tuple([raw.get(tag) or b"" for tag in (_CHARSET, *_LABEL_TAGS)]))
     if not labels.SOPClassUID:
         labels = labels._replace(SOPClassUID=elements.stored_class)
     is_ct = labels.SOPClassUID in CT_CLASSES or (labels.Modality == "CT" and _PLANE_TAGS[0] in raw)
     if elements.stopped_at != PIXEL_DATA:
-        if is_ct and elements.stopped_at:
-            return _parse(stream, file, stop_at=frozenset())
         maybe_ct = labels.Modality in ("", "C") and uid.CTImageStorage.startswith(labels.SOPClassUID)
         return Header(file, labels, cut_short=is_ct or maybe_ct)
     byte_order: Any = "little" if elements.little_endian else "big"
