@@ -47,7 +47,7 @@ def _without_rails(core: np.ndarray, thick: np.ndarray, fleshy: np.ndarray, spac
     is_bar = parts.share(thick) == 0
     long = parts.select(is_bar).sum(axis=0) * spacing_mm[0] > RAIL_LENGTH_MM
     # A sliver of an arm is long too, but it lies beside the trunk, not under it.
-    beside_trunk = dilate(thick.any(axis=0, keepdims=True), LIMB_RADIUS_MM, spacing_mm).any(axis=2, keepdims=True)
+    beside_trunk = dilate(thick.max(axis=0, keepdims=True), LIMB_RADIUS_MM, spacing_mm).any(axis=2, keepdims=True)
     is_arm = parts.share(fleshy & beside_trunk) > 0.5
     return parts.select(~is_bar | is_arm | (parts.share(np.broadcast_to(long, core.shape)) < 0.5))
 
