@@ -55,12 +55,6 @@ grid_transforms:
     allow_missing_keys: true
   - {_target_: cbct2ct.transforms.ToAttenuationd, keys: [image, label], allow_missing_keys: true}
 
-network:
-  _target_: cbct2ct.networks.load_trained
-  network: "@network_def"
-  bundle_root: "@bundle_root"
-  other_runs: "@other_runs"
-  device: "@device"
 inferer:
   _target_: cbct2ct.networks.SliceStackInferer
   context_slices: "@context_slices"
@@ -77,13 +71,19 @@ dataset:
   transform: "@preprocessing"
 evaluator:
   _target_: cbct2ct.training.Converter
-  writer:
+  load_network:
+    _target_: cbct2ct.networks.load_trained
+    _mode_: callable
+    network: "@network_def"
+    bundle_root: "@bundle_root"
+    other_runs: "@other_runs"
+  open_writer:
     _target_: cbct2ct.workflows.convert.ResultWriter
+    _mode_: callable
     bundle_root: "@bundle_root"
     other_runs: "@other_runs"
     site: "@site"
   dataset: "@dataset"
-  network: "@network"
   inferer: "@inferer"
   postprocessing: "@postprocessing"
   output_dir: "@output_dir"

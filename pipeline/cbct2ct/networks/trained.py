@@ -83,9 +83,8 @@ def load_trained(
     network: nn.Module,
     bundle_root: Path | str,
     other_runs: Sequence[Path | str] = (),
-    device: torch.device | str = "cpu",
 ) -> nn.Module:
     """`network` with the bundle's weights, averaged with those of `other_runs` if there are any."""
     members = [load_weights(network, bundle_root), *(network_of(Path(run)) for run in other_runs)]
     folded = [fold_norms(member) for member in members]
-    return (Ensemble(folded) if other_runs else folded[0]).to(device)
+    return Ensemble(folded) if other_runs else folded[0]

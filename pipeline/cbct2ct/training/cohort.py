@@ -15,8 +15,10 @@ class Cohort:
     """Checked before training starts: the settings must be the bundle's, and every file must be whole."""
 
     def __init__(self, *, dataset_dir: Path | str | None, scanners: Sequence[str] | None = ()) -> None:
-        if dataset_dir is None:
-            raise InputError("Give the prepared data with `--dataset_dir DIR`.")
+        self.training: list[dict[str, Any]] = []
+        self.validation: list[dict[str, Any]] = []
+        if dataset_dir is None:  # MONAI builds a trainer just to check a bundle.
+            return
         self.folder = Path(str(dataset_dir)).resolve()
         datalist = read_datalist(self.folder)
         check_same_settings(

@@ -14,7 +14,7 @@ from cbct2ct.errors import InputError
 from cbct2ct.io.batch import Batch, Job, Outcome, raise_failures
 from cbct2ct.io.bundle import LOCAL_IDS
 from cbct2ct.io.cases import find_cases
-from cbct2ct.training.distributed import gather_shards, is_first_rank
+from cbct2ct.training.distributed import choose_device, gather_shards, is_first_rank
 from cbct2ct.training.running_bundle import running_config
 
 
@@ -30,7 +30,7 @@ def case_items(
 ) -> list[dict[str, Any]]:
     """The cases in `source`, as the dictionaries that the transform chains start from."""
     if source is None:
-        raise InputError(f"Give the scans with `--{'source' if need_ct else 'dataset_dir'} PATH`.")
+        return []
     chosen = [str(item) for item in (series if isinstance(series, list | tuple) else [series])]
     cases = find_cases(Path(str(source)), need_ct=need_ct, ct=None if ct is None else Path(str(ct)), series=chosen)
     scans = ({"image": case.cbct, "label": case.ct if need_ct else None, "mask": case.mask} for case in cases)
@@ -49,42 +49,46 @@ def finish_batch(batch: Batch) -> list[Outcome]:
 
 
 class Converter(Evaluator):
-    """One case an iteration, in float32. A case that fails is noted in `outcomes`, and the others go on."""
+    """One case an iteration, in float32. A case that fails is noted in `outcomes`, and the others go on.
+
+    Weights and output are not touched before `run`, since MONAI builds an evaluator just to check a bundle.
+    """
 
     def __init__(
         self,
         *,
         dataset: Dataset,
-        network: nn.Module,
+        load_network: Callable[[], nn.Module],
         inferer: Inferer,
         postprocessing: Callable[[dict[str, Any]], dict[str, Any]],
-        writer: Writer,
+        open_writer: Callable[..., Writer],
         output_dir: Path | str,
         overwrite: bool,
         device: torch.device | str,
     ) -> None:
-        if not all("case" in item for item in dataset.data):
-            raise InputError(
-                "Give the scans with `dataset_dir`, not as `dataset::data`; a manifest can list any files."
-            )
-        ignored = {*LOCAL_IDS, "site", "other_runs"}  # The writer's settings hold what these name.
-        settings = [{name: value for name, value in running_config().items() if name not in ignored}, writer.settings]
-        cases = [item["case"] for item in dataset.data]
-        self.batch = Batch(
-            cases,
-            Path(str(output_dir)),
-            record_name="result.json",
-            settings=settings,
-            uses_ct=False,
-            overwrite=overwrite,
-        )
-        jobs = self.batch.jobs(dataset.__getitem__)
-        super().__init__(device=device, val_data_loader=jobs, epoch_length=len(self.batch.own_indices), decollate=False)
+        super().__init__(device=choose_device(str(device)), val_data_loader=[], decollate=False)
         self.logger.disabled = True
-        self.network, self.inferer, self.postprocessing, self.writer = network, inferer, postprocessing, writer
+        self.dataset, self.inferer, self.postprocessing = dataset, inferer, postprocessing
+        self.load_network, self.open_writer = load_network, open_writer
+        self.out, self.overwrite, self.config = Path(str(output_dir)), overwrite, running_config()
         self.outcomes: list[Outcome] = []
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
+        self.writer, self.network = self.open_writer(config=self.config), self.load_network().to(self.state.device)
+        cases = [item.get("case") for item in self.dataset.data]
+        if not cases or not all(cases):
+            raise InputError(
+                "Give the scans with `--dataset_dir PATH`, not as `dataset::data`. A manifest can list any."
+            )
+        ignored = {*LOCAL_IDS, "site", "other_runs"}  # The writer's settings hold what these name.
+        settings = [{name: value for name, value in self.config.items() if name not in ignored}, self.writer.settings]
+        self.batch = Batch(
+            cases, self.out, record_name="result.json", settings=settings, uses_ct=False, overwrite=self.overwrite
+        )
+        self.data_loader, self.state.epoch_length = (
+            self.batch.jobs(self.dataset.__getitem__),
+            len(self.batch.own_indices),
+        )
         if self.batch.own_indices:
             super().run(global_epoch)
         self.outcomes = finish_batch(self.batch)

@@ -45,6 +45,7 @@ class RunKeeper:
         self.validator, self.checkpoint_seconds, self.initial_run = validator, checkpoint_seconds, initial_run
         self.record: dict[str, Any] = {"format_version": bundle.FORMAT_VERSION, "cohort": cohort.summary()}
         self.record |= {"finished": False, "validations": [], "best": None, "validated_cases": None}
+        self.config, self.source = running_config(), Path(bundle_root())
         self._saved_at = time.perf_counter()
 
     def attach(self, trainer: StagedTrainer) -> None:
@@ -64,7 +65,9 @@ class RunKeeper:
         }
 
     def _set_up(self) -> None:
-        config, exists = running_config(), self.folder.is_file() or any(self.folder.glob("*"))
+        if not self.cohort.training:
+            raise InputError("Give the prepared data with `--dataset_dir DIR`.")
+        config, exists = self.config, self.folder.is_file() or any(self.folder.glob("*"))
         mean_over_ranks(torch.zeros(1, device=self.trainer.state.device))  # All ranks look before the first writes.
         if exists:
             run_folder.check_resumable(self.folder, config=config)
@@ -77,7 +80,7 @@ class RunKeeper:
         if not exists and is_first_rank():
             run_folder.create_run(
                 self.folder,
-                source=Path(bundle_root()),
+                source=self.source,
                 config=config,
                 dataset_dir=self.cohort.folder,
                 record=self.record,

@@ -52,7 +52,7 @@ class Schedule:
             )
         self.batch_size, self.stage_shrink, self.peak_learning_rate = batch_size, stage_shrink, learning_rate
         self.cosine_decay, self.freeze_norms_from = cosine_decay, freeze_norms_from
-        self.epoch_steps = epoch_steps or math.ceil(len(dataset) / batch_size)
+        self.epoch_steps = epoch_steps or math.ceil(len(dataset) / batch_size) or 1
         self.total_steps = sum(stage_epochs) * self.epoch_steps
         self.stage_ends = [epochs / sum(stage_epochs) for epochs in accumulate(stage_epochs)]
         self.budget_seconds = None if minutes is None else 60 * minutes

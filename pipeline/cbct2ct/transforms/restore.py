@@ -10,7 +10,7 @@ from monai.data import MetaTensor
 from monai.transforms import Transform
 from torch.nn import functional
 
-from cbct2ct.errors import Cbct2ctError
+from cbct2ct.errors import Cbct2ctError, InputError
 from cbct2ct.transforms.bridge import from_slices, slices_of, to_image
 from cbct2ct.transforms.scan import Data
 from cbct2ct.units import AIR_HU, HU_PER_ATTENUATION
@@ -37,6 +37,8 @@ class ApplyCorrectiond(Transform):
     """
 
     def __call__(self, data: Mapping) -> Data:
+        if len(data["pred"]) > 2:
+            raise InputError(f"The network gives {len(data['pred'])} channels. It must give the middle slice alone.")
         cbct = on_input_grid(data["full_image"], data)
         body = sitk.GetArrayFromImage(on_input_grid(data["full_body"], data)) > 0
         before_hu = sitk.GetArrayViewFromImage(cbct)

@@ -13,7 +13,6 @@ from cbct2ct.io.records import digest, read_json
 from cbct2ct.io.rounding import as_whole_numbers
 from cbct2ct.io.site import read_site
 from cbct2ct.report.conversion import conversion_page
-from cbct2ct.training.running_bundle import running_config
 from cbct2ct.workflows.configs import as_text, bundle_workflow
 
 
@@ -33,6 +32,7 @@ def convert(
     A bad case fails alone: see each outcome's `status`.
     """
     first, *others = map(bundles.find_bundle, [bundle] if isinstance(bundle, str | Path) else bundle)
+    bundles.weights_file(first)  # Before a large folder is searched.
     with bundle_workflow(
         first,
         "inference",
@@ -55,7 +55,12 @@ class ResultWriter:
     """What a bundle's config names to write each case. It first checks that the weights belong to these settings."""
 
     def __init__(
-        self, *, bundle_root: Path | str, other_runs: Sequence[Path | str] | None, site: Path | str | None
+        self,
+        *,
+        config: Mapping[str, Any],
+        bundle_root: Path | str,
+        other_runs: Sequence[Path | str] | None,
+        site: Path | str | None,
     ) -> None:
         if not isinstance(other_runs, list | tuple):
             raise InputError("""Name the runs to average with as a list: `--other_runs '["RUN2","RUN3"]'`.""")
@@ -65,7 +70,7 @@ class ResultWriter:
         for root in roots:
             bundles.check_same_settings(
                 bundles.read_config(root, "inference"),
-                running_config(),
+                config,
                 ids=("pixel_mm", "window_hu", "context_slices"),
                 owner=f"The bundle {root.name}",
                 remedy="Weights work only with the settings that they were trained with, "

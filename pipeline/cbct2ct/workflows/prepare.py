@@ -71,8 +71,8 @@ def prepare(
 
 def prepare_cohort(*, dataset: Dataset, out: Path | str | None, seed: int, overwrite: bool) -> Preparation:
     """The step that a bundle's config names: every case through the chain, then the split and the review page."""
-    if out is None:
-        raise InputError("Give the folder for the prepared data with `--dataset_dir DIR`.")
+    if out is None or not dataset.data:
+        raise InputError("Give the pairs with `--source PATH`, and the folder to fill with `--dataset_dir DIR`.")
     config, folder, cases = running_config(), Path(str(out)).resolve(), [item["case"] for item in dataset.data]
     settings = {name: config[name] for name in PREPARATION_IDS}
     if (folder / datalist.DATALIST).exists():

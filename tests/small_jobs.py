@@ -1,0 +1,90 @@
+"""Settings and helpers that make a whole job take a moment."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import SimpleITK as sitk
+import torch
+
+from cbct2ct.io import bundle
+from cbct2ct.networks import UNet
+
+COARSE = {"pixel_mm": 6.0, "crop_size": [64, 64]}
+TINY = COARSE | {"network_def::widths": [4, 8], "stage_epochs": [1, 1, 1], "epoch_steps": 2, "batch_size": 4}
+
+
+def as_options(settings):
+    return [word for name, value in settings.items() for word in (f"--{name}", repr(value))]
+
+
+def start_module(*arguments, **options):
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", *map(str, arguments)]
+    return subprocess.Popen(
+        command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options
+    )
+
+
+def run_module(*arguments, status=0, **options):
+    process = start_module(*arguments, **options)
+    out, err = process.communicate(timeout=300)
+    assert process.returncode == status, err
+    return out, err
+
+
+def torchrun(*arguments, **options):
+    local = [
+        "--nproc-per-node",
+        2,
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    return run_module("torch.distributed.run", *local, "-m", *arguments, **options)
+
+
+def weights(run, name="model.pt"):
+    return torch.load(run / "models" / name, weights_only=True)
+
+
+def voxels(path):
+    return sitk.GetArrayFromImage(sitk.ReadImage(path)).astype(np.float32)
+
+
+def constant_bundle(folder, correction_hu=0.0, name="cervical_pelvis", **settings):
+    """A bundle whose network adds `correction_hu` to every voxel. With 0 it is the identity."""
+    shutil.copytree(bundle.stock_bundles()[name], folder)
+    arguments = {"widths": [2, 2], "context_slices": 1, "unshuffle": 2, "predict_correction": True}
+    config = bundle.read_config(folder, "inference") | {"context_slices": 1, "skip_air": True} | settings
+    config["network_def"] = {"_target_": "cbct2ct.networks.UNet", **arguments}
+    (folder / "configs" / "inference.yaml").unlink()
+    (folder / "configs" / "inference.json").write_text(json.dumps(config))
+    network = UNet(**arguments)
+    torch.nn.init.constant_(network.head.bias, correction_hu / 1000)
+    (folder / "models").mkdir()
+    torch.save(network.state_dict(), folder / "models" / "model.pt")
+    return folder
+
+
+def marked_scan(spacing_mm=(2.0, 3.0, 4.0), half_width_mm=110.0, slices=8, seed=0):
+    """A lopsided, noisy body with metal and a pocket darker than air, and the voxels well inside and outside it."""
+    counts = round((2 * half_width_mm + 70) / spacing_mm[0]), round(220 / spacing_mm[1]), slices
+    x, y, z = (np.arange(count) - (count - 1) / 2 for count in counts)
+    x_mm, y_mm, z = np.broadcast_arrays(x * spacing_mm[0], y[:, None] * spacing_mm[1], z[:, None, None])
+    radius = np.hypot((x_mm - 9) / half_width_mm, (y_mm + 6) / 75)
+    hu = np.where(radius < 1, 0.3 * x_mm + 0.5 * y_mm + 4 * z, -985) + np.random.default_rng(seed).normal(
+        0, 12, radius.shape
+    )
+    hu[(np.hypot(x_mm - 45, y_mm + 25) < 8) & (z > 0)] = 5200
+    hu[(np.hypot(x_mm + 30, y_mm - 15) < 10) & (z < 0)] = -1060
+    image = sitk.GetImageFromArray(np.round(hu).astype(np.float32))
+    image.SetSpacing(spacing_mm)
+    image.SetOrigin((-131.5, 40.25, 310.0))
+    return image, radius < 0.93, radius > 1.12
