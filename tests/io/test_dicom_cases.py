@@ -161,6 +161,22 @@ def test_case_folders_with_dicom(tmp_path):
     assert "swapped" in cases["B"].problem
 
 
+def test_a_ct_copied_into_two_case_folders_makes_them_one_patient(tmp_path, logged):
+    for name in "AB":
+        write_image(marker_image(), tmp_path / name / "cbct.nii")
+        write_series(tmp_path / name / "ct", kind="ct")
+    a, b = find_cases(tmp_path, need_ct=True)
+    assert a.ct == b.ct and a.patient == b.patient
+    assert "Identical copies are used once" in logged.text
+
+
+def test_a_pair_given_outright_is_taken_unless_it_is_swapped(tmp_path, logged):
+    cbct, ct = write_series(tmp_path / "a"), write_series(tmp_path / "b", kind="ct")
+    assert "swapped" in find_cases(ct, need_ct=True, ct=cbct)[0].problem
+    assert find_cases(write_series(tmp_path / "c", kind="ct", name="2"), need_ct=True, ct=ct)[0].problem is None
+    assert "its header suggests a planning CT" in logged.text
+
+
 def test_a_bad_series_fails_its_own_case_only(tmp_path, logged):
     slices = ct_slices(name="gappy", date="20240313")
     save(slices[:2] + slices[3:], write_export(tmp_path))

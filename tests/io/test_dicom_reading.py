@@ -164,9 +164,11 @@ def test_files_without_preamble_meta_or_extension_and_with_long_decimals(tmp_pat
 @pytest.mark.parametrize("multi_frame", [False, True])
 def test_every_encoding_gives_the_plain_series(tmp_path, syntax, multi_frame):
     image = marker_image("FFS", size=(40, 36, 4))
+    image[0, 0, 0] = -3024  # Negative as stored.
     slices = ct_slices(image)
     slices = [enhanced([slices[number] for number in (2, 0, 3, 1)])] if multi_frame else slices
     for one in slices:
+        one.BitsStored, one.HighBit = 13, 12
         if syntax.is_compressed:
             one.compress(syntax)
         else:
@@ -181,9 +183,10 @@ def test_every_encoding_gives_the_plain_series(tmp_path, syntax, multi_frame):
 @pytest.mark.parametrize("command", [("dcmcjpeg", "+e1"), ("dcmconv", "+tb"), ("dcmconv", "+ti", "-e")], ids=" ".join)
 @pytest.mark.parametrize("multi_frame", [False, True])
 def test_lossless_jpeg_big_endian_and_undefined_lengths(tmp_path, tool, command, multi_frame):
-    for path in save([enhanced(ct_slices())] if multi_frame else ct_slices(), tmp_path):
+    slices = ct_slices(IMAGE - 500)
+    for path in save([enhanced(slices)] if multi_frame else slices, tmp_path):
         assert tool(*command, path, path).returncode == 0
-    assert_same_image(read_image(tmp_path), IMAGE)
+    assert_same_image(read_image(tmp_path), IMAGE - 500)
 
 
 @pytest.mark.parametrize("private_bytes", [15400, 15600, 40000])

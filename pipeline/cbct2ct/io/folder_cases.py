@@ -26,10 +26,11 @@ class FolderCases:
         self.root, self.catalog, self.ct_given = root, catalog, ct_given
         self.contents = catalog.contents(root)
         volumes = [series for series in self.contents.volumes() if series.id not in excluded]
-        self.layout = layout.Layout(root, self.contents.images, (series.folder for series in volumes))
         self.by_folder: dict[Path, list[Series]] = defaultdict(list)
         for series in volumes:
-            self.by_folder[series.folder].append(series)
+            for folder in {file.folder for file in series.files}:  # A CT is often copied into each day's folder.
+                self.by_folder[Path(folder)].append(series)
+        self.layout = layout.Layout(root, self.contents.images, self.by_folder)
         self.volumes = [self._with_folder_hint(series) for series in volumes if series.kind != Kind.SYNTHETIC]
         others = [series for series in self.volumes if series.kind != Kind.CT or series.id not in catalog.choices.named]
         if len(others) == 1 and others[0].kind == Kind.UNKNOWN and not self.contents.images:
@@ -47,6 +48,8 @@ class FolderCases:
     def cases(self) -> list[Case]:
         choices = self.catalog.choices
         cbcts = [series for series in self.volumes if series.kind == Kind.CBCT]
+        if self.ct_given and self.catalog.need_ct and len(self.volumes) == 1 and not self.contents.images:
+            cbcts = self.volumes  # The caller gave both halves of a pair; its headers are checked as a pair's.
         if choices.only_cbcts:
             return [self._dicom_case(series) for series in cbcts if series.id in choices.named]
         self._settle_unknown()

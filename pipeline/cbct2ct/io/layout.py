@@ -10,7 +10,7 @@ from pathlib import Path
 from cbct2ct.io.files import image_suffix
 from cbct2ct.io.names import safe_name
 
-CBCT, CT, MASK, OTHER = "cbct", "ct", "mask", "other"
+CBCT, CT, MASK, OTHER, DOUBTFUL = "cbct", "ct", "mask", "other", "doubtful"
 _CT_WORDS = {"ct", "pct", "rct", "dct", "planct", "planningct", "simct", "ctsim"}
 _PLANNING_WORDS = {"plan", "planning"}
 _MASK_WORDS = {"mask", "masks"}
@@ -43,7 +43,7 @@ def parse(path: Path) -> Named:
     elif MASK in roles:
         role = MASK
     elif not role and _SELDOM_SCANS.intersection(words):
-        role = OTHER
+        role = DOUBTFUL
     elif not role and _PLANNING_WORDS.intersection(words):
         role = CT
     key = tuple(word for word in words if not _role_of(word) and not (role == CT and word in _PLANNING_WORDS))
@@ -108,7 +108,8 @@ class Layout:
             return not (named or self._has_dicom) and crowd[image.home] == 1
 
         found = sorted([*named, *filter(counts, unnamed)], key=lambda image: image.path)
-        return found, [image for image in unnamed if not counts(image)]
+        doubtful = [image for image in self.images if image.role == DOUBTFUL and image.home == self.root]
+        return found, doubtful + [image for image in unnamed if not counts(image)]
 
     def partners(self, cbct: Named, role: str) -> list[Path]:
         """The best matches: `p1_ct` goes with `p1_cbct_fx2`, and a bare `ct` with `cbct_fx2` but not with `p1_cbct`."""

@@ -39,6 +39,7 @@ _LAYOUTS = {
 _TYPES = {2: "u1", 4: "i2", 8: "i4", 16: "f4", 64: "f8", 256: "i1", 512: "u2", 768: "u4", 1024: "i8", 1280: "u8"}
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}
 _MM, _SCANNER_FRAME = 2, 1
+_MAX_GZIP_RATIO = 1032
 _SWAP_RAS_LPS = np.diag([-1.0, -1.0, 1.0])
 
 
@@ -47,8 +48,10 @@ def read_nifti(path: Path) -> sitk.Image:
         with path.open("rb") as file:
             stream: Any = igzip.IGzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MAGIC) else file
             header, byte_order = _read_header(stream, path)
-            image, voxels = _grid(header, path).allocate()
-            stored = np.dtype(byte_order + _TYPES[int(header["datatype"])])
+            grid, stored = _grid(header, path), np.dtype(byte_order + _TYPES[int(header["datatype"])])
+            if np.prod(grid.size) * stored.itemsize > path.stat().st_size * (1 if stream is file else _MAX_GZIP_RATIO):
+                raise EOFError  # Before memory is spent on voxels that the file cannot hold.
+            image, voxels = grid.allocate()
             stream.seek(max(int(header["vox_offset"]), header["sizeof_hdr"] + 4))
             slope, intercept = float(header["scl_slope"]), float(np.nan_to_num(header["scl_inter"]))
             scaled = np.isfinite(slope) and slope != 0 and (slope, intercept) != (1, 0)

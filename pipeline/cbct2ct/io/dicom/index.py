@@ -145,6 +145,8 @@ def _stack(series: Series, group: list[Header], cut_short: list[Header], index: 
     except InputError as error:
         return replace(series, fault=str(error))
     index.stacks[series.id] = stack
+    if repeated := sum(len(plane) > 1 for plane in stack.planes):
+        index.notes.append(f"{name} has copies of {repeated} of its slices. Identical copies are used once.")
     return replace(series, grid=stack.grid, unevenness=stack.unevenness)
 
 

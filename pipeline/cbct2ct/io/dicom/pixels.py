@@ -3,8 +3,11 @@
 import io
 from collections.abc import Sequence
 
+import imagecodecs
 import numpy as np
 import pydicom
+from pydicom import uid
+from pydicom.encaps import generate_frames
 
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.header import Slice
@@ -56,26 +59,38 @@ class PixelReader(Opener):
                 content = stream.read(one.file.size + 1)
         except (*READ_ERRORS, KeyError) as error:
             raise InputError(f"{one.file} is damaged or could not be read. Copy or export it again.") from error
-        if storage.offset is None:
-            return _decode(content, one)
         dtype = np.dtype(f"<{'i' if storage.signed else 'u'}{storage.bits_allocated // 8}")
-        pixels = storage.rows * storage.columns
-        frames = max(len(content) - storage.offset, 0) // (pixels * dtype.itemsize)
-        stored = np.frombuffer(memoryview(content)[storage.offset :], dtype, frames * pixels)
+        if storage.offset is None:
+            stored = _decode(content, one).astype(dtype, copy=False)
+        else:
+            pixels = storage.rows * storage.columns
+            frames = max(len(content) - storage.offset, 0) // (pixels * dtype.itemsize)
+            stored = np.frombuffer(memoryview(content)[storage.offset :], dtype, frames * pixels)
         if unused := storage.bits_allocated - storage.bits_stored:  # They may hold an overlay, or lack the sign.
             stored = stored << unused
             stored >>= unused
-        return stored.reshape(frames, storage.rows, storage.columns)
+        return stored.reshape(-1, storage.rows, storage.columns)
 
 
 def _decode(content: bytes, one: Slice) -> np.ndarray:
-    syntax = "an unknown transfer syntax"
+    """The JPEG family goes to imagecodecs: pydicom's plug-in for lossless JPEG is far slower, and under the GPL."""
+    codecs = (
+        dict.fromkeys(uid.JPEGTransferSyntaxes, imagecodecs.jpeg8_decode)
+        | dict.fromkeys(uid.JPEGLSTransferSyntaxes, imagecodecs.jpegls_decode)
+        | dict.fromkeys(uid.JPEG2000TransferSyntaxes, imagecodecs.jpeg2k_decode)
+    )
+    shape = (one.storage.rows, one.storage.columns)
     try:
         dataset = pydicom.dcmread(io.BytesIO(content), force=True)
-        syntax = dataset.file_meta.setdefault("TransferSyntaxUID", pydicom.uid.ExplicitVRBigEndian).value.name
-        return dataset.pixel_array.reshape(-1, one.storage.rows, one.storage.columns)
+        syntax = dataset.file_meta.setdefault("TransferSyntaxUID", uid.ExplicitVRBigEndian).value
+        if syntax not in codecs:
+            return dataset.pixel_array.reshape(-1, *shape)
+        frames = generate_frames(dataset.PixelData, number_of_frames=int(dataset.get("NumberOfFrames") or 1))
+        stored = np.stack([codecs[syntax](frame) for frame in frames])
+        if stored.shape[1:] != shape:
+            raise ValueError
+        return stored
     except Exception as error:  # Each decoder has its own.
         raise InputError(
-            f"{one.file} is truncated or damaged, or its pixels ({syntax}) cannot be decoded. "
-            "Export the series again, uncompressed."
+            f"{one.file} is truncated or damaged, or its pixels cannot be decoded. Export it again, uncompressed."
         ) from error
