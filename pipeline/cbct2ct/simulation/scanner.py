@@ -72,14 +72,19 @@ class RandomScanner:
         truth = volume[np.asarray(indices), region[0], region[1]]
         radius_mm = np.sqrt(y_mm[:, None] ** 2 + x_mm**2)
 
+        smooth = (
+            np.minimum(1.8 * scatter.blur(coarse, 30), 1),
+            self._smooth_gain(coarse, z_mm),
+            0.4 + scatter.blur(coarse, 60),
+        )
+        haze, gain, noisiness = scatter.enlarge(np.stack(smooth), y_mm, x_mm)
+        gain *= self.radial_gain.take((radius_mm / _RING_STEP_MM).astype(np.int32), mode="clip")
+
         image = truth + (self.bone_contrast - 1) * np.maximum(truth - 1.1, 0)
-        haze = np.minimum(1.8 * scatter.blur(coarse, 30), 1)
-        image = self.contrast * image + (1 - self.contrast) * scatter.enlarge(haze, y_mm, x_mm)
         image = _blur(image, self.blur_mm / pixel_mm)
-        image *= scatter.enlarge(self._smooth_gain(coarse, z_mm), y_mm, x_mm)
-        image *= self.radial_gain.take((radius_mm / _RING_STEP_MM).astype(np.int32), mode="clip")
-        image += self._draw_streaks(coarse, y_mm, x_mm)
-        image += self._draw_noise(image.shape, pixel_mm) * scatter.enlarge(0.4 + scatter.blur(coarse, 60), y_mm, x_mm)
+        image *= self.contrast * gain
+        image += (1 - self.contrast) * gain * haze + self._draw_streaks(coarse, y_mm, x_mm)
+        image += self._draw_noise(image.shape, pixel_mm) * noisiness
 
         field = radius_mm <= min(self.field_radius_mm, _SOURCE_MM * (1 - abs(z_mm) / cone_mm))
         return np.maximum(image, 0) * field, field
@@ -87,7 +92,7 @@ class RandomScanner:
     def _smooth_gain(self, coarse: np.ndarray, z_mm: float) -> np.ndarray:
         axis = scatter.AXIS_MM
         waves = sum(
-            np.cos(kx * axis + ky * axis[:, None] + kz * z_mm + phase)
+            np.cos(kx * axis + ky * axis[:, None] + kz * z_mm + phase, dtype=np.float32)
             for (kx, ky, kz), phase in zip(*self.shading_waves, strict=True)
         )
         cupping = self.scatter_left * scatter.scatter_gain(coarse, self.scatter_to_primary)

@@ -53,9 +53,14 @@ def scatter_gain(attenuation: np.ndarray, scatter_to_primary: float) -> np.ndarr
 
 
 def enlarge(cells: np.ndarray, y_mm: np.ndarray, x_mm: np.ndarray) -> np.ndarray:
-    """Interpolate coarse cells linearly at the given rows and columns."""
-    rows, columns = (
-        np.maximum(1 - np.abs(np.clip(mm, AXIS_MM[0], AXIS_MM[-1])[:, None] - AXIS_MM) / CELL_MM, 0)
-        for mm in (y_mm, x_mm)
-    )
-    return rows @ cells @ columns.T
+    """Interpolate a stack of coarse maps linearly at the given rows and columns.
+
+    Not as a matrix product: that would wake the BLAS threads, which then take the cores from training.
+    """
+    for axis, mm in ((2, x_mm), (1, y_mm)):
+        position = np.clip((mm - AXIS_MM[0]) / CELL_MM, 0, CELLS - 1.001)
+        below, share = position.astype(int), position % 1
+        slopes = np.diff(cells, axis=axis).take(below, axis)
+        slopes *= share if axis == 2 else share[:, None]
+        cells = cells.take(below, axis) + slopes
+    return cells
