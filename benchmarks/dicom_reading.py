@@ -3,11 +3,9 @@
 CBCT2CT_DATA=... python benchmarks/dicom_reading.py
 """
 
-import os
 import resource
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from collections.abc import Callable
@@ -20,6 +18,7 @@ from cbct2ct.io.cases import find_images
 from cbct2ct.io.dicom.writer import write_ct_series
 from cbct2ct.io.images import read_image, write_image
 from cbct2ct.io.site import Site
+from common import data_folder, unpack_dicom
 
 REPEATS = 3
 SERIES, SLICES = 100, 100
@@ -75,9 +74,7 @@ def write_big_export(template: Path, folder: Path) -> None:
 
 
 def main(data: Path, scratch: Path) -> None:
-    with tarfile.open(data / "dicom" / "pelvis_a_planning.tar.xz") as archive:
-        archive.extractall(scratch, filter="data")
-    folder = scratch / "pelvis_a_planning"
+    folder = unpack_dicom("pelvis_a_planning", scratch)
     (scan,) = find_images(folder).values()
     ct, cbct = read_image(scan), read_image(data / "cases" / "pelvis_b" / "cbct.nii.gz")
     compare(
@@ -106,4 +103,4 @@ def main(data: Path, scratch: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(os.environ["CBCT2CT_DATA"]), Path(temporary))
+        main(data_folder(), Path(temporary))

@@ -3,9 +3,7 @@
 Usage: CBCT2CT_DATA=FOLDER python benchmarks/metrics.py
 """
 
-import os
 import time
-from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
@@ -13,6 +11,7 @@ from skimage.metrics import structural_similarity
 
 from cbct2ct.metrics.conventions import CONVENTIONS
 from cbct2ct.metrics.similarity import ms_ssim_3d, ssim_3d
+from common import data_folder
 
 FLOOR_HU, CEILING_HU = -1024, 3071
 PEAK = CEILING_HU - FLOOR_HU
@@ -29,7 +28,7 @@ def best_of(job):
 
 
 def main():
-    case = Path(os.environ["CBCT2CT_DATA"]) / "cases" / "pelvis_a"
+    case = data_folder() / "cases" / "pelvis_a"
     cbct, ct, labels = (
         sitk.GetArrayFromImage(sitk.ReadImage(case / f"{name}.nii.gz", sitk.sitkFloat32))
         for name in ("cbct", "truth", "labels")

@@ -4,9 +4,7 @@ Usage: CBCT2CT_DATA=FOLDER python benchmarks/pairing.py [CASE ...]
 """
 
 import json
-import os
 import sys
-import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -17,6 +15,7 @@ import SimpleITK as sitk
 from cbct2ct.io.images import read_image
 from cbct2ct.masks.body import CLOSING_MM, OPENING_MM, body_mask
 from cbct2ct.registration.rigid import register_rigid
+from common import data_folder, unpack_dicom
 
 CASES = ("pelvis_a", "pelvis_b", "head_a")
 
@@ -54,9 +53,8 @@ def peer_registration(cbct, ct):
 def planning_ct(data, case):
     if (data / "cases" / case / "ct.nii.gz").exists():
         return read_image(data / "cases" / case / "ct.nii.gz")
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(data / "dicom" / f"{case}_planning.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-        return read_image(Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        return read_image(unpack_dicom(f"{case}_planning", Path(folder)))
 
 
 def compare(title, ours, peer, score):
@@ -93,4 +91,4 @@ def run_case(data, case):
 if __name__ == "__main__":
     print("Simulated CBCTs of real planning CTs")
     for name in sys.argv[1:] or CASES:
-        run_case(Path(os.environ["CBCT2CT_DATA"]), name)
+        run_case(data_folder(), name)

@@ -18,7 +18,9 @@ Preset = Annotated[str, typer.Option(help="paper, or compact for a machine witho
 Overlays = Annotated[
     list[str] | None, typer.Option("--overlay", help="One of the bundle's overlays, or a file. Repeatable.")
 ]
-Series = Annotated[list[str] | None, typer.Option(help="The DICOM series to use, as `inspect` lists it. Repeatable.")]
+Series = Annotated[
+    list[str] | None, typer.Option(help="ID, cbct=ID, ct=ID or resample=ID, with an ID from `inspect`. Repeatable.")
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Redo finished cases, and delete their old results.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

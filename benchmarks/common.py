@@ -1,0 +1,51 @@
+"""What the benchmarks share. CBCT2CT_DATA names the folder of public scans; docs/results.md describes it."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tarfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import SimpleITK as sitk
+
+
+def data_folder() -> Path:
+    if "CBCT2CT_DATA" not in os.environ:
+        sys.exit("Set CBCT2CT_DATA to the folder of public scans.")
+    return Path(os.environ["CBCT2CT_DATA"]).resolve()
+
+
+def unpack_dicom(name: str, scratch: Path) -> Path:
+    with tarfile.open(data_folder() / "dicom" / f"{name}.tar.xz") as archive:
+        archive.extractall(scratch, filter="data")
+    return scratch / name
+
+
+def median_seconds(job: Callable[[], object], repeats: int = 3) -> float:
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        job()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def run_module(*arguments: object) -> str:
+    """Run `python -m ...`, and give its standard output."""
+    result = subprocess.run([sys.executable, "-m", *map(str, arguments)], capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(result.stderr)
+    return result.stdout
+
+
+def body_mae_hu(case: Path, image: Path) -> float:
+    """Against the case's known answer."""
+    found, truth, labels = (
+        sitk.GetArrayFromImage(sitk.ReadImage(path, sitk.sitkFloat32))
+        for path in (image, case / "truth.nii.gz", case / "labels.nii.gz")
+    )
+    return float(np.abs(found - truth)[labels > 0].mean())
