@@ -67,7 +67,7 @@ def constant_bundle(folder, correction_hu=0.0, name="cervical_pelvis", **setting
     (folder / "configs" / "inference.yaml").unlink()
     (folder / "configs" / "inference.json").write_text(json.dumps(config))
     network = UNet(**arguments)
-    torch.nn.init.constant_(network.head.bias, correction_hu / 1000)
+    network.head.bias.data[:4] = correction_hu / 100
     (folder / "models").mkdir()
     torch.save(network.state_dict(), folder / "models" / "model.pt")
     return folder

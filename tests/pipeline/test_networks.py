@@ -15,7 +15,7 @@ def network_of(name, *overlays):
 
 @pytest.mark.parametrize(
     ("name", "overlays", "millions"),
-    [("cervical_pelvis", [], 32.4), ("head_neck", [], 124.4), ("cervical_pelvis", ["compact"], 0.8)],
+    [("cervical_pelvis", [], 32.4), ("head_neck", [], 124.4), ("cervical_pelvis", ["compact"], 0.94)],
 )
 def test_networks_have_the_expected_size(name, overlays, millions):
     with torch.device("meta"):

@@ -192,3 +192,10 @@ def test_impossible_settings_and_sizes_are_refused():
         ResampleSlicesd("body", pixel_mm=0.001)({"body": blank})
     with pytest.raises(InputError, match="smaller than a pixel"):
         CropAroundBodyd("body", size=[4, 4], grow=True)({"body": blank})
+
+
+@pytest.mark.parametrize("spacing_mm", [0.88, 1.07])
+def test_resampled_air_is_exactly_air(spacing_mm):
+    air = sitk.Image(60, 60, 2, sitk.sitkFloat32) - 1000
+    air.SetSpacing([spacing_mm] * 3)
+    assert (ResampleSlicesd("image", pixel_mm=1.0)({"image": to_meta_tensor(air)})["image"] == -1000).all()

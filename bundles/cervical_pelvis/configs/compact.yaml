@@ -1,7 +1,7 @@
 # For a machine without a GPU: a small network on neighbouring slices that predicts a correction.
 context_slices: 1
 skip_air: true
-network_def::widths: [24, 48, 96, 128]
+network_def::widths: [32, 64, 96, 128]
 network_def::residual: false
 network_def::batch_norm: true
 network_def::relu_after_transpose: false
@@ -14,8 +14,8 @@ batch_size: 4
 simulated_share: 0.5
 mirror: true
 stage_epochs: [5, 10, 85]
-learning_rate: 0.003
+learning_rate: 0.001
 cosine_decay: true
-freeze_norms_from: 0.5
+freeze_norms_from: 0.7
 val_interval: 5
 checkpoint_seconds: 60

@@ -58,6 +58,24 @@ class _Up(nn.Module):
         return self.block(torch.cat([skipped, x], dim=1) if self.skip else x)
 
 
+def _corrected(slices: torch.Tensor, maps: torch.Tensor) -> torch.Tensor:
+    """The middle slice, plus an offset, a pull towards water and a pull towards its local mean, each by its map.
+
+    With an offset alone, the network would have to carry the noise and the shading through all its layers in order to
+    subtract them, which takes it several times as long to learn.
+    """
+    index = slices.shape[1] // 2
+    middle = slices[:, index : index + 1].contiguous()
+    smooth = (middle + slices.contiguous().mean(1, keepdim=True)) / 2
+    for _ in range(2):
+        smooth = functional.pad(smooth, [1, 1, 1, 1], mode="replicate")
+        smooth = smooth[:, :, :-2] + smooth[:, :, 1:-1] + smooth[:, :, 2:]
+        smooth = (smooth[..., :-2] + smooth[..., 1:-1] + smooth[..., 2:]) / 9
+    to_water = torch.minimum(1 - middle, middle).clamp(-0.3, 0.3)  # Fades out towards air.
+    offset, water_share, smooth_share = maps.float().contiguous().chunk(3, dim=1)
+    return middle + 0.1 * offset + water_share * to_water + smooth_share * (smooth - middle)
+
+
 class UNet(nn.Module):
     """Maps slices (N, 2 * context_slices + 1, H, W) of any size to their middle slice (N, 1, H, W).
 
@@ -69,7 +87,7 @@ class UNet(nn.Module):
         relu_after_transpose: add a ReLU to the transposed convolutions.
         skip_connections: without them, this is a plain encoder-decoder.
         unshuffle: fold squares of this many pixels a side into channels, so that all levels run on a coarser grid.
-        predict_correction: add the output to the middle slice. An untrained network is then the identity.
+        predict_correction: learn a correction to the middle slice. An untrained network is then the identity.
     """
 
     def __init__(
@@ -104,7 +122,7 @@ class UNet(nn.Module):
             )
             for wide, narrow in pairwise(reversed(widths))
         )
-        self.head = nn.Conv2d(widths[0], unshuffle**2, 1)
+        self.head = nn.Conv2d(widths[0], (3 if predict_correction else 1) * unshuffle**2, 1)
         if predict_correction:
             for parameter in self.head.parameters():
                 nn.init.zeros_(parameter)
@@ -112,6 +130,8 @@ class UNet(nn.Module):
     def forward(self, image: torch.Tensor) -> torch.Tensor:
         height, width, step = image.shape[2], image.shape[3], self.size_multiple
         x = functional.pad(image, [0, (step - width % step) % step, 0, (step - height % step) % step])  # 0 is air.
+        if self.predict_correction:
+            x = torch.asinh((x - 1) * 8)  # Spreads out soft tissue, which air and bone would otherwise dwarf.
         if self.unshuffle > 1:
             x = functional.pixel_unshuffle(x, self.unshuffle)
         x = self.first(x)
@@ -125,6 +145,4 @@ class UNet(nn.Module):
         if self.unshuffle > 1:
             x = functional.pixel_shuffle(x, self.unshuffle)
         x = x[:, :, :height, :width]
-        if self.predict_correction:
-            x = x + image[:, self.context_slices : self.context_slices + 1]
-        return x
+        return _corrected(image, x) if self.predict_correction else x

@@ -78,14 +78,15 @@ class SliceDataset(Dataset):
             sample["image"][slice(self.context_slices) if rng.random() < 0.5 else slice(-self.context_slices, None)] = 0
         step = -1 if self.mirror and rng.random() < 0.5 else 1
         sample = {key: np.ascontiguousarray(values[..., ::step], np.float32) for key, values in sample.items()}
-        if not len(self.transform):
+        if not self.transform.transforms:
             return sample
         changed = self.transform.set_random_state(seed=int(rng.integers(2**31)))(sample)
         return {key: np.asarray(changed[key], np.float32) for key in sample}
 
     def _read(self, volumes: Mapping[str, np.ndarray], z: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         body = volumes["body"]
-        survey = np.argwhere((body[z] & volumes["valid"][z])[::_SURVEY_STEP, ::_SURVEY_STEP]) * _SURVEY_STEP
+        sparse = np.s_[z, ::_SURVEY_STEP, ::_SURVEY_STEP]
+        survey = np.argwhere(body[sparse] & volumes["valid"][sparse]) * _SURVEY_STEP
         survey = survey if len(survey) else np.array([body.shape[1:]]) // 2
         rows, columns = self._patch(survey[rng.integers(len(survey))], body.shape[1:])
         stack = np.clip(z + np.arange(-self.context_slices, self.context_slices + 1), 0, len(body) - 1)

@@ -59,6 +59,9 @@ class StagedTrainer(SupervisedTrainer):
         )
         self.logger.disabled = True  # It would print each error a second time.
         self.scaler = torch.amp.GradScaler(enabled=self.amp)  # type: ignore[assignment]
+        self._norms = [
+            layer for layer in self.network.modules() if isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm)
+        ]
         self.network_seconds = self.loop_seconds = 0.0
         self._started = self._last_step_ended = 0.0
         self._bad_steps, self.at_milestone = 0, False
@@ -69,6 +72,7 @@ class StagedTrainer(SupervisedTrainer):
         if self.schedule.budget_seconds is not None:
             self.state.max_epochs = sys.maxsize  # The clock ends the run.
         if not self.schedule.finished:
+            self.network.train()
             self.state.iteration, self.state.epoch = self.schedule.step, self.schedule.step // self.schedule.epoch_steps
             self._last_step_ended = time.perf_counter()
             self._started = self._last_step_ended - self.schedule.seconds
@@ -80,11 +84,8 @@ class StagedTrainer(SupervisedTrainer):
             {key: value.to(device, non_blocking=True) for key, value in batchdata.items()}, self.schedule.shrink
         )
         image = batch["image"].contiguous(memory_format=torch.channels_last)
-        self.network.train()
-        if self.schedule.norms_frozen:
-            for module in self.network.modules():
-                if isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm):
-                    module.eval()
+        for norm in self._norms:
+            norm.training = not self.schedule.norms_frozen
         for group in self.optimizer.param_groups:
             group["lr"] = self.schedule.learning_rate
         self.optimizer.zero_grad()

@@ -17,6 +17,11 @@ _MARGIN_PIXELS = 8
 MAX_SLICE_PIXELS = 4096
 
 
+def _fill(slices: torch.Tensor) -> float:
+    """What lies round an image in HU, or round a mask."""
+    return AIR_HU if slices.is_floating_point() else 0.0
+
+
 class SetAirOutsided(MapTransform):
     """Turns all that is outside `body`, the couch above all, into air."""
 
@@ -71,7 +76,7 @@ class ResampleSlicesd(MapTransform):
             if (new_size == size).all():
                 continue
             resized = functional.interpolate(
-                slices[:, None].float(),
+                slices[:, None] - _fill(slices),  # From 0, so that air stays exactly air and can be skipped.
                 new_size[::-1].tolist(),
                 mode="bilinear",
                 antialias=bool((new_size < size).any()),
@@ -79,7 +84,9 @@ class ResampleSlicesd(MapTransform):
             new_to_old = np.diag([*(size / new_size), 1, 1])
             new_to_old[:2, 3] = (size / new_size - 1) / 2
             is_mask = not slices.is_floating_point()
-            data[key] = from_slices((resized >= 0.5).to(slices.dtype) if is_mask else resized, affine @ new_to_old)
+            data[key] = from_slices(
+                (resized >= 0.5).to(slices.dtype) if is_mask else resized.add_(AIR_HU), affine @ new_to_old
+            )
         return data
 
 
@@ -114,8 +121,9 @@ class CropAroundBodyd(MapTransform):
         shift[:2, 3] = start
         for key in self.key_iterator(data):
             slices = slices_of(data[key])
-            fill = AIR_HU if slices.is_floating_point() else 0
             # Negative padding crops.
-            cropped = functional.pad(slices, [int(n) for n in (-start[0], after[0], -start[1], after[1])], value=fill)
+            cropped = functional.pad(
+                slices, [int(n) for n in (-start[0], after[0], -start[1], after[1])], value=_fill(slices)
+            )
             data[key] = from_slices(cropped, np.asarray(data[key].affine) @ shift)
         return data
