@@ -21,5 +21,7 @@ def user_error(error: BaseException | None) -> Cbct2ctError | None:
         if isinstance(error, OSError) and error.strerror:
             place = f" ({error.filename})" if error.filename else ""
             return Cbct2ctError(f"{error.strerror}{place}. Check the path, its permissions and the free disk space.")
+        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # Torch's, not imported here.
+            return Cbct2ctError("The memory ran out. Lower batch_size, or use the compact preset or a larger machine.")
         error = error.__cause__
     return None

@@ -73,6 +73,33 @@ def test_other_peoples_files_are_never_touched(cli, identity, tmp_path, foreign)
     assert path.read_text() == "{}" and not (tmp_path / "out" / "A").exists()
 
 
+def test_overwrite_keeps_what_a_user_added(identity, tmp_path):
+    scans, out = write_scans(tmp_path / "in", "A"), tmp_path / "out"
+    convert(scans, bundle=identity, out=out)
+    (out / "A" / "contours.dcm").write_text("an hour's work")
+    convert(scans, bundle=identity, out=out, overwrite=True)
+    assert (out / ".replaced" / "A-1" / "contours.dcm").read_text() == "an hour's work"
+
+
+def test_another_scan_of_the_same_name_does_not_take_over_a_result(identity, tmp_path):
+    scans, out = write_scans(tmp_path / "in", ["p1/day1", "p2/day1"]), tmp_path / "out"
+    convert(scans / "p1", bundle=identity, out=out)
+    first = voxels(out / "day1" / "sct.nii.gz")
+    (outcome,) = convert(scans / "p2", bundle=identity, out=out)
+    assert "another scan of this name" in outcome.message and np.array_equal(voxels(out / "day1" / "sct.nii.gz"), first)
+    assert convert((scans / "p1").rename(scans / "moved"), bundle=identity, out=out)[0].status == "skipped"
+    assert convert(scans / "p2", bundle=identity, out=out, overwrite=True)[0].status == "done"
+
+
+def test_a_refused_scan_loses_its_result_and_an_unreachable_one_does_not(identity, tmp_path):
+    scans, out, manifest = write_scans(tmp_path / "in", "AB"), tmp_path / "out", tmp_path / "in" / "m.csv"
+    convert(scans, bundle=identity, out=out)
+    manifest.write_text("case,cbct,mask\nA,A/cbct.nii.gz,missing.nii\nB,B/cbct.nii.gz,\n")
+    (scans / "B" / "cbct.nii.gz").unlink()
+    assert [outcome.status for outcome in convert(manifest, bundle=identity, out=out)] == ["failed", "failed"]
+    assert not (out / "A").exists() and (out / "B" / "sct.nii.gz").exists()
+
+
 def test_an_output_never_replaces_its_input(cli, identity, tmp_path):
     scans = write_scans(tmp_path / "in", "A")
     assert "would replace the input" in cli("convert", scans, "--bundle", identity, "--out", scans, "--overwrite").err
@@ -88,7 +115,11 @@ def test_an_output_inside_the_input_is_not_read_as_scans(identity, tmp_path):
 
 @pytest.mark.parametrize(
     ("error", "message"),
-    [(OSError(errno.ENOSPC, "No space left on device"), "free disk space"), (KeyError("x"), "Unexpected KeyError")],
+    [
+        (OSError(errno.ENOSPC, "No space left on device"), "free disk space"),
+        (MemoryError(), "memory ran out"),
+        (KeyError("x"), "Unexpected KeyError"),
+    ],
 )
 def test_a_failure_while_writing_leaves_nothing(cli, identity, tmp_path, monkeypatch, error, message):
     def fail(*_):

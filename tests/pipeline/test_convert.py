@@ -106,6 +106,18 @@ def test_a_given_mask_is_used_and_checked(identity, tmp_path):
     expected = np.where(sitk.GetArrayFromImage(mask), sitk.GetArrayFromImage(scan), -1000)
     assert np.array_equal(voxels(box.folder / "sct.nii.gz"), expected)
     assert "mask is empty" in empty.message and "not on the grid" in short.message
+    assert "the rest becomes air" in box.message
+
+
+@pytest.mark.parametrize(("name", "status"), [("mask", "failed"), ("ct_mask", "done")])
+def test_an_organs_mask_beside_a_scan_never_erases_the_body(identity, tmp_path, name, status):
+    scan = marked_scan()[0]
+    (tmp_path / "A").mkdir()
+    sitk.WriteImage(scan, tmp_path / "A" / "cbct.mha")
+    sitk.WriteImage(scan > 3000, tmp_path / "A" / f"{name}.mha")
+    (outcome,) = convert(tmp_path / "A", bundle=identity, out=tmp_path / "out")
+    assert outcome.status == status
+    assert "is not a body mask" in outcome.message if outcome.error else outcome.record["body_mask"] == "threshold"
 
 
 def test_averaged_runs_give_their_mean_and_spread(tmp_path):

@@ -11,7 +11,7 @@ from monai.data import load_decathlon_datalist
 
 from cbct2ct.errors import InputError
 from cbct2ct.io.bundle import find_bundle
-from cbct2ct.io.cases import Case
+from cbct2ct.io.cases import Case, find_cases
 from cbct2ct.io.datalist import read_datalist, split_by_patient
 from cbct2ct.io.images import Scan
 from cbct2ct.simulation.pairs import simulate_pair
@@ -199,3 +199,22 @@ def test_resampled_air_is_exactly_air(spacing_mm):
     air = sitk.Image(60, 60, 2, sitk.sitkFloat32) - 1000
     air.SetSpacing([spacing_mm] * 3)
     assert (ResampleSlicesd("image", pixel_mm=1.0)({"image": to_meta_tensor(air)})["image"] == -1000).all()
+
+
+def test_its_own_output_and_copies_of_a_ct_are_not_new_patients(manifest, tmp_path):
+    for case, number in [("A", 0), ("B", 1), ("copy", 0)]:
+        (tmp_path / case).mkdir()
+        for role in ("cbct", "ct"):
+            shutil.copy(manifest.parent / f"Secret{number}_{role}.nii", tmp_path / case / f"{role}.nii")
+    prepare(manifest, bundle="head_neck", out=tmp_path / "prepared", overrides=COARSE)
+    cases = find_cases(tmp_path, need_ct=True)
+    assert [(case.name, case.patient) for case in cases] == [("A", "A"), ("B", "B"), ("copy", "A")]
+
+
+def test_a_second_source_does_not_drop_a_cohort_in_silence(cli, manifest, prepared, tmp_path):
+    out, scan = shutil.copytree(prepared, tmp_path / "out"), marked_scan()[0]
+    before, options = (out / "datalist.json").read_text(), ["--bundle", "cervical_pelvis", "--out", out]
+    assert "holds another cohort" in cli("prepare", aligned_manifest(tmp_path, scan, scan), *options).err
+    (tmp_path / "gone.csv").write_text("case,cbct,ct\nSecret0,a.nii,b.nii\n")
+    assert "left out: Secret1, Secret2" in cli("prepare", tmp_path / "gone.csv", *options).err
+    assert (out / "datalist.json").read_text() == before

@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import shutil
 import time
@@ -181,7 +182,8 @@ def test_fine_tuning_starts_from_the_other_runs_weights(prepared, run, tmp_path)
         train_tiny(prepared, tmp_path, **tuning)
     with pytest.raises(InputError, match="do not fit"):
         train_tiny(prepared, tmp_path, "paper", **tuning, initial_run=run)
-    train_tiny(prepared, tmp_path, **tuning, initial_run=run)
+    record = train_tiny(prepared, tmp_path, **tuning, initial_run=run, scanners=["Linac_A"])
+    assert record["seen_scans"] == json.loads((run / "training.json").read_text())["seen_scans"]
     assert weights(run)["head.weight"].any()
     assert torch.allclose(weights(tmp_path)["head.weight"], weights(run)["head.weight"], atol=1e-6)
 
@@ -194,6 +196,8 @@ def test_fine_tuning_starts_from_the_other_runs_weights(prepared, run, tmp_path)
         (["--batch-size", "2"], "Did you mean batch_size?"),
         (["--learning_rate", "fast"], "takes a number"),
         (["--patch_size", "big"], "takes a number"),
+        (["--seed", "-1"], "whole number of 0 or more"),
+        (["--scan_transforms::3::_target_", "Identity"], "has another scan_transforms"),
         (["--mirror", "3"], "takes true or false"),
         (["--learning_rate"], "is not an option"),
         (["--preset", "tiny"], "paper or compact"),
@@ -252,6 +256,23 @@ def test_a_config_run_without_its_paths_says_which(manifest, run_id, settings, m
 def test_divergence_stops_the_run(prepared, tmp_path):
     with pytest.raises(Cbct2ctError, match="diverged"):
         train_tiny(prepared, tmp_path, learning_rate=1e30)
+
+
+def test_a_bad_validation_never_spoils_the_checkpoint(cli, prepared, manifest, tmp_path, monkeypatch):
+    scores = iter([200.0, float("nan"), 150.0, 150.0])
+    monkeypatch.setattr(
+        VolumeValidator, "run", lambda self: self.state.metrics.update(mae_hu=next(scores), cbct_mae_hu=99.0)
+    )
+    command = ["train", NAME, "--data", prepared, "--out", tmp_path / "run", *as_options(TINY)]
+    assert "last good checkpoint is kept" in cli(*command).err
+    assert "no better than the raw CBCT" in cli(*command).err
+    (outcome,) = convert(manifest.parent / "Secret4_cbct.nii", bundle=tmp_path / "run", out=tmp_path / "out")
+    assert "no better than the raw CBCT" in outcome.message
+
+
+def test_a_run_can_fill_the_working_directory(prepared, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert train_tiny(prepared, ".")["finished"] and "training.json" in os.listdir()  # noqa: PTH208
 
 
 def test_an_epoch_takes_each_slice_once_in_a_new_order(prepared):

@@ -18,3 +18,4 @@ cosine_decay: true
 freeze_norms_from: 0.7
 val_interval: 5
 checkpoint_seconds: 60
+compile_on_cuda: false  # Compiling would take longer than it saves.

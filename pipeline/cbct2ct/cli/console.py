@@ -30,9 +30,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
     results.print(table)
 
 
+def prints_results() -> bool:
+    """Under torchrun, only the first process does."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def print_outcomes(rows: Sequence[Mapping[str, object]], as_json: bool) -> None:
-    """A batch's summary, once however many ranks there are."""
-    if os.environ.get("RANK", "0") != "0":
+    if not prints_results():
         return
     if as_json:
         print_json(rows)

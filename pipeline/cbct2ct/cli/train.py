@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from cbct2ct.cli import options
-from cbct2ct.cli.console import print_json
+from cbct2ct.cli.console import print_json, prints_results
 
 
 def train(
@@ -26,6 +26,8 @@ def train(
     record = train(
         bundle, data=data, out=out, preset=preset, minutes=minutes, overlays=overlays or (), overrides=overrides
     )
+    if not prints_results():
+        return
     if as_json:
         print_json(record)
     else:

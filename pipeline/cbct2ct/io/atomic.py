@@ -25,18 +25,26 @@ def atomic_file(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder to fill. It becomes `path`, which must then be absent or empty, if the block succeeds."""
+    """Yield an empty folder to fill. It becomes `path`, which must be absent or empty, if the block succeeds."""
     path = path.resolve()
-    partial = path.with_name(PARTIAL_PREFIX + path.name)
+    # A folder that exists may be a mount or the working directory, so it is filled and not replaced.
+    partial = (path if path.is_dir() else path.parent) / (PARTIAL_PREFIX + path.name)
     shutil.rmtree(partial, ignore_errors=True)  # Left by a killed run.
     partial.mkdir(parents=True)
     try:
         yield partial
-        if path.is_dir():
-            path.rmdir()
-        partial.rename(path)
+        if partial.parent == path:
+            for child in sorted(partial.iterdir(), key=Path.is_file):  # Records, which vouch for the rest, go last.
+                child.rename(path / child.name)
+        else:
+            partial.rename(path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def is_taken(folder: Path) -> bool:
+    """Whether `folder` is a file, or holds more than a killed run's leavings."""
+    return folder.is_file() or any(not child.name.startswith(PARTIAL_PREFIX) for child in folder.glob("*"))
 
 
 def write_text(path: Path, text: str) -> None:

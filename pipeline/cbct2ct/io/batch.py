@@ -13,7 +13,7 @@ from typing import Any
 
 from cbct2ct import __version__
 from cbct2ct.errors import Cbct2ctError, InputError, user_error
-from cbct2ct.io.atomic import atomic_folder, write_json
+from cbct2ct.io.atomic import atomic_folder, is_taken, write_json
 from cbct2ct.io.cases import Case
 from cbct2ct.io.records import check_format_version, digest, read_json
 from cbct2ct.io.tables import write_csv
@@ -49,7 +49,8 @@ class Job:
     """A case on its way through the batch."""
 
     case: Case
-    fingerprint: str | None = None
+    identity: Mapping[str, Any] = field(default_factory=dict)
+    replaces: bool = False
     finished_record: Mapping[str, Any] | None = None
     loading: Future = field(default_factory=Future)
 
@@ -61,6 +62,8 @@ def rank_and_world_size() -> tuple[int, int]:
 
 def raise_failures(outcomes: Sequence[Outcome]) -> None:
     """A lone case gives its own error and exit status; a batch gives a count."""
+    if rank_and_world_size()[0]:  # If another rank failed, torchrun would kill the first before it has written.
+        return
     failed = [outcome for outcome in outcomes if outcome.error]
     if len(outcomes) == 1 and (error := outcomes[0].error):
         raise type(error)(f"{outcomes[0].case}: {error}")
@@ -103,7 +106,7 @@ class Batch:
                     raise InputError(f"The output would replace the input {scan.path}. Choose another output folder.")
             if (folder / self.record_name).is_file():
                 check_format_version(read_json(folder / self.record_name), FORMAT_VERSION, folder / self.record_name)
-            elif folder.is_file() or any(folder.glob("*")):
+            elif is_taken(folder):
                 raise InputError(
                     f"{folder} holds something that this job did not write. Move it, or choose another output folder."
                 )
@@ -126,23 +129,33 @@ class Batch:
                 yield previous
 
     def _load(self, job: Job, load: Callable[[int], Any], index: int) -> Any:
-        case = job.case
+        case, folder = job.case, self.out / job.case.name
+        record = read_json(folder / self.record_name) if (folder / self.record_name).is_file() else {}
+        source = digest(case.cbct.series.id if case.cbct.series else case.cbct.path.resolve())
+        same_source = record.get("source_id", source) == source
+        # A scan that is merely out of reach leaves its result alone.
+        job.replaces = same_source and case.cbct.path.exists()
         if case.problem:
             raise InputError(case.problem)
-        scans = [
-            scan.content_hash() if scan else None for scan in (case.cbct, case.mask, case.ct if self.uses_ct else None)
-        ]
+        scans = {"cbct": case.cbct, "mask": case.mask, "ct": case.ct if self.uses_ct else None}
+        hashes = {role: scan.content_hash() for role, scan in scans.items() if scan}
+        if not (same_source or self.overwrite or record.get("sha256", {}).get("cbct") == hashes["cbct"]):
+            raise InputError(
+                f"{folder} holds the result of another scan of this name. Choose another output folder, "
+                "or use --overwrite."
+            )
         pairing = [case.aligned, case.cbct_to_ct] if self.uses_ct else None
-        job.fingerprint = digest([__version__, self.settings, scans, pairing, case.simulated])
-        folder = self.out / case.name
-        if not self.overwrite and (folder / self.record_name).is_file():
-            record = read_json(folder / self.record_name)
-            if record.get("fingerprint") == job.fingerprint and record.get("files") == self._sizes(
-                folder, record.get("files", ())
-            ):
-                job.finished_record = record
-                return None
+        fingerprint = digest([__version__, self.settings, hashes, pairing, case.simulated])
+        job.replaces, job.identity = True, {"source_id": source, "sha256": hashes, "fingerprint": fingerprint}
+        unchanged = record.get("fingerprint") == fingerprint and record["files"] == self._sizes(folder, record["files"])
+        if unchanged and not self.overwrite:
+            job.finished_record = record
+            return None
         return load(index)
+
+    def _files(self, folder: Path) -> dict[str, int]:
+        names = {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
+        return self._sizes(folder, sorted(names - {self.record_name}))
 
     @staticmethod
     def _sizes(folder: Path, names: Sequence[str]) -> dict[str, int]:
@@ -157,12 +170,17 @@ class Batch:
                 outcome = Outcome(name, "skipped", folder, record=job.finished_record)
             else:
                 # An outdated result must not stay in place, not even if its successor fails.
-                retired = self._retire(folder) if job.fingerprint else None
+                retired = self._retire(folder) if job.replaces else None
                 record = self._write(job, folder, write)
-                if retired and self.overwrite:
+                # A folder in which someone has added or edited a file is never deleted.
+                if (
+                    retired
+                    and self.overwrite
+                    and read_json(retired / self.record_name)["files"] == self._files(retired)
+                ):
                     shutil.rmtree(retired)
                 elif retired:
-                    logger.info("%s: the outdated result is kept in %s.", name, retired)
+                    logger.info("%s: the earlier result is kept in %s.", name, retired)
                 outcome = Outcome(name, "done", folder, time.perf_counter() - started, record=record)
         except Exception as error:
             logger.debug("%s failed", name, exc_info=True)
@@ -185,8 +203,7 @@ class Batch:
         with atomic_folder(folder) as partial:
             record = {"format_version": FORMAT_VERSION, "case": job.case.name, "software_version": __version__}
             record |= write(loaded, partial)
-            names = sorted(path.relative_to(partial).as_posix() for path in partial.rglob("*"))
-            record |= {"fingerprint": job.fingerprint, "files": self._sizes(partial, names)}
+            record |= {**job.identity, "files": self._files(partial)}
             write_json(partial / self.record_name, record)
         return record
 

@@ -18,7 +18,15 @@ CHECKPOINT = Path("models", "last.pt")
 METADATA = Path("configs", "metadata.json")
 TRAINING_RECORD = Path("training.json")
 # The settings that shape what a network sees. Data, weights and averaged runs must agree on them.
-PREPARATION_IDS = ("pixel_mm", "crop_size", "window_hu", "mask_opening_mm", "mask_closing_mm")
+PREPARATION_IDS = (
+    "pixel_mm",
+    "crop_size",
+    "window_hu",
+    "mask_opening_mm",
+    "mask_closing_mm",
+    "scan_transforms",
+    "grid_transforms",
+)
 # The settings that describe a machine or a place on it. They change no result, and are never published.
 LOCAL_IDS = ("bundle_root", "device", "source", "dataset_dir", "output_dir", "overwrite", "series", "ct", "workers")
 
@@ -100,4 +108,7 @@ def check_same_settings(
     for name in ids:
         was, now = (json.loads(json.dumps(settings.get(name))) for settings in (stored, wanted))  # Tuples become lists.
         if was != now:
-            raise InputError(f"{owner} has {name} = {was}, but this job has {now}. {remedy}")
+            values = f"{name} = {was}, but this job has {now}"
+            raise InputError(
+                f"{owner} has {values if len(values) < 200 else f'another {name} than this job'}. {remedy}"
+            )

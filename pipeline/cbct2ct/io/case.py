@@ -17,6 +17,7 @@ class Case:
     split: str | None = None
     scanner: str = UNKNOWN_SCANNER
     mask: Scan | None = None
+    mask_by_name: bool = False  # The mask was found beside the scan, not given in a manifest.
     aligned: bool = False  # The CT is already registered to the CBCT.
     simulated: bool = False
     cbct_to_ct: Matrix | None = None  # From CBCT points to CT points, in LPS mm.

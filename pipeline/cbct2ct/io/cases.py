@@ -68,7 +68,7 @@ def search(source: Path, catalog: Catalog, *, ct: Path | None = None) -> list[Ca
     if not (cases or catalog.listing):
         raise InputError(f"{source} holds no CBCT besides the given CT or series. Check --ct and --series.")
     require_unique((case.name, case.cbct) for case in cases)
-    return group_by_patient([_checked(case, catalog) for case in cases], catalog.notes)
+    return group_by_patient([_checked(case, catalog) for case in cases], catalog.notes, compare_cts=catalog.need_ct)
 
 
 def manifest_of(source: Path) -> Path | None:

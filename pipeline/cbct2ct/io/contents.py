@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_RECORDS = ("case.json", "result.json")
 _XVI_SUFFIXES = (".scan", ".his", ".ini.xvi")
 _XVI_REMEDY = "In XVI, export the reconstruction as DICOM CT, or send it to the record system and export it there."
 
@@ -53,9 +54,13 @@ def read_contents(path: Path) -> Contents:
     files, notes = list_files(path)
     contents = Contents(path, notes=notes)
     rest = []
+    outputs = {
+        Path(file.path).parent for file in files if file.path.endswith(_RECORDS) and _is_own_record(Path(file.path))
+    }
     for file in files:
         if image_suffix(file.path):
-            contents.images.append(Path(file.path))
+            if Path(file.path).parent not in outputs:  # An output folder inside the input holds no new patients.
+                contents.images.append(Path(file.path))
         else:
             rest.append(file)
     contents.other_files = len(rest)
@@ -73,6 +78,11 @@ def read_contents(path: Path) -> Contents:
     if packed := next((file for file in rest if image_suffix(file.member) or is_zip(file.member)), None):
         notes.append(f"Only DICOM is read from within a zip. Unzip it to use {packed}.")
     return contents
+
+
+def _is_own_record(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b'"software_version"' in file.read(1000)
 
 
 def _any_dicom(files: list[File]) -> bool:

@@ -46,7 +46,7 @@ def write_datalist(
     sections: dict[str, list] = {section: [] for section in SECTIONS.values()}
     for case in cases:
         about = {"case": case.name, "patient": case.patient, "scanner": case.scanner, "simulated": case.simulated}
-        contents = {key: records[case.name][key] for key in ("fingerprint", "slices")}
+        contents = {key: records[case.name][key] for key in ("fingerprint", "sha256", "slices")}
         files = {key: f"{case.name}/{name}" for key, name in _FILES.items()}
         sections[SECTIONS[splits[case.name]]].append(about | files | contents)
     write_json(folder / DATALIST, {"format_version": FORMAT_VERSION, "settings": dict(settings)} | sections)
@@ -65,3 +65,8 @@ def read_datalist(folder: Path) -> dict[str, Any]:
         for entry in datalist.setdefault(section, []):
             entry.update({key: folder.resolve() / entry[key] for key in _FILES if key in entry})
     return datalist
+
+
+def scan_hashes(entry: Mapping[str, Any]) -> set[str]:
+    """What identifies a case's scans under any name, setting or release. Fractions of one patient share the CT."""
+    return {entry["sha256"][role] for role in ("cbct", "ct")}

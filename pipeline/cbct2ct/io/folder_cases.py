@@ -101,7 +101,7 @@ class FolderCases:
         masks = [path for path in self.layout.partners(named, layout.MASK) if path not in self.by_folder]
         if len(masks) > 1:
             return replace(case, problem=f"Both {masks[0]} and {masks[1]} could be the mask. Remove one.")
-        case = replace(case, mask=Scan(masks[0]) if masks else None)
+        case = replace(case, mask=Scan(masks[0]) if masks else None, mask_by_name=True)
         cts = self.layout.partners(named, layout.CT)
         if self.ct_given:  # Its own CT is kept only as a sign that the folder may hold several patients.
             return replace(case, ct=Scan(cts[0]) if cts else None)

@@ -41,7 +41,7 @@ def parse(path: Path) -> Named:
     if _NEVER_SCANS.intersection(words) or "ct on cbct" in " ".join(words):
         role = OTHER
     elif MASK in roles:
-        role = MASK
+        role = OTHER if CT in roles else MASK
     elif not role and _SELDOM_SCANS.intersection(words):
         role = DOUBTFUL
     elif not role and _PLANNING_WORDS.intersection(words):

@@ -2,18 +2,22 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from cbct2ct.errors import InputError
 from cbct2ct.io.case import Case
 
 
-def group_by_patient(cases: Sequence[Case], notes: list[str]) -> list[Case]:
-    """Give every case its patient, and the split that any case of that patient has. A patient given is kept."""
+def group_by_patient(cases: Sequence[Case], notes: list[str], *, compare_cts: bool) -> list[Case]:
+    """Give every case its patient, and the split that any case of that patient has. A patient given is kept.
+
+    With `compare_cts`, copies of one CT file join their cases too.
+    """
     patients = [""] * len(cases)
     spellings: dict[str, str] = {}
-    for members in _connected(cases):
+    for members in _connected(cases, _copied_cts(cases) if compare_cts else {}):
         group = [cases[index] for index in members]
         given = {spellings.setdefault(case.patient.casefold(), case.patient): case for case in group if case.patient}
         if len(given) > 1:
@@ -51,9 +55,22 @@ def _keys(case: Case) -> Iterator[tuple[str, str]]:
             return
 
 
-def _connected(cases: Sequence[Case]) -> Iterator[list[int]]:
+def _copied_cts(cases: Sequence[Case]) -> dict[str, str]:
+    """By case, the hash of each CT file that may be a copy of another, as its size is the same."""
+    by_size = defaultdict(list)
+    for case in cases:
+        if case.ct and not (case.patient or case.problem) and case.ct.path.is_file() and not case.ct.series:
+            by_size[case.ct.path.stat().st_size].append((case.name, case.ct))
+    hashes = {}
+    for name, ct in (pair for alike in by_size.values() if len(alike) > 1 for pair in alike):
+        with suppress(InputError):  # The case fails when it is loaded.
+            hashes[name] = ct.content_hash()
+    return hashes
+
+
+def _connected(cases: Sequence[Case], ct_hashes: Mapping[str, str]) -> Iterator[list[int]]:
     """The indices of each set of cases that are joined by what they share."""
-    keys = [list(_keys(case)) for case in cases]
+    keys = [[*_keys(case), ("content", ct_hashes.get(case.name, case.name))] for case in cases]
     holders: dict[tuple[str, str], list[int]] = defaultdict(list)
     for index, held in enumerate(keys):
         for key in held:

@@ -6,7 +6,7 @@ from typing import Any
 
 from cbct2ct.errors import InputError
 from cbct2ct.io.bundle import PREPARATION_IDS, check_same_settings
-from cbct2ct.io.datalist import TRAINING_FILES, read_datalist
+from cbct2ct.io.datalist import TRAINING_FILES, read_datalist, scan_hashes
 from cbct2ct.io.slices import map_volume
 from cbct2ct.training.running_bundle import running_config
 
@@ -45,6 +45,9 @@ class Cohort:
         for entry in self.training + self.validation:
             for key in TRAINING_FILES:
                 map_volume(entry[key])
+
+    def scan_hashes(self) -> set[str]:
+        return {sha256 for entry in self.training + self.validation for sha256 in scan_hashes(entry)}
 
     def summary(self) -> dict[str, Any]:
         """Counts and digests only: nothing here names a patient."""

@@ -1,7 +1,9 @@
 """Devices, and the few things that processes under `torchrun` share."""
 
+import logging
 import os
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import TypeVar
 
 import torch
@@ -14,6 +16,8 @@ Item = TypeVar("Item")
 
 # A rank that has finished its cases waits this long for the slowest.
 _BATCH_TIMEOUT = timedelta(days=2)
+
+logger = logging.getLogger(__name__)
 
 
 def choose_device(name: str | None = None) -> torch.device:
@@ -56,7 +60,12 @@ def wrap_network(*, network: nn.Module, device: torch.device | str, compile_on_c
         if on_cuda:
             network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
         network = nn.parallel.DistributedDataParallel(network)
-    return torch.compile(network) if on_cuda and compile_on_cuda else network  # type: ignore[return-value]
+    if not (on_cuda and compile_on_cuda):
+        return network
+    if find_spec("triton") is None or torch.cuda.get_device_capability(device) < (7, 0):
+        logger.info("Training without torch.compile, which needs Triton and a GPU of compute capability 7 or more.")
+        return network
+    return torch.compile(network)  # type: ignore[return-value]
 
 
 def is_first_rank() -> bool:

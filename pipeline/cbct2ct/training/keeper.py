@@ -9,10 +9,10 @@ import torch
 from ignite.engine import Events
 from torch import nn
 
-from cbct2ct.errors import InputError
+from cbct2ct.errors import Cbct2ctError, InputError
 from cbct2ct.io import bundle
-from cbct2ct.io.atomic import write_json
-from cbct2ct.io.records import check_format_version
+from cbct2ct.io.atomic import is_taken, write_json
+from cbct2ct.io.records import check_format_version, read_json
 from cbct2ct.networks.trained import load_weights, read_checkpoint, save_weights, write_checkpoint
 from cbct2ct.training import run_folder
 from cbct2ct.training.cohort import Cohort
@@ -45,6 +45,7 @@ class RunKeeper:
         self.validator, self.checkpoint_seconds, self.initial_run = validator, checkpoint_seconds, initial_run
         self.record: dict[str, Any] = {"format_version": bundle.FORMAT_VERSION, "cohort": cohort.summary()}
         self.record |= {"finished": False, "validations": [], "best": None, "validated_cases": None}
+        self.record["seen_scans"] = sorted(cohort.scan_hashes())
         self.config, self.source = running_config(), Path(bundle_root())
         self._saved_at = time.perf_counter()
 
@@ -67,7 +68,7 @@ class RunKeeper:
     def _set_up(self) -> None:
         if not self.cohort.training:
             raise InputError("Give the prepared data with `--dataset_dir DIR`.")
-        config, exists = self.config, self.folder.is_file() or any(self.folder.glob("*"))
+        config, exists = self.config, is_taken(self.folder)
         mean_over_ranks(torch.zeros(1, device=self.trainer.state.device))  # All ranks look before the first writes.
         if exists:
             run_folder.check_resumable(self.folder, config=config)
@@ -91,6 +92,9 @@ class RunKeeper:
             raise InputError("Name the run to fine-tune with `--initial_run RUN`.")
         root = bundle.find_bundle(str(self.initial_run))
         load_weights(self.network, root)
+        if (root / bundle.TRAINING_RECORD).is_file():
+            earlier = read_json(root / bundle.TRAINING_RECORD)["seen_scans"]
+            self.record["seen_scans"] = sorted({*earlier, *self.record["seen_scans"]})
         bundle.check_same_settings(
             bundle.read_config(root, "inference"),
             config,
@@ -150,6 +154,11 @@ class RunKeeper:
 
     def _save(self) -> None:
         trainer, schedule = self.trainer, self.trainer.schedule
+        scores = [validation["mae_hu"] for validation in self.record["validations"]]
+        if not all(values.isfinite().all() for values in (torch.tensor(scores), *self.network.state_dict().values())):
+            raise Cbct2ctError(
+                "Training diverged; the last good checkpoint is kept. Train again with a lower learning_rate."
+            )
         self.record |= {"finished": schedule.finished, "steps": schedule.step, "seconds": round(schedule.seconds, 1)}
         if trainer.state.device.type == "cpu":  # A GPU works ahead of the clock.
             self.record["network_time_share"] = round(trainer.network_seconds / trainer.loop_seconds, 3)
@@ -181,3 +190,5 @@ class RunKeeper:
             logger.warning("There is no %s, so the last weights are kept (step %d).", lack, schedule.step)
         else:
             logger.info("The best weights are kept: %.1f HU on validation, at step %d.", best["mae_hu"], best["step"])
+            if best["mae_hu"] >= best["cbct_mae_hu"]:
+                logger.warning("They are no better than the raw CBCT. Train for longer, or use the compact preset.")

@@ -64,6 +64,7 @@ class StagedTrainer(SupervisedTrainer):
         ]
         self.network_seconds = self.loop_seconds = 0.0
         self._started = self._last_step_ended = 0.0
+        self._warming_up = self.state.device.type == "cuda"  # The first step compiles, which the clock leaves out.
         self._bad_steps, self.at_milestone = 0, False
         self.add_event_handler(Events.ITERATION_COMPLETED, self._advance)
 
@@ -117,6 +118,9 @@ class StagedTrainer(SupervisedTrainer):
 
     def _advance(self) -> None:
         now, schedule, loss = time.perf_counter(), self.schedule, self.state.output["loss"]
+        if self._warming_up:
+            self._started += now - self._last_step_ended
+            self._last_step_ended, self._warming_up = now, False
         self.loop_seconds += now - self._last_step_ended
         # Ranks must agree on the time and on the loss, or they would stop at different steps.
         clock = loss.new_tensor([now - self._started, now - self._last_step_ended, ~loss.isfinite()])

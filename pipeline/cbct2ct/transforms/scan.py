@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import SimpleITK as sitk
 from monai.transforms import MapTransform, Transform
 
@@ -16,6 +17,9 @@ from cbct2ct.metrics.grids import on_grid_of
 from cbct2ct.transforms.bridge import to_image, to_meta_tensor
 
 Data = dict[Any, Any]
+
+# A file that is merely called `mask` may hold a target or an organ.
+_LEAST_SHARE_OF_FOUND_MASK, _SHARE_WORTH_A_NOTE = 0.7, 0.97
 
 
 def with_findings(data: Mapping, *, note: str | None = None, **facts: Any) -> Data:
@@ -78,12 +82,20 @@ class BodyMaskd(Transform):
 
     def __call__(self, data: Mapping) -> Data:
         image, field = to_image(data["image"]), to_image(data["field"])
-        if "mask" in data:
-            given = on_grid_of(image, to_image(data["mask"]), names=("CBCT", "mask"))
-            given.CopyInformation(image)
-            body = (given > 0) & field
-            if not sitk.GetArrayViewFromImage(body).any():
-                raise InputError("The mask is empty inside the CBCT's field. Correct it, or leave it out.")
-        else:
-            body = body_mask(image, field, opening_mm=self.opening_mm, closing_mm=self.closing_mm)
-        return with_findings(data, body_mask="file" if "mask" in data else "threshold") | {"body": to_meta_tensor(body)}
+        body = body_mask(image, field, opening_mm=self.opening_mm, closing_mm=self.closing_mm)
+        if "mask" not in data:
+            return with_findings(data, body_mask="threshold") | {"body": to_meta_tensor(body)}
+        given = on_grid_of(image, to_image(data["mask"]), names=("CBCT", "mask"))
+        given.CopyInformation(image)
+        given = (given > 0) & field
+        found, kept = sitk.GetArrayViewFromImage(body), sitk.GetArrayViewFromImage(given)
+        if not kept.any():
+            raise InputError("The mask is empty inside the CBCT's field. Correct it, or leave it out.")
+        share = np.count_nonzero(found & kept) / np.count_nonzero(found)
+        shortfall = f"The mask holds only {share:.0%} of the body, and the rest becomes air."
+        if share < _LEAST_SHARE_OF_FOUND_MASK and "case" in data and data["case"].mask_by_name:
+            raise InputError(
+                f"{shortfall} If {data['case'].mask} is not a body mask, rename it. If it is, list it in a manifest."
+            )
+        data = with_findings(data, note=shortfall if share < _SHARE_WORTH_A_NOTE else None, body_mask="file")
+        return data | {"body": to_meta_tensor(given)}

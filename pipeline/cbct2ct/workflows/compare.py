@@ -19,8 +19,8 @@ from cbct2ct.workflows.held_out import convert_test_cases, read_test_cases
 from cbct2ct.workflows.train import train
 
 TABLES_FILE = "tables.md"
-# The compact preset shortens the coarse stages, but here they are what is being compared.
-_PAPER_STAGES = {"stage_epochs": [50, 30, 20]}
+# The compact preset shortens the coarse stages and mixes in other scanners, but here both are being compared.
+_AS_IN_THE_PAPER = {"stage_epochs": [50, 30, 20], "simulated_share": 0.0}
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def compare(
         )
     convention_named(convention)
     read_test_cases(data)
-    shared = _PAPER_STAGES | dict(overrides or {})
+    shared = _AS_IN_THE_PAPER | dict(overrides or {})
     if clash := shared.keys() & {"loss_weights", "stage_shrink", "scanners"}:
         raise InputError(f"{', '.join(sorted(clash))} is what the runs differ in, so it cannot be overridden.")
     plans: dict[str, tuple[str, list[str], dict[str, Any]]] = {FULL_MODEL: ("full", [], {})}

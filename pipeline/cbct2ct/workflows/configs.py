@@ -21,6 +21,7 @@ _CONFIG_SIGNS = ("$", "@", "%")
 _KINDS: dict[str, Any] = {"true or false": bool, "a number": Real, "a list, such as [1,2]": (list, tuple)}
 # Settings whose default is null: numbers, and paths, which must never be read as config expressions.
 _OPTIONAL_NUMBERS = ("minutes", "epoch_steps", "patch_size", "freeze_norms_from", "workers")
+_COUNTS = ("seed", "workers", "patch_size", "context_slices", "val_interval", "inference_batch_size")
 _PATHS = ("source", "dataset_dir", "output_dir", "initial_run", "site", "ct")
 
 
@@ -108,3 +109,5 @@ def _check_setting(parser: ConfigParser, name: str, value: Any) -> None:
     )
     if wanted and wanted != given:
         raise InputError(f"The setting {name} takes {wanted}, not {value!r}.")
+    if name in _COUNTS and not (isinstance(value, int) and 0 <= value < 2**32):
+        raise InputError(f"The setting {name} takes a whole number of 0 or more, not {value!r}.")

@@ -1,6 +1,6 @@
 """From CBCTs to synthetic CTs, with a trained bundle."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,15 @@ def convert(
     return converter.outcomes
 
 
+def _doubts_about(root: Path) -> Iterator[str]:
+    if (root / bundles.TRAINING_RECORD).is_file():
+        record = read_json(root / bundles.TRAINING_RECORD)
+        if not record["finished"]:
+            yield "These weights come from a training run that has not finished."
+        if record["best"] and record["best"]["mae_hu"] >= record["best"]["cbct_mae_hu"]:
+            yield "On their validation cases, these weights were no better than the raw CBCT."
+
+
 class ResultWriter:
     """What a bundle's config names to write each case. It first checks that the weights belong to these settings."""
 
@@ -66,7 +75,7 @@ class ResultWriter:
             raise InputError("""Name the runs to average with as a list: `--other_runs '["RUN2","RUN3"]'`.""")
         roots = [Path(str(root)) for root in (bundle_root, *other_runs)]
         hashes = [bundles.weights_sha256(root) for root in roots]
-        self.notes = []
+        self.notes: list[str] = []
         for root in roots:
             bundles.check_same_settings(
                 bundles.read_config(root, "inference"),
@@ -76,8 +85,7 @@ class ResultWriter:
                 remedy="Weights work only with the settings that they were trained with, "
                 "and averaged runs must share them.",
             )
-            if (root / bundles.TRAINING_RECORD).is_file() and not read_json(root / bundles.TRAINING_RECORD)["finished"]:
-                self.notes = ["These weights come from a training run that has not finished."]
+            self.notes += [note for note in _doubts_about(root) if note not in self.notes]
         self.name = bundles.read_metadata(roots[0])["cbct2ct"]["bundle"]
         self.runs, self.weights_sha256 = len(roots), hashes[0] if len(roots) == 1 else digest(hashes)
         self.site = read_site(None if site is None else Path(str(site)))

@@ -6,6 +6,7 @@ from itertools import count
 from pathlib import Path
 
 from cbct2ct.errors import InputError
+from cbct2ct.io.atomic import is_taken
 from cbct2ct.io.images import write_image
 from cbct2ct.io.manifest import write_manifest
 from cbct2ct.io.rounding import as_whole_numbers
@@ -38,7 +39,7 @@ def demo(*, out: Path | str | None = None, patients: int = 10, minutes: float = 
         )
     fresh = (Path("cbct2ct-demo" + (f"-{number}" if number > 1 else "")) for number in count(1))
     folder = (Path(out) if out else next(path for path in fresh if not path.exists())).resolve()
-    if folder.is_file() or any(folder.glob("*")):
+    if is_taken(folder):
         raise InputError(f"{folder} is not empty. Choose a new folder.")
     logger.info("1 of 4: generating %d patients and their CBCTs", patients)
     manifest = _generate_cohort(folder / "patients", patients)

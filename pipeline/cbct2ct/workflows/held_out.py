@@ -8,7 +8,7 @@ from typing import Any
 from cbct2ct.errors import InputError
 from cbct2ct.io.batch import raise_failures
 from cbct2ct.io.bundle import TRAINING_RECORD
-from cbct2ct.io.datalist import read_datalist
+from cbct2ct.io.datalist import read_datalist, scan_hashes
 from cbct2ct.io.manifest import write_manifest
 from cbct2ct.io.records import read_json
 from cbct2ct.workflows.convert import convert
@@ -27,8 +27,8 @@ def convert_test_cases(run: Path, *, data: Path, out: Path) -> Path:
     """Convert the test CBCTs of `data` into `out`, as a user would, ready for `evaluate`."""
     cases = read_test_cases(data)
     if (run / TRAINING_RECORD).is_file():
-        seen = set(read_json(run / TRAINING_RECORD)["cohort"]["case_fingerprints"])
-        if any(case["fingerprint"] in seen for case in cases):
+        seen = set(read_json(run / TRAINING_RECORD)["seen_scans"])
+        if any(scan_hashes(case) & seen for case in cases):
             raise InputError(
                 f"The run {run.name} has trained or validated on test cases of {data}. "
                 "Use the split that it was trained with."

@@ -26,7 +26,6 @@ from cbct2ct.workflows.configs import as_text, bundle_workflow
 
 REVIEW_PAGE = "review.html"
 _PICTURE = "pair.png"
-_CHAIN_IDS = ("scan_transforms", "pair_transforms", "grid_transforms")
 # A slice is trained on if both scans cover this much of the body in the best slice.
 _LEAST_SLICE_SHARE = 0.05
 
@@ -76,8 +75,8 @@ def prepare_cohort(*, dataset: Dataset, out: Path | str | None, seed: int, overw
     config, folder, cases = running_config(), Path(str(out)).resolve(), [item["case"] for item in dataset.data]
     settings = {name: config[name] for name in PREPARATION_IDS}
     if (folder / datalist.DATALIST).exists():
-        datalist.read_datalist(folder)  # Another program's is refused, not overwritten.
-    chain = [config[name] for name in _CHAIN_IDS]
+        _check_earlier_cohort(folder, {case.name for case in cases}, overwrite)
+    chain = config["pair_transforms"]
     batch = Batch(cases, folder, record_name="case.json", settings=[settings, chain], uses_ct=True, overwrite=overwrite)
     for job in batch.jobs(dataset.__getitem__):
         batch.finish(job, _write_case)
@@ -86,7 +85,8 @@ def prepare_cohort(*, dataset: Dataset, out: Path | str | None, seed: int, overw
     good = [case for case in cases if case.name in records]
     splits = datalist.split_by_patient(good, seed)
     if is_first_rank():
-        datalist.write_datalist(folder, good, splits, records, settings)
+        if good:
+            datalist.write_datalist(folder, good, splits, records, settings)
         entries = [
             _review_entry(outcome, splits.get(case.name), case.scanner)
             for case, outcome in zip(cases, outcomes, strict=True)
@@ -97,6 +97,19 @@ def prepare_cohort(*, dataset: Dataset, out: Path | str | None, seed: int, overw
             "%d training, %d validation and %d test cases. Check the pairs in %s", *counts, folder / REVIEW_PAGE
         )
     return Preparation(folder, outcomes, splits)
+
+
+def _check_earlier_cohort(folder: Path, names: set[str], overwrite: bool) -> None:
+    """A folder holds one cohort: a second source does not add to it."""
+    earlier = datalist.read_datalist(folder)
+    listed = {entry["case"] for section in datalist.SECTIONS.values() for entry in earlier[section]}
+    if listed and not listed & names and not overwrite:
+        raise InputError(
+            f"{folder} holds another cohort. To merge the two, list both in one manifest; to replace it, "
+            "use --overwrite."
+        )
+    if listed - names:
+        logger.warning("No longer in the source, and so left out: %s.", ", ".join(sorted(listed - names)))
 
 
 def _write_case(data: Mapping[str, Any], folder: Path) -> dict[str, Any]:

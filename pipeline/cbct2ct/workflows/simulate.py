@@ -10,7 +10,7 @@ from pathlib import Path
 import SimpleITK as sitk
 
 from cbct2ct.errors import Cbct2ctError, InputError
-from cbct2ct.io.atomic import atomic_folder
+from cbct2ct.io.atomic import atomic_folder, is_taken
 from cbct2ct.io.cases import find_images
 from cbct2ct.io.images import read_image, write_image
 from cbct2ct.io.manifest import write_manifest
@@ -58,7 +58,7 @@ def simulate(
             "--patients and --pairs must be 1 or more, --length-mm 10 or more, and --scanner one of: "
             f"{', '.join(SCANNERS)}."
         )
-    if out.is_file() or any(out.glob("*")):
+    if is_taken(out):
         raise InputError(f"{out} is not empty. Choose a new folder.")
     cts: dict[str, Callable[[], sitk.Image]]
     if source is not None:
