@@ -10,7 +10,7 @@ from cbct2ct.cli.console import messages, print_json
 def demo(
     out: Annotated[Path | None, typer.Option(help="A new folder; by default cbct2ct-demo.")] = None,
     patients: Annotated[int, typer.Option(help="How many patients to generate.")] = 10,
-    minutes: Annotated[float, typer.Option(help="How long to train.")] = 1.5,
+    minutes: Annotated[float, typer.Option(help="How long to train.")] = 2.5,
     as_json: options.Json = False,
 ) -> None:
     """Run the whole job on generated patients, and print the path of the report."""

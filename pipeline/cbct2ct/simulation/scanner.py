@@ -12,6 +12,7 @@ _WHOLE = (slice(None), slice(None))
 _RING_STEP_MM, _LARGEST_RADIUS_MM = 0.5, 300.0
 _STREAK_ANGLES = 720
 _SOURCE_MM = 1000.0
+_PELVIS_MM2 = 60_000.0
 
 
 class RandomScanner:
@@ -27,9 +28,10 @@ class RandomScanner:
         between = rng.uniform
         self.rng, self.field_radius_mm = rng, field_radius_mm
         severity = between(*np.broadcast_to((0.1, 1.0) if severity is None else severity, 2))
-        self.water = 1 + severity * between(-0.42, 0.14)
-        self.contrast = 1 - severity * between(0, 0.3)
-        self.bone_contrast = 1 + between(-0.25, 0.25)
+        # Most clinical scanners are calibrated to within 50 HU or so; a minority are far too dark.
+        self.water = 1 + between(-0.04, 0.04) + severity**2 * between(-0.42, 0.14)
+        self.contrast_loss = severity * between(0, 0.3)
+        self.bone_contrast = 1 + between(-0.15, 0.35)  # The beam is mostly softer than a CT's.
         self.scatter_to_primary = severity * between(0, 1.6)
         self.scatter_left = between(-0.3, 1.0)  # Negative where the vendor's correction overshoots.
         self.shading = severity * between(0, 0.04)
@@ -69,12 +71,16 @@ class RandomScanner:
             for count, part in zip(volume.shape[1:], region, strict=True)
         )
         coarse = _coarse_copy(volume[indices[len(indices) // 2]], pixel_mm)
+        bulk = min(
+            float(coarse.sum()) * scatter.CELL_MM**2 / _PELVIS_MM2, 1.0
+        )  # Scatter grows with the section's area.
+        contrast = 1 - bulk * self.contrast_loss
         truth = volume[np.asarray(indices), region[0], region[1]]
         radius_mm = np.sqrt(y_mm[:, None] ** 2 + x_mm**2)
 
         smooth = (
             np.minimum(1.8 * scatter.blur(coarse, 30), 1),
-            self._smooth_gain(coarse, z_mm),
+            self._smooth_gain(coarse, z_mm, bulk),
             0.4 + scatter.blur(coarse, 60),
         )
         haze, gain, noisiness = scatter.enlarge(np.stack(smooth), y_mm, x_mm)
@@ -82,20 +88,20 @@ class RandomScanner:
 
         image = truth + (self.bone_contrast - 1) * np.maximum(truth - 1.1, 0)
         image = _blur(image, self.blur_mm / pixel_mm)
-        image *= self.contrast * gain
-        image += (1 - self.contrast) * gain * haze + self._draw_streaks(coarse, y_mm, x_mm)
+        image *= contrast * gain
+        image += (1 - contrast) * gain * haze + self._draw_streaks(coarse, y_mm, x_mm)
         image += self._draw_noise(image.shape, pixel_mm) * noisiness
 
         field = radius_mm <= min(self.field_radius_mm, _SOURCE_MM * (1 - abs(z_mm) / cone_mm))
         return np.maximum(image, 0) * field, field
 
-    def _smooth_gain(self, coarse: np.ndarray, z_mm: float) -> np.ndarray:
+    def _smooth_gain(self, coarse: np.ndarray, z_mm: float, bulk: float) -> np.ndarray:
         axis = scatter.AXIS_MM
         waves = sum(
             np.cos(kx * axis + ky * axis[:, None] + kz * z_mm + phase, dtype=np.float32)
             for (kx, ky, kz), phase in zip(*self.shading_waves, strict=True)
         )
-        cupping = self.scatter_left * scatter.scatter_gain(coarse, self.scatter_to_primary)
+        cupping = self.scatter_left * scatter.scatter_gain(coarse, bulk * self.scatter_to_primary)
         return (self.water * (1 + cupping + self.shading * waves)).astype(np.float32)
 
     def _draw_streaks(self, coarse: np.ndarray, y_mm: np.ndarray, x_mm: np.ndarray) -> np.ndarray:

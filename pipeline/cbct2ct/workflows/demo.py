@@ -31,7 +31,7 @@ class DemoResult:
     mae_hu: float
 
 
-def demo(*, out: Path | str | None = None, patients: int = 10, minutes: float = 1.5) -> DemoResult:
+def demo(*, out: Path | str | None = None, patients: int = 10, minutes: float = 2.5) -> DemoResult:
     """Generate patients, prepare them, train the compact network, and score it on those that it has not seen."""
     if patients < 4 or not minutes > 0:
         raise InputError(
@@ -65,7 +65,7 @@ def _generate_cohort(folder: Path, patients: int) -> Path:
     rows = []
     for number in range(1, patients + 1):
         case, ct = f"patient_{number:02d}", generate_patient("pelvis", number, length_mm=180.0)
-        pair = simulate_pair(ct, number, length_mm=_SCAN_LENGTH_MM, severity=(0.5, 1.0), field_radius_mm=205.0)
+        pair = simulate_pair(ct, number, length_mm=_SCAN_LENGTH_MM, severity=(0.75, 1.0), field_radius_mm=205.0)
         files = {"cbct": f"{case}/cbct.nii.gz", "ct": f"{case}/ct.nii.gz"}
         for name, image in zip(files.values(), (pair.cbct, ct), strict=True):
             write_image(as_whole_numbers(image), folder / name)
