@@ -13,6 +13,7 @@ from cbct2ct.cli.convert import convert
 from cbct2ct.cli.demo import demo
 from cbct2ct.cli.evaluate import evaluate
 from cbct2ct.cli.export import export
+from cbct2ct.cli.fetch_weights import fetch_weights
 from cbct2ct.cli.inspect import inspect
 from cbct2ct.cli.mask import mask
 from cbct2ct.cli.options import TAKES_OVERRIDES
@@ -40,6 +41,7 @@ app.command(context_settings=TAKES_OVERRIDES)(prepare)
 app.command(context_settings=TAKES_OVERRIDES)(train)
 app.command(context_settings=TAKES_OVERRIDES)(convert)
 app.command()(mask)
+app.command()(fetch_weights)
 app.command()(register)
 app.command()(evaluate)
 app.command(context_settings=TAKES_OVERRIDES)(compare)

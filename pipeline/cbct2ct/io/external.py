@@ -1,0 +1,154 @@
+"""A scan's External contour: from a given structure set, or from the one that was exported with the scan."""
+
+import contextlib
+import re
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from cbct2ct.errors import InputError
+from cbct2ct.io.contents import read_contents
+from cbct2ct.io.dicom.series import Series
+from cbct2ct.io.dicom.structures import Structure, StructureSet, read_structure_set
+from cbct2ct.io.files import READ_ERRORS, File, Opener, image_suffix, list_files
+from cbct2ct.io.scan import Scan
+
+# Best first: "skin" is often a rind of a few mm, and so counts only when there is no other.
+_USUAL_NAMES = (
+    re.compile("(external|body|patient|outer|bodyoutline|patientoutline)(contour)?|outline|koerper|körper|corps"),
+    re.compile("skin"),
+)
+# An export with a folder a series gives the structure set a small one. Larger folders hold scans or other patients.
+_MOST_FILES_BESIDE = 20
+_REMEDY = "Name the RTSTRUCT file in a manifest's mask column, or choose another method with --mask."
+
+
+class External(NamedTuple):
+    structure: Structure
+    file: File
+    doubt: str | None  # Why it may not fit the scan.
+
+
+def is_structure_set(path: Path) -> bool:
+    if image_suffix(path.name) or not path.is_file():
+        return False
+    return bool(_structure_files([File(str(path), path.stat().st_size)]))
+
+
+def external_in(path: Path, scan: Scan | None) -> External:
+    """The External in the RTSTRUCT file at `path`, which must be in the frame of a DICOM `scan`."""
+    (found,) = _read([File(str(path), path.stat().st_size)])
+    series = _series(scan)
+    if series and _other_patient(found, series):
+        raise InputError(f"The structure set {path} and the scan have different patient IDs. Give this scan's own.")
+    structures = [one for one in found.structures if not series or _in_frame(one, found, series)]
+    if found.structures and not structures:
+        raise InputError(
+            f"The structure set {path} is not in the scan's frame of reference. Give one that was drawn on this scan."
+        )
+    return _only_external([(found, structures)], series)
+
+
+def external_beside(scan: Scan | None) -> External:
+    """The External in the scan's frame, from the scan's folder or zip, or else from a small folder next to it."""
+    series = _series(scan)
+    if series is None:
+        raise InputError(f"The mask method external needs a DICOM scan, exported with its structure set. {_REMEDY}")
+    own = {*series.files}
+    files = [file for file in list_files(series.path)[0] if file not in own]
+    sets = _in_frame_of(series, files)
+    if not any(_externals(structures) for _, structures in sets):
+        sets += _in_frame_of(series, _files_beside(series.path))
+    if not sets:
+        raise InputError(f"No structure set in or beside {series.path} is in the scan's frame of reference. {_REMEDY}")
+    return _only_external(sets, series)
+
+
+def _only_external(sets: list[tuple[StructureSet, list[Structure]]], series: Series | None) -> External:
+    distinct = {found.uid or found.file: (found, structures) for found, structures in sets}.values()
+    candidates = [(found, one) for found, structures in distinct for one in _externals(structures)]
+    if not candidates:
+        raise InputError(
+            f"The structure set {sets[0][0].file} has no contours of type EXTERNAL, or named External or Body. "
+            "Add them in the planning system, or choose another method with --mask."
+        )
+    candidates = [pair for pair in candidates if series and series.uid in pair[0].series_uids] or candidates
+    if len(candidates) > 1:
+        # By number: people type names into structure names too.
+        listed = "; ".join(f"number {one.number} in {found.file}" for found, one in candidates)
+        one_file = len({found.file for found, _ in candidates}) == 1
+        remedy = "Give just one of them the type EXTERNAL, and export again." if one_file else _REMEDY
+        raise InputError(f"{len(candidates)} structures could be the External: {listed}. {remedy}")
+    ((found, structure),) = candidates
+    doubt = None
+    if series is None:
+        doubt = "The scan is not DICOM, so the structure set's frame of reference could not be checked."
+    elif found.series_uids and series.uid not in found.series_uids:
+        doubt = "The External was drawn on another scan in the same frame, so it may not show this day's outline."
+    return External(structure, found.file, doubt)
+
+
+def _externals(structures: list[Structure]) -> list[Structure]:
+    if typed := [one for one in structures if one.interpreted_type == "EXTERNAL"]:
+        return typed
+    for names in _USUAL_NAMES:
+        if named := [one for one in structures if names.fullmatch(re.sub(r"[\W_]", "", one.name.lower()))]:
+            return named
+    return []
+
+
+def _series(scan: Scan | None) -> Series | None:
+    if scan is None or scan.series or (image_suffix(scan.path.name) and scan.path.is_file()):
+        return scan.series if scan else None
+    volumes = read_contents(scan.path).volumes()
+    return volumes[0] if len(volumes) == 1 else None
+
+
+def _other_patient(found: StructureSet, series: Series) -> bool:
+    return bool(found.patient_id and series.patient_id and found.patient_id != series.patient_id)
+
+
+def _in_frame(structure: Structure, found: StructureSet, series: Series) -> bool:
+    if structure.frame_uid and series.frame_uid:
+        return structure.frame_uid == series.frame_uid
+    return series.uid in found.series_uids  # An anonymiser removed or scrambled the frame.
+
+
+def _in_frame_of(series: Series, files: list[File]) -> list[tuple[StructureSet, list[Structure]]]:
+    sets = _read(_structure_files(files, patient_id=series.patient_id))
+    pairs = [(found, [one for one in found.structures if _in_frame(one, found, series)]) for found in sets]
+    return [(found, structures) for found, structures in pairs if structures]
+
+
+def _files_beside(path: Path) -> list[File]:
+    parent = path.absolute().parent
+    paths = []
+    for neighbour in sorted(parent.iterdir()):
+        with contextlib.suppress(OSError):  # Another user's folder.
+            inside = list(islice(neighbour.iterdir(), _MOST_FILES_BESIDE + 1)) if neighbour.is_dir() else [neighbour]
+            if neighbour != path.absolute() and len(inside) <= _MOST_FILES_BESIDE:
+                paths += [one for one in sorted(inside) if one.is_file()]
+    return [File(str(one), one.stat().st_size) for one in paths]
+
+
+def _structure_files(files: Iterable[File], *, patient_id: str = "") -> list[File]:
+    from cbct2ct.io.dicom.header import read_header  # pydicom is slow to import.
+
+    found = []
+    with Opener() as opener:
+        for file in files:
+            with contextlib.suppress(*READ_ERRORS), opener.open(file) as stream:
+                header = read_header(stream, file)
+                if header and header.labels.Modality == "RTSTRUCT":
+                    found += [file] if not patient_id or header.labels.PatientID in ("", patient_id) else []
+    return found
+
+
+def _read(files: Iterable[File]) -> list[StructureSet]:
+    sets = []
+    with Opener() as opener:
+        for file in files:
+            with opener.open(file) as stream:
+                sets.append(read_structure_set(stream, file))
+    return sets
