@@ -1,12 +1,17 @@
 import subprocess
 import sys
+import tarfile
 
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from scipy import ndimage
 
 from cbct2ct.errors import InputError
+from cbct2ct.io.external import external_beside
+from cbct2ct.io.images import Scan, read_image
 from cbct2ct.masks.body import body_mask
+from cbct2ct.masks.contours import rasterise
 from cbct2ct.masks.field_of_view import field_of_view
 
 
@@ -29,6 +34,32 @@ def test_the_couch_is_left_out_whatever_the_calibration(scene, gain, shift):
     assert body[scene.trunk].all()
     assert not body[rails | slab | (top & (np.abs(scene.x) > 70))].any()
     assert dice(body, scene.trunk) > 0.99
+
+
+@pytest.mark.parametrize(("shell_hu", "gap_mm"), [(100, 0), (-300, 0), (100, 2)])
+def test_the_strip_of_couch_under_a_flat_back_is_left_out(make_scene, shell_hu, gap_mm):
+    scene = make_scene((1.0, 1.0, 5.0), (440, 240, 4))
+    back = scene.trunk & (scene.y < 80)
+    scene.hu = np.where(back, 0.0, -1000.0)
+    scene.hu[(scene.y > 80 + gap_mm) & (scene.y < 83 + gap_mm)] = shell_hu
+    body = found_body(scene.image())
+    assert body[back].all()
+    assert not body[scene.y > 80].any()
+
+
+@pytest.mark.parametrize(("depth_mm", "hu"), [(2, -380), (3, 100), (10, -50)], ids=["mesh", "shell", "bolus"])
+def test_what_lies_on_the_skin_is_kept(make_scene, depth_mm, hu):
+    scene = make_scene((1.0, 1.0, 5.0), (320, 240, 4))
+    cover = scene.column(0, 0, 140 + depth_mm, 95 + depth_mm) & ~scene.trunk & (scene.y < 0)
+    scene.hu[cover] = hu
+    assert found_body(scene.image(noise=5))[cover].mean() > 0.95
+
+
+def test_blurred_skin_is_placed_within_half_a_millimetre(make_scene):
+    scene = make_scene((0.5, 0.5, 5.0), (240, 240, 4))
+    scene.hu = ndimage.gaussian_filter(np.where(scene.column(0, 0, 50), 0.0, -1000.0), (0, 1.6, 1.6))
+    area_mm2 = found_body(scene.image())[1].sum() * 0.5**2
+    assert np.sqrt(area_mm2 / np.pi) == pytest.approx(50, abs=0.5)
 
 
 def test_a_rail_as_dense_as_tissue_is_left_out(scene):
@@ -134,11 +165,25 @@ def test_masks_do_not_import_torch():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize(("case", "least"), [("pelvis_a", 0.99), ("pelvis_b", 0.99), ("head_a", 0.985)])
-def test_simulated_cases(real_data, case, least):
+@pytest.mark.parametrize("case", ["pelvis_a", "pelvis_b", "head_a"])
+def test_simulated_cases(real_data, case):
     cbct, labels = (sitk.ReadImage(real_data / "cases" / case / f"{name}.nii.gz") for name in ("cbct", "labels"))
     truth = sitk.GetArrayFromImage(labels) > 0
+    under_skin = ndimage.binary_erosion(truth, np.ones((1, 3, 3)))
     for shift in (0, -300, 1000):
         body = found_body(cbct + shift)
-        assert dice(body, truth) > least
-        assert body[truth].mean() > 0.9995
+        assert dice(body, truth) > 0.99
+        assert body[under_skin].mean() > 0.9995
+
+
+def unpacked(real_data, name, folder):
+    with tarfile.open(real_data / "dicom" / f"{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / name
+
+
+def test_a_planning_ct_agrees_with_its_external(real_data, tmp_path):
+    folder = unpacked(real_data, "pelvis_a_planning", tmp_path)  # The harder of the two.
+    ct = read_image(folder)
+    external = rasterise(external_beside(Scan(folder)).structure.contours_mm, ct)
+    assert dice(found_body(ct), sitk.GetArrayFromImage(external) > 0) > 0.995

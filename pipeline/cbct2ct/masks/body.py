@@ -10,14 +10,15 @@ from cbct2ct.masks.cavities import fill_cavities
 from cbct2ct.masks.couch import without_couch
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.masks.morphology import dilate, erode
+from cbct2ct.masks.skin import couch_shell, under_skin
 from cbct2ct.masks.tissue import DENSE, end_slice_gains, smooth_tissue
 
 OPENING_MM = 6.0
 CLOSING_MM = 4.0
 # Shapes are judged on a grid this coarse; the skin is then placed on the scan's own.
 WORKING_MM = 2.0
-# Densities run from 0 for air to 1 for soft tissue. The skin lies half-way up from the haze beside it.
-SKIN_DENSITY = 0.55
+# A couch top's shell, and the air trapped above it, reach no further than this into the coarse outline.
+COUCH_REACH_MM = 6.0
 LOWEST_TISSUE_HU = -750.0
 
 
@@ -67,9 +68,16 @@ def _outline(
     # The field's edge is not skin: the body runs up to it, through voxels that are blended with the fill.
     contact = possible & dilate(~inside, step_mm, spacing_mm)
     at_edge = contact | dilate(contact, step_mm, spacing_mm) & ~inside
-    certain = body & (erode(body | ~inside, step_mm, spacing_mm) | smooth) | at_edge
-    under_skin = values > levels.air + SKIN_DENSITY * levels.contrast * gains
-    return (_enlarge(certain, block, values.shape) | _enlarge(possible, block, values.shape) & under_skin) & in_field
+    certain = body & (erode(body | ~inside, step_mm, spacing_mm) | smooth)
+
+    shell = couch_shell(values, _enlarge(inside & ~possible, block, values.shape), levels, voxel_mm)
+    in_shell = ~whole_blocks(shell[:, :, None] == 0, (1, block[1], 1))
+    at_couch = in_shell | dilate(in_shell, COUCH_REACH_MM, spacing_mm) & ~smooth
+    certain = certain & (~at_couch | erode(body | ~inside, COUCH_REACH_MM, spacing_mm)) | at_edge
+
+    mask, doubtful = (_enlarge(part, block, values.shape) for part in (certain, possible & ~certain))
+    mask[under_skin(values, doubtful, levels, gains=gains.ravel(), shell=shell)] = True
+    return mask & in_field
 
 
 def _box_round(field: np.ndarray) -> tuple[slice, ...]:

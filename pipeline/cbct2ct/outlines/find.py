@@ -50,8 +50,10 @@ def find_body(
             "The mask method is file, but this scan has no mask. Put one beside it as mask.nii.gz, name one in a "
             "manifest's mask column, or choose another method with --mask."
         )
-    field = field > 0
     body = body_mask(image, field, opening_mm=opening_mm, closing_mm=closing_mm)
+    if method == THRESHOLD:
+        return Outline(body, THRESHOLD)
+    field = field > 0
     field.CopyInformation(image)
     if own_mask and is_structure_set(own_mask.path):
         return _from_contours(external_in(own_mask.path, scan), field, body, source=FILE)
@@ -61,7 +63,7 @@ def find_body(
         return Outline(given, FILE, _shortfall(given, body, remedy if mask_by_name else None))
     if method == EXTERNAL:
         return _from_contours(external_beside(scan), field, body, source=EXTERNAL)
-    return Outline(body, THRESHOLD) if method == THRESHOLD else _from_network(image, field, body, method)
+    return _from_network(image, field, body, method)
 
 
 def _from_contours(external: External, field: sitk.Image, body: sitk.Image, *, source: str) -> Outline:

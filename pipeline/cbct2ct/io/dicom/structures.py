@@ -10,6 +10,7 @@ from cbct2ct.io.files import File
 
 _CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")
 _CONTOUR_DATA = 0x30060050
+_UNDEFINED_LENGTH = 0xFFFFFFFF
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,19 +42,25 @@ def read_structure_set(stream: IO[bytes], file: File) -> StructureSet:
     try:
         dataset = pydicom.dcmread(stream, force=True)  # type: ignore[arg-type]
         if dataset.get("Modality") == "RTSTRUCT":
+            _require_whole(dataset)
             return _structure_set(dataset, file)
     except Exception as error:  # pydicom raises a dozen unrelated types on damaged bytes.
         raise InputError(f"The structure set {file} is truncated or damaged. Export it again.") from error
     raise InputError(f"{file} is not a DICOM structure set. Give the RTSTRUCT file.")
 
 
+def _require_whole(dataset: Any) -> None:
+    """pydicom reads a sequence that is cut short as a shorter one, which would lose contours in silence."""
+    for element in dataset.elements():
+        if element.is_raw and len(element.value or b"") < element.length < _UNDEFINED_LENGTH:
+            raise EOFError
+
+
 def _structure_set(dataset: Any, file: File) -> StructureSet:
     frames = dataset.get("ReferencedFrameOfReferenceSequence") or []
     only_frame_uid = frames[0].get("FrameOfReferenceUID") if len(frames) == 1 else None
-    # The observations follow the contours, so a file that is cut short lacks them.
-    types = {
-        item.get("ReferencedROINumber"): item.get("RTROIInterpretedType") for item in dataset.RTROIObservationsSequence
-    }
+    observations = dataset.get("RTROIObservationsSequence") or []
+    types = {item.get("ReferencedROINumber"): item.get("RTROIInterpretedType") for item in observations}
     drawings: dict[int, list[Any]] = {}
     for item in dataset.ROIContourSequence:
         drawings.setdefault(int(item.ReferencedROINumber), []).append(item)
