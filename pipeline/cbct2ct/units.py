@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 AIR_HU = -1000.0
 # Coefficients are relative to water's: air is 0, water is 1, and one unit is 1000 HU.
 HU_PER_ATTENUATION = 1000.0
+# The coefficient that tells a guided network where a scan has no voxels.
+NO_DATA = -1.0
 
 Values = TypeVar("Values", bound=Any)
 

@@ -13,7 +13,8 @@ patch_size: 112
 batch_size: 6
 simulated_share: 0.5
 mirror: true
-learning_rate: 0.001
+optimizer: {_target_: cbct2ct.training.Muon, params: $@network.parameters(), lr: $@schedule.learning_rate}
+learning_rate: 0.002
 cosine_decay: true
 freeze_norms_from: 0.7
 val_interval: 5

@@ -4,6 +4,10 @@ device: {_target_: cbct2ct.training.choose_device}
 dataset_dir: null
 series: []
 ct: null
+find_ct: false  # A CT that merely lies beside a CBCT may be its ground truth.
+extend_mm: null
+frame: cbct
+insist: false
 output_dir: synthetic_ct
 overwrite: false
 site: null
@@ -15,10 +19,12 @@ crop_grows_to_body: true
 pixel_mm: 2.0
 crop_size: [256, 256]
 window_hu: [-1000, 3071]
+mask_method: auto
 mask_opening_mm: 6.0
 mask_closing_mm: 4.0
 context_slices: 0
 skip_air: false
+seen_ranges: null  # By default, those of the training cases.
 
 network_def:
   _target_: cbct2ct.networks.UNet
@@ -32,14 +38,17 @@ network_def:
   predict_correction: false
 
 scan_transforms:
-  - {_target_: cbct2ct.transforms.LoadScand, keys: [image, label, mask], allow_missing_keys: true}
+  - {_target_: cbct2ct.transforms.LoadScand, keys: [image, label], allow_missing_keys: true}
   - {_target_: Orientationd, keys: image, axcodes: LPS, labels: null}
   - {_target_: cbct2ct.transforms.FieldOfViewd}
   - {_target_: cbct2ct.transforms.AirOffsetd}
-  - {_target_: cbct2ct.transforms.BodyMaskd, opening_mm: "@mask_opening_mm", closing_mm: "@mask_closing_mm"}
+  - _target_: cbct2ct.transforms.BodyMaskd
+    method: "@mask_method"
+    opening_mm: "@mask_opening_mm"
+    closing_mm: "@mask_closing_mm"
 grid_transforms:
   - _target_: cbct2ct.transforms.Keepd
-    keys: [image, label, body, valid]
+    keys: [image, label, body, valid, field]
     prefix: full_
     allow_missing_keys: true
   - {_target_: cbct2ct.transforms.SetAirOutsided, keys: [image, label], allow_missing_keys: true}
@@ -60,14 +69,24 @@ inferer:
   context_slices: "@context_slices"
   batch_size: "@inference_batch_size"
   skip_air: "@skip_air"
-preprocessing: {_target_: Compose, transforms: $@scan_transforms + @grid_transforms}
+planning_transforms:
+  - {_target_: cbct2ct.transforms.PlacePlanningCTd, deformable: true, device: "@device", extend_mm: "@extend_mm"}
+preprocessing: {_target_: Compose, transforms: $@scan_transforms + @planning_transforms + @grid_transforms}
 postprocessing:
   _target_: Compose
   transforms:
     - {_target_: cbct2ct.transforms.ApplyCorrectiond}
+    - {_target_: cbct2ct.transforms.ExtendWithCTd}
+    - {_target_: cbct2ct.transforms.CheckResultd, seen_ranges: "@seen_ranges"}
+    - {_target_: cbct2ct.transforms.ChooseFramed, frame: "@frame"}
 dataset:
   _target_: Dataset
-  data: {_target_: cbct2ct.training.case_items, source: "@dataset_dir", need_ct: false, ct: "@ct", series: "@series"}
+  data:
+    _target_: cbct2ct.training.conversion_items
+    source: "@dataset_dir"
+    ct: "@ct"
+    find_ct: "@find_ct"
+    series: "@series"
   transform: "@preprocessing"
 evaluator:
   _target_: cbct2ct.training.Converter
@@ -78,11 +97,12 @@ evaluator:
     bundle_root: "@bundle_root"
     other_runs: "@other_runs"
   open_writer:
-    _target_: cbct2ct.workflows.convert.ResultWriter
+    _target_: cbct2ct.workflows.results.ResultWriter
     _mode_: callable
     bundle_root: "@bundle_root"
     other_runs: "@other_runs"
     site: "@site"
+    insist: "@insist"
   dataset: "@dataset"
   inferer: "@inferer"
   postprocessing: "@postprocessing"

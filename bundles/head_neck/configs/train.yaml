@@ -12,10 +12,12 @@ output_dir: head_neck_run
 pixel_mm: 2.0
 crop_size: [256, 256]
 window_hu: [-1000, 3071]
+mask_method: auto
 mask_opening_mm: 6.0
 mask_closing_mm: 4.0
 context_slices: 0
 skip_air: false
+seen_ranges: null  # By default, those of the training cases.
 
 network_def:
   _target_: cbct2ct.networks.UNet
@@ -29,14 +31,17 @@ network_def:
   predict_correction: false
 
 scan_transforms:
-  - {_target_: cbct2ct.transforms.LoadScand, keys: [image, label, mask], allow_missing_keys: true}
+  - {_target_: cbct2ct.transforms.LoadScand, keys: [image, label], allow_missing_keys: true}
   - {_target_: Orientationd, keys: image, axcodes: LPS, labels: null}
   - {_target_: cbct2ct.transforms.FieldOfViewd}
   - {_target_: cbct2ct.transforms.AirOffsetd}
-  - {_target_: cbct2ct.transforms.BodyMaskd, opening_mm: "@mask_opening_mm", closing_mm: "@mask_closing_mm"}
+  - _target_: cbct2ct.transforms.BodyMaskd
+    method: "@mask_method"
+    opening_mm: "@mask_opening_mm"
+    closing_mm: "@mask_closing_mm"
 grid_transforms:
   - _target_: cbct2ct.transforms.Keepd
-    keys: [image, label, body, valid]
+    keys: [image, label, body, valid, field]
     prefix: full_
     allow_missing_keys: true
   - {_target_: cbct2ct.transforms.SetAirOutsided, keys: [image, label], allow_missing_keys: true}
@@ -52,20 +57,22 @@ grid_transforms:
     allow_missing_keys: true
   - {_target_: cbct2ct.transforms.ToAttenuationd, keys: [image, label], allow_missing_keys: true}
 travels_with_weights:
-  [pixel_mm, crop_size, window_hu, mask_opening_mm, mask_closing_mm, context_slices, skip_air, network_def,
-   scan_transforms, grid_transforms]
+  [pixel_mm, crop_size, window_hu, mask_method, mask_opening_mm, mask_closing_mm, context_slices, skip_air,
+   seen_ranges, network_def, scan_transforms, grid_transforms]
 
 # Preparation
 seed: 0
 crop_grows_to_body: false
+deformable: false
 pair_transforms:
-  - {_target_: cbct2ct.transforms.RegisterCTd}
+  - {_target_: cbct2ct.transforms.RegisterCTd, deformable: "@deformable", device: "@device"}
   - {_target_: cbct2ct.transforms.AirOffsetd, key: label, field_key: valid}
+  - {_target_: cbct2ct.transforms.MaskDifferencesd}
 preparation:
   _target_: cbct2ct.workflows.prepare.prepare_cohort
   dataset:
     _target_: Dataset
-    data: {_target_: cbct2ct.training.case_items, source: "@source", need_ct: true, series: "@series"}
+    data: {_target_: cbct2ct.training.pair_items, source: "@source", series: "@series"}
     transform: {_target_: Compose, transforms: $@scan_transforms + @pair_transforms + @grid_transforms}
   out: "@dataset_dir"
   seed: "@seed"
@@ -93,6 +100,7 @@ inference_batch_size: 1
 checkpoint_seconds: 300
 workers: null
 amp: true
+amp_on_cpu: false
 compile_on_cuda: true
 ddp: false
 
@@ -162,6 +170,7 @@ train:
     val_interval: "@val_interval"
     device: "@device"
     amp: "@amp"
+    amp_on_cpu: "@amp_on_cpu"
     train_data_loader: "@train::dataloader"
     network: "@network"
     loss_function: "@loss"

@@ -13,13 +13,21 @@ TAKES_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 Out = Annotated[Path, typer.Option(help="The output folder.")]
 Data = Annotated[Path, typer.Option(help="The folder that `prepare` wrote.")]
-BundleName = Annotated[str, typer.Argument(metavar="NAME", help="cervical_pelvis, head_neck, or a bundle's folder.")]
+BundleName = Annotated[
+    str, typer.Argument(metavar="NAME", help="cervical_pelvis, head_neck, ct_guided, or a bundle's folder.")
+]
 Preset = Annotated[str, typer.Option(help="paper, or compact for a machine without a GPU.")]
 Overlays = Annotated[
     list[str] | None, typer.Option("--overlay", help="One of the bundle's overlays, or a file. Repeatable.")
 ]
 Series = Annotated[
     list[str] | None, typer.Option(help="ID, cbct=ID, ct=ID or resample=ID, with an ID from `inspect`. Repeatable.")
+]
+Mask = Annotated[
+    str | None,
+    typer.Option(
+        help="threshold, totalsegmentator, totalsegmentator:body_mr, external or file. Default: the bundle's."
+    ),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Redo finished cases, and delete their old results.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

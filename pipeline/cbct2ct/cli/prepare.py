@@ -10,8 +10,9 @@ from cbct2ct.cli.console import print_outcomes
 def prepare(
     context: typer.Context,
     source: Annotated[Path, typer.Argument(help="A manifest, a folder of case folders, or a DICOM export.")],
-    bundle: Annotated[str, typer.Option(help="cervical_pelvis, head_neck, or a bundle's folder.")],
+    bundle: Annotated[str, typer.Option(help="cervical_pelvis, head_neck, ct_guided, or a bundle's folder.")],
     out: options.Out,
+    mask: options.Mask = None,
     series: options.Series = None,
     overlays: options.Overlays = None,
     overwrite: options.Overwrite = False,
@@ -28,12 +29,13 @@ def prepare(
         source,
         bundle=bundle,
         out=out,
+        mask=mask,
         series=series or (),
         overwrite=overwrite,
         overlays=overlays or (),
         overrides=overrides,
     )
     print_outcomes(
-        [outcome.row() | {"split": result.splits.get(outcome.case, "")} for outcome in result.outcomes], as_json
+        [outcome.row() | {"split": result.splits.get(outcome.case, "left out")} for outcome in result.outcomes], as_json
     )
     result.raise_failures()

@@ -8,39 +8,32 @@ from typer import Argument, Option
 
 from cbct2ct.cli.console import messages, print_json, print_table
 from cbct2ct.cli.options import Json, Series
+from cbct2ct.verdicts import findings
 
 
 def register(
     cbct: Annotated[Path, Argument(help="The CBCT: a NIfTI, MHA or NRRD file, or a DICOM folder.")],
     ct: Annotated[Path, Argument(help="The same patient's planning CT.")],
     out: Annotated[Path, Option(help="A folder for transform.h5 and ct_on_cbct.nii.gz.")],
-    rigid: Annotated[bool, Option("--rigid", help="Only turn and shift the CT. There is no other kind yet.")] = False,
+    rigid: Annotated[bool, Option("--rigid", help="Only turn and shift the CT.")] = False,
     series: Series = None,
+    device: Annotated[str | None, Option(help="cpu or cuda. Default: a GPU if there is one.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results in the folder.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Align a planning CT to a CBCT on the bones."""
+    """Align a planning CT to a CBCT: rigidly on the bones, and then deformably."""
     from cbct2ct.workflows import register as workflow
 
-    if not rigid:
-        messages.print("The result is rigid: this version has no deformable registration.")
-    fit = workflow.register(cbct, ct, out, series=series or (), overwrite=overwrite)
-    result = {
-        "kind": "rigid",
-        "origin": fit.origin,
-        "similarity": round(fit.similarity, 3),
-        "overlap": round(fit.overlap, 3),
-        "trusted": fit.trusted,
-        "transform": str(out / workflow.TRANSFORM_FILE),
-        "ct_on_cbct": str(out / workflow.IMAGE_FILE),
-    }
+    alignment = workflow.register(cbct, ct, out, rigid=rigid, series=series or (), device=device, overwrite=overwrite)
+    found = findings(alignment.checks)
+    result = {"verdict": found["verdict"], **alignment.facts}
+    result |= {"transform": str(out / workflow.TRANSFORM_FILE), "ct_on_cbct": str(out / workflow.IMAGE_FILE)}
     if as_json:
-        print_json(result)
+        print_json(result | found)
     else:
         print_table(("Registration", ""), result.items())
-    if not fit.trusted:
-        messages.print(
-            "Error: The scans do not match, or overlap too little. The files are for inspection only. "
-            "Check that both scans show the same patient and the same part of the body."
-        )
+    for reason in found["reasons"]:
+        messages.print(reason)
+    if alignment.verdict == "fail":
+        messages.print("Error: The verdict is fail. The files are for inspection only.")
         raise typer.Exit(1)

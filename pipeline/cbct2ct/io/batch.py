@@ -16,12 +16,13 @@ from cbct2ct.errors import Cbct2ctError, InputError, user_error
 from cbct2ct.io.atomic import atomic_folder, is_taken, write_json
 from cbct2ct.io.cases import Case
 from cbct2ct.io.records import check_format_version, digest, read_json
+from cbct2ct.io.scan import Scan
 from cbct2ct.io.tables import write_csv
 
 FORMAT_VERSION = 1
 SUMMARY = "summary.csv"
 REPLACED = ".replaced"
-_SUMMARY_COLUMNS = ("case", "status", "seconds", "message")
+_SUMMARY_COLUMNS = ("case", "status", "verdict", "seconds", "message")
 
 logger = logging.getLogger(__name__)
 
@@ -37,11 +38,17 @@ class Outcome:
     record: Mapping[str, Any] = field(default_factory=dict)
 
     @property
+    def verdict(self) -> str:
+        """`pass`, `warn` or `fail`."""
+        return "fail" if self.error else self.record["verdict"]
+
+    @property
     def message(self) -> str:
-        return str(self.error) if self.error else " ".join(self.record.get("notes", ()))
+        return str(self.error) if self.error else " ".join([*self.record["reasons"], *self.record["notes"]])
 
     def row(self) -> dict[str, Any]:
-        return dict(zip(_SUMMARY_COLUMNS, (self.case, self.status, round(self.seconds, 1), self.message), strict=True))
+        cells = self.case, self.status, self.verdict, round(self.seconds, 1), self.message
+        return dict(zip(_SUMMARY_COLUMNS, cells, strict=True))
 
 
 @dataclass
@@ -64,9 +71,11 @@ def raise_failures(outcomes: Sequence[Outcome]) -> None:
     """A lone case gives its own error and exit status; a batch gives a count."""
     if rank_and_world_size()[0]:  # If another rank failed, torchrun would kill the first before it has written.
         return
-    failed = [outcome for outcome in outcomes if outcome.error]
+    failed = [outcome for outcome in outcomes if outcome.verdict == "fail"]
     if len(outcomes) == 1 and (error := outcomes[0].error):
         raise type(error)(f"{outcomes[0].case}: {error}")
+    if len(outcomes) == 1 and failed:
+        raise Cbct2ctError(f"{failed[0].case}: the verdict is fail. {failed[0].record['reasons'][0]}")
     if failed:
         raise Cbct2ctError(f"{len(failed)} of {len(outcomes)} cases failed. {SUMMARY} gives each cause.")
 
@@ -100,7 +109,7 @@ class Batch:
         names = {case.name for case in self.cases}
         for case in self.cases:
             folder = self.out / case.name
-            for scan in filter(None, (case.cbct, case.ct, case.mask)):
+            for scan in filter(None, (case.cbct, case.ct, case.mask, case.transform and Scan(case.transform))):
                 path = scan.path.resolve()
                 if path != self.out and path.is_relative_to(self.out) and path.relative_to(self.out).parts[0] in names:
                     raise InputError(f"The output would replace the input {scan.path}. Choose another output folder.")
@@ -138,13 +147,14 @@ class Batch:
         if case.problem:
             raise InputError(case.problem)
         scans = {"cbct": case.cbct, "mask": case.mask, "ct": case.ct if self.uses_ct else None}
+        scans["transform"] = Scan(case.transform) if case.transform and self.uses_ct else None
         hashes = {role: scan.content_hash() for role, scan in scans.items() if scan}
         if not (same_source or self.overwrite or record.get("sha256", {}).get("cbct") == hashes["cbct"]):
             raise InputError(
                 f"{folder} holds the result of another scan of this name. Choose another output folder, "
                 "or use --overwrite."
             )
-        pairing = [case.aligned, case.cbct_to_ct] if self.uses_ct else None
+        pairing = [case.aligned, case.cbct_to_ct, case.accept, case.mismatch] if self.uses_ct else None
         fingerprint = digest([__version__, self.settings, hashes, pairing, case.simulated])
         job.replaces, job.identity = True, {"source_id": source, "sha256": hashes, "fingerprint": fingerprint}
         unchanged = record.get("fingerprint") == fingerprint and record["files"] == self._sizes(folder, record["files"])
@@ -193,7 +203,7 @@ class Batch:
             logging.DEBUG if lone_failure else logging.INFO,
             "%s: %s. %s",
             name,
-            outcome.status,
+            outcome.status if outcome.error else f"{outcome.status}, {outcome.verdict}",
             outcome.message,
             extra=progress,
         )

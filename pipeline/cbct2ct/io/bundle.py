@@ -22,6 +22,7 @@ PREPARATION_IDS = (
     "pixel_mm",
     "crop_size",
     "window_hu",
+    "mask_method",
     "mask_opening_mm",
     "mask_closing_mm",
     "scan_transforms",

@@ -1,6 +1,7 @@
 """One CBCT, with what belongs to it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from cbct2ct.io.dicom.registration import Matrix
 from cbct2ct.io.scan import Scan
@@ -21,4 +22,7 @@ class Case:
     aligned: bool = False  # The CT is already registered to the CBCT.
     simulated: bool = False
     cbct_to_ct: Matrix | None = None  # From CBCT points to CT points, in LPS mm.
+    transform: Path | None = None  # The user's own registration, which is checked but not changed.
+    accept: bool = False  # The user has seen the pair, and keeps it whatever its fit.
+    mismatch: str | None = None  # Why the CT may be someone else's. It is also the problem.
     problem: str | None = None  # Why this case cannot be done; the others can.

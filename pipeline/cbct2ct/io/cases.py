@@ -110,8 +110,8 @@ def find_images(source: Path) -> dict[str, Scan]:
 
 def _ct_remedy(case: Case) -> str:
     if case.cbct.series:
-        return "Add a planning CT with the same patient ID to the export, or name it in a manifest's ct column."
-    return "Put it beside the CBCT as ct.nii.gz, or name it in a manifest's ct column."
+        return "Add a planning CT with the same patient ID to the export, or name it with --ct or in a manifest."
+    return "Put it beside the CBCT as ct.nii.gz, or name it with --ct or in a manifest."
 
 
 def _with_given_ct(cases: list[Case], ct: Path, catalog: Catalog) -> list[Case]:
@@ -145,7 +145,8 @@ def _checked(case: Case, catalog: Catalog) -> Case:
     if cbct and case.scanner == UNKNOWN_SCANNER:
         case = replace(case, scanner=cbct.scanner)
     if cbct and ct:
-        problems.insert(1, _mismatch(cbct, ct, case.name, catalog.notes))
+        case = replace(case, mismatch=_other_patient(cbct, ct))
+        problems.insert(1, case.mismatch or _wrong_roles(cbct, ct, case.name, catalog.notes))
         if case.cbct_to_ct is None and cbct.frame_uid and cbct.frame_uid == ct.frame_uid:
             case = replace(case, cbct_to_ct=IDENTITY)
         elif case.cbct_to_ct is None and (registration := catalog.registration(cbct, ct)):
@@ -156,14 +157,19 @@ def _checked(case: Case, catalog: Catalog) -> Case:
     return replace(case, problem=next(filter(None, problems), None))
 
 
-def _mismatch(cbct: Series, ct: Series, name: str, notes: list[str]) -> str | None:
+def _other_patient(cbct: Series, ct: Series) -> str | None:
     pair = f"The CBCT ({cbct.id}) and the CT ({ct.id})"
-    if cbct.id == ct.id:
-        return f"{pair} are the same series. Give the planning CT as the CT."
     if cbct.patient and ct.patient and cbct.patient != ct.patient:
         return f"{pair} have different patient IDs. Give the same patient's planning CT."
     if cbct.birth_date and ct.birth_date and cbct.birth_date != ct.birth_date:
         return f"{pair} have different birth dates, so they may be two patients. Check the export."
+    return None
+
+
+def _wrong_roles(cbct: Series, ct: Series, name: str, notes: list[str]) -> str | None:
+    pair = f"The CBCT ({cbct.id}) and the CT ({ct.id})"
+    if cbct.id == ct.id:
+        return f"{pair} are the same series. Give the planning CT as the CT."
     if (cbct.kind, ct.kind) == (Kind.CT, Kind.CBCT):
         return f"{pair} are swapped, by their headers. Swap them back, or say otherwise with --series cbct={cbct.id}."
     if bool(cbct.patient) != bool(ct.patient):

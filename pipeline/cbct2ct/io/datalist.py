@@ -46,7 +46,7 @@ def write_datalist(
     sections: dict[str, list] = {section: [] for section in SECTIONS.values()}
     for case in cases:
         about = {"case": case.name, "patient": case.patient, "scanner": case.scanner, "simulated": case.simulated}
-        contents = {key: records[case.name][key] for key in ("fingerprint", "sha256", "slices")}
+        contents = {key: records[case.name][key] for key in ("fingerprint", "sha256", "slices", "traits")}
         files = {key: f"{case.name}/{name}" for key, name in _FILES.items()}
         sections[SECTIONS[splits[case.name]]].append(about | files | contents)
     write_json(folder / DATALIST, {"format_version": FORMAT_VERSION, "settings": dict(settings)} | sections)

@@ -14,7 +14,7 @@ from cbct2ct.io.tables import unescape, write_csv
 
 COLUMNS = (
     *("case", "cbct", "ct", "patient", "split", "scanner", "mask", "aligned", "simulated"),
-    *("cbct_series", "ct_series", "reg", "resample"),
+    *("cbct_series", "ct_series", "reg", "resample", "transform", "accept"),
 )
 SAVE_AS_CSV = 'Save it from the spreadsheet as "CSV UTF-8".'
 _HEADINGS = {column.replace("_", ""): column for column in COLUMNS}
@@ -66,9 +66,9 @@ class Row:
         return self.manifest.parent / (Path(text).expanduser() if text.startswith("~/") else text)
 
 
-def read_manifest(path: Path) -> list[Row]:
+def read_manifest(path: Path, *, needs: str = "cbct") -> list[Row]:
     lines = io.StringIO(read_text(path, remedy=SAVE_AS_CSV)).readlines()
-    start, delimiter, header = _find_header(path, lines)
+    start, delimiter, header = _find_header(path, lines, needs)
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
     rows = []
     try:
@@ -108,16 +108,16 @@ def _column(heading: str) -> str:
     return _HEADINGS.get(name) or _HEADINGS.get(bare) or name
 
 
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+def _find_header(path: Path, lines: list[str], needs: str) -> tuple[int, str, list[str]]:
     """The line and delimiter that give the most known columns. Whatever is above it is a title."""
     candidates = [
         (number, delimiter, list(map(_column, next(csv.reader([line[:10_000]], delimiter=delimiter)))))
         for number, line in enumerate(lines[:_MAX_TITLE_LINES])
         for delimiter in _DELIMITERS
     ]
-    candidates = [candidate for candidate in candidates if "cbct" in candidate[2]]
+    candidates = [candidate for candidate in candidates if needs in candidate[2]]
     if not candidates:
-        raise InputError(f"{path} has no cbct column. Start it with a header such as case,cbct,ct. {SAVE_AS_CSV}")
+        raise InputError(f"{path} has no {needs} column. Start it with a header such as case,cbct,ct. {SAVE_AS_CSV}")
     number, delimiter, header = max(candidates, key=lambda candidate: len(set(candidate[2]) & set(COLUMNS)))
     absent = [column for column in COLUMNS if column not in header]
     for column in header:

@@ -9,6 +9,7 @@ from cbct2ct.io.case import UNKNOWN_SCANNER, Case
 from cbct2ct.io.catalog import Catalog
 from cbct2ct.io.dicom.choices import AmbiguityError
 from cbct2ct.io.dicom.series import Kind, Series
+from cbct2ct.io.external import is_structure_set
 from cbct2ct.io.files import require_exists
 from cbct2ct.io.folder_cases import series_name
 from cbct2ct.io.manifest import Row, read_manifest
@@ -32,6 +33,8 @@ def _case(row: Row, catalog: Catalog) -> Case:
         try:
             if not (path := row.path(column)):
                 return None
+            if column == "mask" and is_structure_set(path):
+                return Scan(path)
             found = catalog.scan(path, kind, series_id=row.text(f"{column}_series"), cbct=cbct)
         except AmbiguityError as ambiguity:
             catalog.tolerate(ambiguity, about_ct=kind == Kind.CT)
@@ -56,6 +59,7 @@ def _case(row: Row, catalog: Catalog) -> Case:
         mask=scan("mask", Kind.UNKNOWN),
         aligned=row.flag("aligned"),
         simulated=row.flag("simulated"),
+        accept=row.flag("accept"),
     )
     try:
         return replace(case, problem=problems[0]) if problems else _with_registration(case, row, catalog)
@@ -72,6 +76,11 @@ def _default_name(cbct: Scan | None, row: Row) -> str:
 
 
 def _with_registration(case: Case, row: Row, catalog: Catalog) -> Case:
+    if transform := row.path("transform"):
+        require_exists(transform)
+        if case.aligned or row.path("reg"):
+            raise InputError("It has a transform, and also `aligned` or a reg. Keep one of them.")
+        return replace(case, transform=transform)
     if not (path := row.path("reg")) or case.ct is None:
         return case
     require_exists(path)

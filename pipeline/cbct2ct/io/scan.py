@@ -50,5 +50,5 @@ class Scan:
         if self.series:
             return list(self.series.files)
         require_exists(self.path)
-        detached = [] if image_suffix(self.path.name) in (".nii", ".nii.gz") else data_files(self.path)
+        detached = data_files(self.path) if image_suffix(self.path.name) not in (None, "", ".nii", ".nii.gz") else []
         return [File(str(path), 0) for path in (self.path, *detached)]

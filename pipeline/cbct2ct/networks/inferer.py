@@ -14,9 +14,9 @@ _BOX_STEP_PIXELS = 16
 
 
 class SliceStackInferer(Inferer):
-    """Gives each axial slice of (N, 1, X, Y, Z) attenuation, with its neighbours, to the network as (y, x) pictures.
+    """Gives each axial slice of (N, C, X, Y, Z) attenuation, with its neighbours, to the network as (y, x) pictures.
 
-    With `skip_air`, the network sees only the box round the body, and air passes through unchanged.
+    With `skip_air`, the network sees only the box round the first channel's body, and air passes through unchanged.
     """
 
     def __init__(self, *, context_slices: int = 0, batch_size: int = 1, skip_air: bool = False) -> None:
@@ -25,10 +25,11 @@ class SliceStackInferer(Inferer):
         self.context_slices, self.batch_size, self.skip_air = context_slices, batch_size, skip_air
 
     def __call__(self, inputs: torch.Tensor, network: Callable, *args: Any, **kwargs: Any) -> torch.Tensor:
-        volumes = inputs.as_subclass(torch.Tensor)[:, 0].permute(0, 3, 2, 1)
+        volumes = inputs.as_subclass(torch.Tensor).permute(0, 1, 4, 3, 2)
         return torch.stack([self._run(volume, network) for volume in volumes]).permute(0, 2, 4, 3, 1)
 
-    def _run(self, volume: torch.Tensor, network: Callable) -> torch.Tensor:
+    def _run(self, channels: torch.Tensor, network: Callable) -> torch.Tensor:
+        volume = channels[0]
         offsets = torch.arange(-self.context_slices, self.context_slices + 1)
         output = None
         for start in range(0, len(volume), self.batch_size):
@@ -37,7 +38,8 @@ class SliceStackInferer(Inferer):
             rows, columns = _body_box(volume[part]) if self.skip_air else (slice(None), slice(None))
             if rows.stop == 0:
                 continue
-            stacks = volume[:, rows, columns][(middles[:, None] + offsets).clamp(0, len(volume) - 1)]
+            neighbours = (middles[:, None] + offsets).clamp(0, len(volume) - 1)
+            stacks = torch.cat([channel[:, rows, columns][neighbours] for channel in channels], dim=1)
             result = network(stacks.contiguous(memory_format=torch.channels_last))
             if output is None:
                 output = volume.new_zeros(len(volume), result.shape[1], *volume.shape[1:])

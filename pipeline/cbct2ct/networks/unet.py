@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from cbct2ct.errors import InputError
+from cbct2ct.networks.outputs import blended, corrected, guided_features
 
 
 def _normed(convolution: nn.Conv2d | nn.ConvTranspose2d, batch_norm: bool) -> list[nn.Module]:
@@ -58,24 +59,6 @@ class _Up(nn.Module):
         return self.block(torch.cat([skipped, x], dim=1) if self.skip else x)
 
 
-def _corrected(slices: torch.Tensor, maps: torch.Tensor) -> torch.Tensor:
-    """The middle slice, plus an offset, a pull towards water and a pull towards its local mean, each by its map.
-
-    With an offset alone, the network would have to carry the noise and the shading through all its layers in order to
-    subtract them, which takes it several times as long to learn.
-    """
-    index = slices.shape[1] // 2
-    middle = slices[:, index : index + 1].contiguous()
-    smooth = (middle + slices.contiguous().mean(1, keepdim=True)) / 2
-    for _ in range(2):
-        smooth = functional.pad(smooth, [1, 1, 1, 1], mode="replicate")
-        smooth = smooth[:, :, :-2] + smooth[:, :, 1:-1] + smooth[:, :, 2:]
-        smooth = (smooth[..., :-2] + smooth[..., 1:-1] + smooth[..., 2:]) / 9
-    to_water = torch.minimum(1 - middle, middle).clamp(-0.3, 0.3)  # Fades out towards air.
-    offset, water_share, smooth_share = maps.float().contiguous().chunk(3, dim=1)
-    return middle + 0.1 * offset + water_share * to_water + smooth_share * (smooth - middle)
-
-
 class UNet(nn.Module):
     """Maps slices (N, 2 * context_slices + 1, H, W) of any size to their middle slice (N, 1, H, W).
 
@@ -88,6 +71,7 @@ class UNet(nn.Module):
         skip_connections: without them, this is a plain encoder-decoder.
         unshuffle: fold squares of this many pixels a side into channels, so that all levels run on a coarser grid.
         predict_correction: learn a correction to the middle slice. An untrained network is then the identity.
+        guided: take three slices of the planning CT after the CBCT's three, and learn where to use which.
     """
 
     def __init__(
@@ -101,13 +85,18 @@ class UNet(nn.Module):
         skip_connections: bool = True,
         unshuffle: int = 1,
         predict_correction: bool = False,
+        guided: bool = False,
     ) -> None:
         super().__init__()
         if not widths or min(*widths, unshuffle, context_slices + 1) < 1:
             raise InputError("The network's widths and unshuffle must be positive, and context_slices 0 or more.")
         self.context_slices, self.unshuffle, self.predict_correction = context_slices, unshuffle, predict_correction
+        if guided and (context_slices != 1 or predict_correction):
+            raise InputError("A guided network needs context_slices 1, and predict_correction false.")
+        self.guided = guided
+        features, maps = (8, 7) if guided else (2 * context_slices + 1, 3 if predict_correction else 1)
         self.size_multiple = unshuffle * 2 ** (len(widths) - 1)
-        self.first = _Block((2 * context_slices + 1) * unshuffle**2, widths[0], residual=False, batch_norm=batch_norm)
+        self.first = _Block(features * unshuffle**2, widths[0], residual=False, batch_norm=batch_norm)
         self.down = nn.ModuleList(
             _Block(narrow, wide, residual=residual, batch_norm=batch_norm) for narrow, wide in pairwise(widths)
         )
@@ -122,12 +111,18 @@ class UNet(nn.Module):
             )
             for wide, narrow in pairwise(reversed(widths))
         )
-        self.head = nn.Conv2d(widths[0], (3 if predict_correction else 1) * unshuffle**2, 1)
-        if predict_correction:
+        self.head = nn.Conv2d(widths[0], maps * unshuffle**2, 1)
+        if predict_correction or guided:
             for parameter in self.head.parameters():
                 nn.init.zeros_(parameter)
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
+        if self.guided:
+            cbct, ct, features = guided_features(image)
+            return blended(cbct, ct, self._maps(features.contiguous(memory_format=torch.channels_last)))
+        return corrected(image, self._maps(image)) if self.predict_correction else self._maps(image)
+
+    def _maps(self, image: torch.Tensor) -> torch.Tensor:
         height, width, step = image.shape[2], image.shape[3], self.size_multiple
         x = functional.pad(image, [0, (step - width % step) % step, 0, (step - height % step) % step])  # 0 is air.
         if self.predict_correction:
@@ -144,5 +139,4 @@ class UNet(nn.Module):
         x = self.head(x)
         if self.unshuffle > 1:
             x = functional.pixel_shuffle(x, self.unshuffle)
-        x = x[:, :, :height, :width]
-        return _corrected(image, x) if self.predict_correction else x
+        return x[:, :, :height, :width]

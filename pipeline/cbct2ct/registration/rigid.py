@@ -1,6 +1,6 @@
 """Rigid registration of a planning CT to a CBCT."""
 
-import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,10 +11,8 @@ from cbct2ct.errors import InputError
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.registration.refine import Matcher, Pose
 from cbct2ct.registration.search import best_translations_mm
-from cbct2ct.registration.volumes import Volume
+from cbct2ct.registration.volumes import MATTER_DENSITY, Volume
 from cbct2ct.units import AIR_HU
-
-logger = logging.getLogger(__name__)
 
 Origin = Literal["given", "search"]
 
@@ -22,7 +20,7 @@ FINE_MM = 3.0
 COARSE_POINTS, FINE_POINTS = 10_000, 30_000
 # A CBCT's outermost ring is too bright or too dark wherever the field cuts the body.
 RIM_MM = 9.0
-PEAKS = 5
+PEAKS, MIRROR_PEAKS = 5, 2
 CLEARLY_BETTER = 1.1
 LEAST_SIMILARITY = 0.6
 LEAST_OVERLAP = 0.3
@@ -32,54 +30,90 @@ LEAST_OVERLAP = 0.3
 class RigidFit:
     """`cbct_to_ct` takes CBCT points to CT points, which is what resampling the CT needs.
 
-    `similarity` is the correlation of the scans' fine structure round the bones (1 at best), and `overlap` the share
-    of the CBCT's tissue that the CT covers. `origin` says whether the fit grew from the start or the search.
+    `similarity` is the correlation of the scans' fine structure round the bones (1 at best), `mirror_similarity` that
+    of the CT's mirror image, and `overlap` the share of the CBCT's tissue that the CT covers. `origin` says whether
+    the fit grew from the start or the search, and `moved_mm` how far it took the CBCT's tissue from the start.
     """
 
     cbct_to_ct: sitk.Transform
     similarity: float
+    mirror_similarity: float
     overlap: float
     origin: Origin
-    trusted: bool
+    moved_mm: float | None
+
+
+class _Fitter:
+    def __init__(self, fixed: Volume, coarse_fixed: Volume, moving: Volume) -> None:
+        self.fixed, self.moving, self._coarse_volumes = fixed, moving, (coarse_fixed, moving.halved())
+        self.coarse = Matcher(*self._coarse_volumes, points=COARSE_POINTS)
+
+    def search(self, peaks: int) -> Pose:
+        shifts_mm = [np.zeros(3), *best_translations_mm(*self._coarse_volumes, count=peaks)]
+        return max((self.coarse.refine(_translation(shift_mm)) for shift_mm in shifts_mm), key=lambda pose: pose.merit)
+
+    def finish(self, rough: Pose) -> Pose:
+        fine = Matcher(self.fixed, self.moving, points=FINE_POINTS)
+        return fine.refine_on_bone(fine.refine(rough.cbct_to_ct).cbct_to_ct)
 
 
 def register_rigid(
-    cbct: sitk.Image, ct: sitk.Image, *, field: sitk.Image | None = None, start: np.ndarray | None = None
+    cbct: sitk.Image,
+    ct: sitk.Image,
+    *,
+    field: sitk.Image | None = None,
+    start: np.ndarray | None = None,
+    search: bool = True,
 ) -> RigidFit:
     """Align the skeletons. `field` is the CBCT's field of view; `start` is a 4x4 matrix from CBCT to CT points.
 
-    A start is refined, and given up only if the search finds a clearly better place: a shared frame of reference
+    A start is refined. With `search`, it is given up if there is a clearly better place: a shared frame of reference
     does not promise that the scans are aligned.
     """
     given = None if start is None else _rigid_matrix(start)
-    fixed = Volume.of(cbct, field_of_view(cbct) if field is None else field, step_mm=FINE_MM, rim_mm=RIM_MM)
-    moving = Volume.of(ct, field_of_view(ct), step_mm=FINE_MM)
-    coarse_fixed, coarse_moving = fixed.halved(), moving.halved()
-    coarse = Matcher(coarse_fixed, coarse_moving, points=COARSE_POINTS)
-    fine = Matcher(fixed, moving, points=FINE_POINTS)
+    with ThreadPoolExecutor(1) as beside:
+        loading = beside.submit(lambda: Volume.of(ct, field_of_view(ct), step_mm=FINE_MM))
+        fixed = Volume.of(cbct, field_of_view(cbct) if field is None else field, step_mm=FINE_MM, rim_mm=RIM_MM)
+        moving, coarse_fixed = loading.result(), fixed.halved()
+        mirror = _Fitter(fixed, coarse_fixed, moving.mirrored())
+        mirror_similarity = beside.submit(lambda: mirror.finish(mirror.search(MIRROR_PEAKS)).similarity)
+        pose, origin = _best_pose(_Fitter(fixed, coarse_fixed, moving), given, search)
+    transform = sitk.Euler3DTransform()
+    transform.SetMatrix(pose.cbct_to_ct[:3, :3].ravel().tolist(), 1e-6)
+    transform.SetTranslation(pose.cbct_to_ct[:3, 3].tolist())
+    moved_mm = None if given is None else _distance_mm(coarse_fixed, given, pose.cbct_to_ct)
+    return RigidFit(transform, pose.similarity, mirror_similarity.result(), pose.overlap, origin, moved_mm)
 
-    def finish(rough: Pose, origin: Origin) -> RigidFit:
-        return _fit(fine.refine_on_bone(fine.refine(rough.cbct_to_ct).cbct_to_ct), origin)
 
-    shifts_mm = [np.zeros(3), *best_translations_mm(coarse_fixed, coarse_moving, count=PEAKS)]
-    found = max((coarse.refine(_translation(shift_mm)) for shift_mm in shifts_mm), key=lambda pose: pose.merit)
+def _best_pose(fitter: _Fitter, given: np.ndarray | None, search: bool) -> tuple[Pose, Origin]:
     if given is None:
-        return finish(found, "search")
-    refined = coarse.refine(given)
-    if found.merit > CLEARLY_BETTER * refined.merit and (fit := finish(found, "search")).trusted:
-        logger.warning("The stored alignment of the CT and the CBCT does not fit them, so a search has replaced it.")
-        return fit
-    return finish(refined, "given")
+        return fitter.finish(fitter.search(PEAKS)), "search"
+    refined = fitter.coarse.refine(given)
+    if search and (found := fitter.search(PEAKS)).merit > CLEARLY_BETTER * refined.merit:
+        pose = fitter.finish(found)
+        if pose.similarity >= LEAST_SIMILARITY and pose.overlap >= LEAST_OVERLAP:
+            return pose, "search"
+    return fitter.finish(refined), "given"
 
 
-def resample_ct(ct: sitk.Image, cbct: sitk.Image, cbct_to_ct: sitk.Transform) -> tuple[sitk.Image, sitk.Image]:
-    """The CT on the CBCT's grid, in float32, and the mask of where it has data. Elsewhere it is air."""
+def _distance_mm(cbct: Volume, one: np.ndarray, other: np.ndarray) -> float:
+    points_mm = np.argwhere(cbct.density >= min(MATTER_DENSITY, cbct.density.max())) * cbct.step_mm + cbct.origin_mm
+    return float(np.linalg.norm(points_mm @ (one - other)[:3, :3].T + (one - other)[:3, 3], axis=1).mean())
+
+
+def resample_ct(ct: sitk.Image, grid: sitk.Image, cbct_to_ct: sitk.Transform) -> tuple[sitk.Image, sitk.Image]:
+    """The CT on `grid`, in float32, and the mask of where it has data. Elsewhere it is air."""
     field = field_of_view(ct)
-    values = sitk.Mask(sitk.Cast(ct, sitk.sitkFloat32), field, AIR_HU)
-    on_cbct = sitk.Resample(values, cbct, cbct_to_ct, sitk.sitkLinear, AIR_HU)
     # Full weight only: a voxel that is blended with fill, or with a blank slice, is not a measurement.
-    coverage = sitk.Resample(field, cbct, cbct_to_ct, sitk.sitkLinear, 0.0, sitk.sitkFloat32) > 0.99
-    return on_cbct, coverage
+    coverage = sitk.Resample(field, grid, cbct_to_ct, sitk.sitkLinear, 0.0, sitk.sitkFloat32) > 0.99
+    return resample_values(ct, grid, cbct_to_ct, field), coverage
+
+
+def resample_values(
+    ct: sitk.Image, grid: sitk.Image, cbct_to_ct: sitk.Transform, field: sitk.Image | None = None
+) -> sitk.Image:
+    values = sitk.Mask(sitk.Cast(ct, sitk.sitkFloat32), field_of_view(ct) if field is None else field, AIR_HU)
+    return sitk.Resample(values, grid, cbct_to_ct, sitk.sitkLinear, AIR_HU)
 
 
 def _rigid_matrix(start: np.ndarray) -> np.ndarray:
@@ -96,11 +130,3 @@ def _rigid_matrix(start: np.ndarray) -> np.ndarray:
 
 def _translation(shift_mm: np.ndarray) -> np.ndarray:
     return np.block([[np.eye(3), shift_mm[:, None]], [np.zeros(3), 1]])
-
-
-def _fit(pose: Pose, origin: Origin) -> RigidFit:
-    transform = sitk.Euler3DTransform()
-    transform.SetMatrix(pose.cbct_to_ct[:3, :3].ravel().tolist(), 1e-6)
-    transform.SetTranslation(pose.cbct_to_ct[:3, 3].tolist())
-    trusted = pose.similarity >= LEAST_SIMILARITY and pose.overlap >= LEAST_OVERLAP
-    return RigidFit(transform, pose.similarity, pose.overlap, origin, trusted)

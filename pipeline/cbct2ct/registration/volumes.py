@@ -63,6 +63,10 @@ class Volume:
         density = block_mean(self.density, (2, 2, 2)) / np.maximum(share, 0.1)
         return Volume(density, share >= 0.5, self.origin_mm + self.step_mm / 2, 2 * self.step_mm)
 
+    def mirrored(self) -> "Volume":
+        """Left for right, in the same box."""
+        return Volume(self.density[::-1], self.valid[::-1], self.origin_mm, self.step_mm)
+
     @cached_property
     def structure(self) -> np.ndarray:
         """Band-passed density over its local strength: alike in a CT and a CBCT. 0 where not valid."""

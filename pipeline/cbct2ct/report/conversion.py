@@ -1,36 +1,61 @@
 """The page that comes with each synthetic CT."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.metrics.grids import on_grid_of
+from cbct2ct.guidance.extension import FROM_CBCT
+from cbct2ct.report import pictures
 from cbct2ct.report.pages import render
-from cbct2ct.report.pictures import cut, difference_png, slice_png, views_through
-
-_TISSUE_ABOVE_HU = -500.0
-_CORRECTION_LIMIT_HU = 400.0
+from cbct2ct.report.viewer import DIFFERENCE_LIMIT_HU, slice_viewer
 
 
 def conversion_page(
-    *, case: str, cbct: sitk.Image, sct: sitk.Image, facts: Mapping[str, str], notes: Sequence[str]
+    *,
+    record: Mapping[str, Any],
+    facts: Mapping[str, str],
+    cbct: sitk.Image,
+    sct: sitk.Image,
+    source: sitk.Image | None,
+    ct: tuple[sitk.Image, sitk.Transform] | None,
 ) -> str:
-    """The CBCT, the synthetic CT and their difference, in three axial views from head to foot and a coronal one."""
-    sct = on_grid_of(cbct, sct, names=("CBCT", "synthetic CT"))
-    rows = []
-    for view in views_through(sct, ["axial", "axial", "axial", "coronal"], above=_TISSUE_ABOVE_HU):
-        before, after = cut(cbct, view), cut(sct, view)
-        pictures = {
-            "CBCT": slice_png(before),
-            "Synthetic CT": slice_png(after),
-            "Synthetic CT - CBCT": difference_png(after - before, limit_hu=_CORRECTION_LIMIT_HU),
-        }
-        rows.append((view.plane, pictures))
+    """`record` is what `result.json` holds. `ct` is the planning CT with its rigid fit, if it was used."""
+    change = record.get("depth_change")
     return render(
         "conversion.html",
-        title=f"Synthetic CT: {case}",
+        title=f"Synthetic CT: {record['case']}",
+        record=record,
         facts=facts,
-        notes=notes,
-        rows=rows,
-        limit_hu=_CORRECTION_LIMIT_HU,
+        viewer=slice_viewer(cbct=cbct, sct=sct, ct=ct),
+        lengthways={view.plane: _lengthways(sct, source, view) for view in _views(sct, source)},
+        extended=source is not None,
+        chart=change and _depth_chart(change),
+        limit_hu=DIFFERENCE_LIMIT_HU,
     )
+
+
+def _views(sct: sitk.Image, source: sitk.Image | None) -> list[pictures.View]:
+    if source is None:
+        return pictures.views_through(sct, ["coronal", "sagittal"], above=-500)
+    return pictures.views_through(source == FROM_CBCT, ["coronal", "sagittal"], above=0)
+
+
+def _lengthways(sct: sitk.Image, source: sitk.Image | None, view: pictures.View) -> bytes:
+    shown = pictures.cut(sct, view)
+    picture = pictures.to_scale(pictures.levels(shown.values, pictures.WINDOW_HU), shown).convert("RGB")
+    if source is not None:
+        pictures.draw_outline(picture, pictures.cut(source, view).values == FROM_CBCT, "yellow")
+    return pictures.png(pictures.mark_sides(picture, view.plane))
+
+
+def _depth_chart(change: Mapping[str, Any]) -> dict[str, Any]:
+    """Two SVG polylines, 360 units wide, that reach 50 units up or down at `limit_mm`."""
+    curves = {name: np.array(change[name]) for name in ("outline_mm", "water_equivalent_mm")}
+    limit_mm = 5 * int(max(np.abs(curve).max() for curve in curves.values()) / 5 + 1)
+    angles = [*change["gantry_deg"], 360]
+    return {"limit_mm": limit_mm, "position": change["position"]} | {
+        name: " ".join(f"{x},{-50 * y / limit_mm:.1f}" for x, y in zip(angles, [*curve, curve[0]], strict=True))
+        for name, curve in curves.items()
+    }

@@ -1,9 +1,11 @@
 """Self-contained HTML from the templates. Every value is escaped, and pictures are embedded."""
 
 from base64 import b64encode
-from functools import cache
+from functools import cache, partial
+from hashlib import sha256
 
 import jinja2
+from markupsafe import Markup
 
 from cbct2ct import __version__
 from cbct2ct.report.pictures import DIFFERENCE_COLOURS, WINDOW_HU
@@ -11,6 +13,10 @@ from cbct2ct.report.pictures import DIFFERENCE_COLOURS, WINDOW_HU
 
 def render(template: str, **values: object) -> str:
     return _environment().get_template(template).render(values)
+
+
+def _data_uri(media_type: str, content: bytes) -> str:
+    return f"data:{media_type};base64,{b64encode(content).decode()}"
 
 
 @cache
@@ -22,6 +28,12 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["png_uri"] = lambda png: "data:image/png;base64," + b64encode(png).decode("ascii")
+    for kind in ("png", "jpeg"):
+        environment.filters[f"{kind}_uri"] = partial(_data_uri, f"image/{kind}")
+    # The pages allow this one script, by its hash.
+    script = environment.get_template("viewer.js").render()
+    environment.globals.update(
+        viewer_script=Markup(script), script_hash=b64encode(sha256(script.encode()).digest()).decode()
+    )
     environment.globals.update(version=__version__, window_hu=WINDOW_HU, difference_colours=DIFFERENCE_COLOURS)
     return environment

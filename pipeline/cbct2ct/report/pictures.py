@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import SimpleITK as sitk
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageFont
 
 from cbct2ct.metrics.grids import orientation
 
@@ -75,11 +75,14 @@ def slice_png(shown: Slice, *, window_hu: tuple[float, float] = WINDOW_HU, line_
 def difference_png(difference: Slice, *, limit_hu: float) -> bytes:
     """Blue below zero, white at zero and red above, darkest from `limit_hu` on."""
     picture = to_scale(levels(difference.values, (-limit_hu, limit_hu)), difference)
+    return png(in_difference_colours(mark_sides(picture, difference.plane, colour="black", edge="gray")))
+
+
+def in_difference_colours(picture: Image.Image) -> Image.Image:
     stops = np.linspace(0, 255, len(DIFFERENCE_COLOURS))
     palette = np.column_stack([np.interp(range(256), stops, channel) for channel in np.transpose(DIFFERENCE_COLOURS)])
-    mark_sides(picture, difference.plane, colour="black", edge="gray")
     picture.putpalette(palette.round().astype(np.uint8).tobytes())
-    return png(picture)
+    return picture
 
 
 def levels(values: np.ndarray, window: tuple[float, float]) -> np.ndarray:
@@ -106,6 +109,12 @@ def mark_sides(picture: Image.Image, plane: Plane, *, colour: str = "white", edg
     for letter, x in (left, 10), (right, picture.width - 10):
         draw.text((x, picture.height / 2), letter, colour, font, anchor="mm", stroke_width=2, stroke_fill=edge)
     return picture
+
+
+def draw_outline(picture: Image.Image, inside: np.ndarray, colour: str) -> None:
+    region = Image.fromarray(inside * np.uint8(255)).resize(picture.size, Image.Resampling.BILINEAR)
+    region = region.point([0] * 128 + [255] * 128)
+    picture.paste(colour, mask=ImageChops.subtract(region, region.filter(ImageFilter.MinFilter(3))))
 
 
 def png(picture: Image.Image) -> bytes:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import SimpleITK as sitk
-from PIL import Image, ImageChops, ImageFilter
+from PIL import Image
 
 from cbct2ct.metrics.grids import on_grid_of
 from cbct2ct.report import pictures
 from cbct2ct.report.pages import render
+from cbct2ct.verdicts import VERDICTS
 
 # About each image's own soft tissue, since a CBCT's values can be hundreds of HU off.
 _WINDOW_ABOUT_TISSUE_HU = (-600.0, 700.0)
@@ -18,30 +19,33 @@ _GAP_PIXELS = 6
 
 @dataclass(frozen=True)
 class ReviewEntry:
-    """One pair. A higher `similarity` is better, and a `problem` says why the pair was left out."""
+    """One pair. A higher `similarity` is better, and the verdict `fail` means that the pair was left out."""
 
     case: str
     split: str | None
     scanner: str | None
+    verdict: str
     similarity: float | None
     notes: Sequence[str]
     png: bytes | None
-    problem: str | None
 
 
 def review_page(entries: Sequence[ReviewEntry]) -> str:
-    """Left-out cases first, then the least similar; pairs that were not measured come last."""
-    ordered = sorted(entries, key=lambda e: (not e.problem, e.similarity is None, e.similarity or 0, e.case))
+    """By verdict, worst first, and then the least similar; pairs that were not measured come last."""
+    ordered = sorted(
+        entries, key=lambda e: (VERDICTS[::-1].index(e.verdict), e.similarity is None, e.similarity or 0, e.case)
+    )
     return render("review.html", title="Review of the prepared pairs", entries=ordered)
 
 
-def pair_png(cbct: sitk.Image, ct: sitk.Image, body: sitk.Image) -> bytes:
-    """Three planes through the body: the CBCT in green, the registered CT in magenta, the mask's outline in yellow."""
+def pair_png(cbct: sitk.Image, ct: sitk.Image, body: sitk.Image, *, masked: sitk.Image | None = None) -> bytes:
+    """Three planes through the body: the CBCT in green, the registered CT in magenta, outlines in yellow and cyan."""
     ct = on_grid_of(cbct, ct, names=("CBCT", "registered CT"))
     body = on_grid_of(cbct, body, names=("CBCT", "body mask"))
     views = pictures.views_through(body, ["axial", "coronal", "sagittal"], above=0)
     pixel_mm = pictures.fitting_pixel_mm([pictures.cut(body, view) for view in views])
-    panels = [_overlay(*(pictures.cut(image, view) for image in (cbct, ct, body)), pixel_mm=pixel_mm) for view in views]
+    images = (cbct, ct, body) if masked is None else (cbct, ct, body, masked)
+    panels = [_overlay(*(pictures.cut(image, view) for image in images), pixel_mm=pixel_mm) for view in views]
     strip = Image.new("RGB", (sum(p.width + _GAP_PIXELS for p in panels), max(p.height for p in panels)))
     left = 0
     for panel in panels:
@@ -50,12 +54,13 @@ def pair_png(cbct: sitk.Image, ct: sitk.Image, body: sitk.Image) -> bytes:
     return pictures.png(strip)
 
 
-def _overlay(cbct: pictures.Slice, ct: pictures.Slice, body: pictures.Slice, *, pixel_mm: float) -> Image.Image:
+def _overlay(cbct: pictures.Slice, ct: pictures.Slice, *masks: pictures.Slice, pixel_mm: float) -> Image.Image:
+    body = masks[0]
     inside = body.values > 0
     green, magenta = (_levels_about_tissue(image.values, inside) for image in (cbct, ct))
     panel = pictures.to_scale(np.dstack([magenta, green, magenta]), body, pixel_mm=pixel_mm)
-    region = pictures.to_scale(inside * np.uint8(255), body, pixel_mm=pixel_mm).point([0] * 128 + [255] * 128)
-    panel.paste("yellow", mask=ImageChops.subtract(region, region.filter(ImageFilter.MinFilter(3))))
+    for mask, colour in zip(masks, ("yellow", "cyan"), strict=False):
+        pictures.draw_outline(panel, mask.values > 0, colour)
     return pictures.mark_sides(panel, body.plane)
 
 

@@ -19,14 +19,19 @@ class RandomScanner:
     """Draws its faults once, from `rng`. All values are attenuation coefficients relative to water's.
 
     `severity` scales scatter, shading, miscalibration, noise, streaks, rings and the rim. It is a value or a
-    range to draw from, by default 0.1 to 1.
+    range to draw from, by default 0.1 to 1. A `rough` scan also has motion, strong streaks and a lopsided rim.
     """
 
     def __init__(
-        self, rng: np.random.Generator, *, field_radius_mm: float, severity: float | tuple[float, float] | None = None
+        self,
+        rng: np.random.Generator,
+        *,
+        field_radius_mm: float,
+        severity: float | tuple[float, float] | None = None,
+        rough: bool = False,
     ) -> None:
         between = rng.uniform
-        self.rng, self.field_radius_mm = rng, field_radius_mm
+        self.rng, self.field_radius_mm, self.rough = rng, field_radius_mm, rough
         severity = between(*np.broadcast_to((0.1, 1.0) if severity is None else severity, 2))
         # Most clinical scanners are calibrated to within 50 HU or so; a minority are far too dark.
         self.water = 1 + between(-0.04, 0.04) + severity**2 * between(-0.42, 0.14)
@@ -40,7 +45,10 @@ class RandomScanner:
         self.noise = between(4, 22 + 35 * severity) / HU_PER_ATTENUATION
         self.noise_grain_mm = between(0.3, 1.0)
         self.streaks = severity * between(0, 30) / HU_PER_ATTENUATION
-        self.radial_gain = self._draw_radial_gain(severity)
+        self.radial_gain = self._draw_radial_gain(severity * (1.6 if rough else 1))
+        self.hardening, self.hardening_depth_mm = between(-0.02, 0.1), between(10, 40)
+        self.noise_lines, self.noise_line_mm = between(0, 1) ** 2, between(4, 25)
+        self.slice_blur = between(0, 0.15)
 
     def _draw_radial_gain(self, severity: float) -> np.ndarray:
         """Rings from uneven detector cells, a band from the bow-tie filter, and a bright or dark rim."""
@@ -71,11 +79,23 @@ class RandomScanner:
             for count, part in zip(volume.shape[1:], region, strict=True)
         )
         coarse = _coarse_copy(volume[indices[len(indices) // 2]], pixel_mm)
-        bulk = min(
-            float(coarse.sum()) * scatter.CELL_MM**2 / _PELVIS_MM2, 1.0
-        )  # Scatter grows with the section's area.
-        contrast = 1 - bulk * self.contrast_loss
         truth = volume[np.asarray(indices), region[0], region[1]]
+        return self.image(truth, y_mm, x_mm, coarse=coarse, pixel_mm=pixel_mm, z_mm=z_mm, cone_mm=cone_mm)
+
+    def image(
+        self,
+        truth: np.ndarray,
+        y_mm: np.ndarray,
+        x_mm: np.ndarray,
+        *,
+        coarse: np.ndarray,
+        pixel_mm: float,
+        z_mm: float = 0.0,
+        cone_mm: float = np.inf,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`scan` for a patch at `y_mm` and `x_mm` from the axis, in the section that `coarse` shows."""
+        bulk = min(float(coarse.sum()) * scatter.CELL_MM**2 / _PELVIS_MM2, 1.0)  # Scatter grows with the area.
+        contrast = 1 - bulk * self.contrast_loss
         radius_mm = np.sqrt(y_mm[:, None] ** 2 + x_mm**2)
 
         smooth = (
@@ -87,6 +107,12 @@ class RandomScanner:
         gain *= self.radial_gain.take((radius_mm / _RING_STEP_MM).astype(np.int32), mode="clip")
 
         image = truth + (self.bone_contrast - 1) * np.maximum(truth - 1.1, 0)
+        if self.rough:
+            image = self._with_motion(image, pixel_mm)
+            image += self._rough_streaks(truth[len(truth) // 2], y_mm, x_mm)
+            gain *= self._lopsided_rim(y_mm, x_mm, radius_mm)
+        if len(image) > 1:
+            image += self.slice_blur * np.diff(image, 2, axis=0, prepend=image[:1], append=image[-1:])
         image = _blur(image, self.blur_mm / pixel_mm)
         image *= contrast * gain
         image += (1 - contrast) * gain * haze + self._draw_streaks(coarse, y_mm, x_mm)
@@ -102,22 +128,51 @@ class RandomScanner:
             for (kx, ky, kz), phase in zip(*self.shading_waves, strict=True)
         )
         cupping = self.scatter_left * scatter.scatter_gain(coarse, bulk * self.scatter_to_primary)
-        return (self.water * (1 + cupping + self.shading * waves)).astype(np.float32)
+        # The beam hardens on its way in, so tissue darkens with its depth.
+        depth = 2 * scatter.blur((coarse > 0.5).astype(np.float32), self.hardening_depth_mm) - 1
+        return (self.water * (1 + cupping + self.shading * waves - self.hardening * depth)).astype(np.float32)
 
     def _draw_streaks(self, coarse: np.ndarray, y_mm: np.ndarray, x_mm: np.ndarray) -> np.ndarray:
         """Rays that fan out from a piece of bone, metal or moving gas."""
         inside = scatter.blur((coarse > 0.5).astype(np.float32), 10) > 0.6
-        chance = (inside * (coarse - 1) ** 2).ravel().astype(float) + 1e-9
-        row, column = divmod(int(self.rng.choice(chance.size, p=chance / chance.sum())), scatter.CELLS)
-        dy, dx = y_mm[:, None] - scatter.AXIS_MM[row], x_mm - scatter.AXIS_MM[column]
-        fan = ndimage.gaussian_filter1d(self.rng.standard_normal(_STREAK_ANGLES), self.rng.uniform(2, 10), mode="wrap")
-        fan = (fan * self.streaks / fan.std()).astype(np.float32)
-        ray = ((np.arctan2(dy, dx) + np.pi) * (_STREAK_ANGLES / np.pi)).astype(np.int32)
-        return fan.take(ray, mode="wrap") / (0.7 + np.sqrt(dy**2 + dx**2) / 100)
+        row, column = self._draw_place(inside * (coarse - 1) ** 2)
+        return self.streaks * self._fan(y_mm - scatter.AXIS_MM[row], x_mm - scatter.AXIS_MM[column], 100)
+
+    def _rough_streaks(self, section: np.ndarray, y_mm: np.ndarray, x_mm: np.ndarray) -> np.ndarray:
+        """Strong rays close to metal, or to gas that moved during the scan."""
+        row, column = self._draw_place(np.abs(np.diff(section[::4, ::4], axis=0, append=section[-1:, ::4])) ** 4)
+        rays = self._fan(y_mm - y_mm[4 * row], x_mm - x_mm[4 * column], self.rng.uniform(8, 40))
+        return rays * (self.rng.uniform(0, 0.13) * (section > 0.3)).astype(np.float32)
+
+    def _draw_place(self, weights: np.ndarray) -> tuple[int, int]:
+        chance = weights.ravel().astype(float) + 1e-9
+        return divmod(int(self.rng.choice(chance.size, p=chance / chance.sum())), weights.shape[1])
+
+    def _fan(self, y_mm: np.ndarray, x_mm: np.ndarray, reach_mm: float) -> np.ndarray:
+        fan = ndimage.gaussian_filter1d(self.rng.standard_normal(_STREAK_ANGLES), self.rng.uniform(2, 14), mode="wrap")
+        ray = ((np.arctan2(y_mm[:, None], x_mm) + np.pi) * (_STREAK_ANGLES / np.pi)).astype(np.int32)
+        falling = 0.7 + np.sqrt(y_mm[:, None] ** 2 + x_mm**2) / reach_mm
+        return (fan / fan.std()).astype(np.float32).take(ray, mode="wrap") / falling
+
+    def _with_motion(self, image: np.ndarray, pixel_mm: float) -> np.ndarray:
+        """Double edges: part of the scan saw the patient a few millimetres away, on either side."""
+        rows, columns = np.round(self.rng.normal(0, 1.2 / pixel_mm, 2)).astype(int)
+        ghosts = np.roll(image, (rows, columns), (1, 2)) + np.roll(image, (-rows, -columns), (1, 2))
+        return image + np.float32(self.rng.uniform(0, 0.3)) * (ghosts - 2 * image)
+
+    def _lopsided_rim(self, y_mm: np.ndarray, x_mm: np.ndarray, radius_mm: np.ndarray) -> np.ndarray:
+        """Bright on the side where the field cuts the body, and dark on the other."""
+        towards_y, towards_x, even = self.rng.normal(0, 0.3, 3).astype(np.float32)
+        side = (towards_y * y_mm[:, None] + towards_x * x_mm) / (radius_mm + 1) + even
+        return np.exp(side * np.exp(np.minimum(radius_mm - self.field_radius_mm, 0) / self.rng.uniform(4, 25)))
 
     def _draw_noise(self, shape: tuple[int, ...], pixel_mm: float) -> np.ndarray:
         # Uniform numbers are several times cheaper than normal ones, and the blur rounds them off.
-        grain = _blur(self.rng.random(shape, np.float32) - 0.5, self.noise_grain_mm / pixel_mm)
+        white = self.rng.random(shape, np.float32) - 0.5
+        # Few photons cross the patient's long axis, so noise runs in lines along it.
+        length = round(self.noise_line_mm / pixel_mm) | 1
+        white += self.noise_lines * length**0.5 * ndimage.uniform_filter1d(white, length, axis=2)
+        grain = _blur(white, self.noise_grain_mm / pixel_mm)
         return grain * (self.noise / max(float(grain[0].std()), 1e-6))
 
 

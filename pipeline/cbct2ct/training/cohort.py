@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from cbct2ct.checks.traits import ranges_of
 from cbct2ct.errors import InputError
 from cbct2ct.io.bundle import PREPARATION_IDS, check_same_settings
 from cbct2ct.io.datalist import TRAINING_FILES, read_datalist, scan_hashes
@@ -17,13 +18,16 @@ class Cohort:
     def __init__(self, *, dataset_dir: Path | str | None, scanners: Sequence[str] | None = ()) -> None:
         self.training: list[dict[str, Any]] = []
         self.validation: list[dict[str, Any]] = []
+        self.settings: dict[str, Any] = {}
         if dataset_dir is None:  # MONAI builds a trainer just to check a bundle.
             return
         self.folder = Path(str(dataset_dir)).resolve()
         datalist = read_datalist(self.folder)
+        config, method = running_config(), datalist["settings"]["mask_method"]
+        asked = str(config["mask_method"]).lower()
         check_same_settings(
             datalist["settings"],
-            running_config(),
+            config | {"mask_method": method if asked == "auto" else asked},
             ids=PREPARATION_IDS,
             owner="The prepared data",
             remedy="Give `prepare` and `train` the same bundle and the same overrides.",
@@ -45,6 +49,9 @@ class Cohort:
         for entry in self.training + self.validation:
             for key in TRAINING_FILES:
                 map_volume(entry[key])
+        seen_ranges = config["seen_ranges"] or ranges_of(entry["traits"] for entry in self.training)
+        # What the run's configs take over from the data.
+        self.settings = {"mask_method": method, "seen_ranges": seen_ranges}
 
     def scan_hashes(self) -> set[str]:
         return {sha256 for entry in self.training + self.validation for sha256 in scan_hashes(entry)}

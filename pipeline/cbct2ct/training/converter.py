@@ -1,6 +1,6 @@
 """The inference engine: a batch of cases through the chain, the network and the writer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,11 +10,11 @@ from monai.engines import Evaluator
 from monai.inferers import Inferer
 from torch import nn
 
+from cbct2ct.devices import choose_device
 from cbct2ct.errors import InputError
 from cbct2ct.io.batch import Batch, Job, Outcome, raise_failures
 from cbct2ct.io.bundle import LOCAL_IDS
-from cbct2ct.io.cases import find_cases
-from cbct2ct.training.distributed import choose_device, gather_shards, is_first_rank
+from cbct2ct.training.distributed import gather_shards, is_first_rank
 from cbct2ct.training.running_bundle import running_config
 
 
@@ -23,21 +23,6 @@ class Writer(Protocol):
     """All that changes the results and is not in the config, such as the weights' hashes."""
 
     def __call__(self, data: Mapping[str, Any], folder: Path) -> Mapping[str, Any]: ...
-
-
-def case_items(
-    *, source: Path | str | None, need_ct: bool, ct: Path | str | None = None, series: Sequence[str] | str = ()
-) -> list[dict[str, Any]]:
-    """The cases in `source`, as the dictionaries that the transform chains start from."""
-    if source is None:
-        return []
-    chosen = [str(item) for item in (series if isinstance(series, list | tuple) else [series])]
-    cases = find_cases(Path(str(source)), need_ct=need_ct, ct=None if ct is None else Path(str(ct)), series=chosen)
-    scans = ({"image": case.cbct, "label": case.ct if need_ct else None, "mask": case.mask} for case in cases)
-    return [
-        {"case": case} | {key: scan for key, scan in found.items() if scan}
-        for case, found in zip(cases, scans, strict=True)
-    ]
 
 
 def finish_batch(batch: Batch) -> list[Outcome]:
@@ -82,8 +67,9 @@ class Converter(Evaluator):
             )
         ignored = {*LOCAL_IDS, "site", "other_runs"}  # The writer's settings hold what these name.
         settings = [{name: value for name, value in self.config.items() if name not in ignored}, self.writer.settings]
+        uses_ct = any("planning_ct" in item for item in self.dataset.data)
         self.batch = Batch(
-            cases, self.out, record_name="result.json", settings=settings, uses_ct=False, overwrite=self.overwrite
+            cases, self.out, record_name="result.json", settings=settings, uses_ct=uses_ct, overwrite=self.overwrite
         )
         self.data_loader, self.state.epoch_length = (
             self.batch.jobs(self.dataset.__getitem__),

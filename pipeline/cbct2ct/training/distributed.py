@@ -1,4 +1,4 @@
-"""Devices, and the few things that processes under `torchrun` share."""
+"""The few things that processes under `torchrun` share."""
 
 import logging
 import os
@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 from torch import distributed, nn
 
+from cbct2ct.devices import choose_device
 from cbct2ct.errors import InputError
 from cbct2ct.io.batch import rank_and_world_size
 
@@ -18,19 +19,6 @@ Item = TypeVar("Item")
 _BATCH_TIMEOUT = timedelta(days=2)
 
 logger = logging.getLogger(__name__)
-
-
-def choose_device(name: str | None = None) -> torch.device:
-    """The named device; by default this rank's GPU if there is one, and otherwise the CPU."""
-    if name is None:
-        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
-    try:
-        torch.empty(0, device=name)
-    except (AssertionError, RuntimeError) as error:
-        raise InputError(
-            f"The device {name} is not available here. Use `--device cpu`, or one process a GPU."
-        ) from error
-    return torch.device(name)
 
 
 def start_process(*, seed: int, device: torch.device | str, ddp: bool) -> None:

@@ -46,7 +46,7 @@ class RunKeeper:
         self.record: dict[str, Any] = {"format_version": bundle.FORMAT_VERSION, "cohort": cohort.summary()}
         self.record |= {"finished": False, "validations": [], "best": None, "validated_cases": None}
         self.record["seen_scans"] = sorted(cohort.scan_hashes())
-        self.config, self.source = running_config(), Path(bundle_root())
+        self.config, self.source = running_config() | cohort.settings, Path(bundle_root())
         self._saved_at = time.perf_counter()
 
     def attach(self, trainer: StagedTrainer) -> None:

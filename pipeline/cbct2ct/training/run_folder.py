@@ -29,8 +29,9 @@ def write_bundle_files(folder: Path, *, source: Path, config: Mapping[str, Any])
     metadata = copy.deepcopy(bundle.read_metadata(source))
     image = metadata["network_data_format"]["inputs"]["image"]
     offsets = range(-config["context_slices"], config["context_slices"] + 1)
-    image["num_channels"] = len(offsets)
-    image["channel_def"] = {str(index): f"CBCT slice {offset:+d}" for index, offset in enumerate(offsets)}
+    scans = ("CBCT", "Planning CT") if config["network_def"].get("guided") else ("CBCT",)
+    channels = [f"{scan} slice {offset:+d}" for scan in scans for offset in offsets]
+    image["num_channels"], image["channel_def"] = len(channels), {str(n): name for n, name in enumerate(channels)}
     metadata |= {
         f"{name}_version": version(package).split("+")[0]
         for name, package in (("monai", "monai"), ("pytorch", "torch"), ("numpy", "numpy"))

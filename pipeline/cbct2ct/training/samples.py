@@ -117,9 +117,7 @@ class _StepSampler:
         return (list(range(step * size + rank, (step + 1) * size, world_size)) for step in count(self.schedule.step))
 
 
-def step_loader(
-    *, dataset: SliceDataset, schedule: Schedule, device: torch.device | str, workers: int | None
-) -> DataLoader:
+def step_loader(*, dataset: Dataset, schedule: Schedule, device: torch.device | str, workers: int | None) -> DataLoader:
     """By default a GPU is fed by four workers, while a CPU, whose cores are busy, loads in the training process."""
     on_cuda = torch.device(device).type == "cuda"
     workers = (4 if on_cuda else 0) if workers is None else workers

@@ -43,12 +43,23 @@ def coarsen(batch: Mapping[str, torch.Tensor], factor: int) -> dict[str, torch.T
 
 
 class StagedTrainer(SupervisedTrainer):
-    """MONAI's supervised trainer, led by a `Schedule`, with a masked loss. `amp` applies on CUDA only."""
+    """MONAI's supervised trainer, led by a `Schedule`, with a masked loss.
+
+    `amp` is float16 on CUDA. `amp_on_cpu` is bfloat16, and applies only to a processor that has it in hardware.
+    """
 
     def __init__(
-        self, *, schedule: Schedule, val_interval: int, amp: bool, device: torch.device | str, **kwargs: Any
+        self,
+        *,
+        schedule: Schedule,
+        val_interval: int,
+        amp: bool,
+        amp_on_cpu: bool,
+        device: torch.device | str,
+        **kwargs: Any,
     ) -> None:
         self.schedule, self.val_interval = schedule, max(val_interval, 1)
+        self._bfloat16 = amp_on_cpu and torch.device(device).type == "cpu" and torch.cpu._is_avx512_bf16_supported()
         super().__init__(
             device=device,
             epoch_length=schedule.epoch_steps,
@@ -92,7 +103,7 @@ class StagedTrainer(SupervisedTrainer):
         self.optimizer.zero_grad()
 
         started = time.perf_counter()
-        with torch.autocast(device.type, enabled=self.amp):
+        with torch.autocast(device.type, enabled=self.amp or self._bfloat16):
             pred = self.inferer(image, self.network)
         self.network_seconds += time.perf_counter() - started
         self.fire_event(IterationEvents.FORWARD_COMPLETED)
@@ -104,10 +115,10 @@ class StagedTrainer(SupervisedTrainer):
         self.scaler.scale(loss).backward()
         started = time.perf_counter()
         pred.backward(cut.grad)
-        self.network_seconds += time.perf_counter() - started
         self.fire_event(IterationEvents.BACKWARD_COMPLETED)
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        self.network_seconds += time.perf_counter() - started
 
         scored = batch["body"] * batch["valid"]
         error_hu = ((pred.detach() - batch["label"]).abs() * scored).sum() * HU_PER_ATTENUATION

@@ -42,16 +42,20 @@ class VolumeValidator(Evaluator):
         after, before, cases = mean_over_ranks(self._sums).tolist()
         self.state.metrics = {"mae_hu": after / cases, "cbct_mae_hu": before / cases}
 
-    @torch.no_grad()
-    def _iteration(self, engine: Any, batchdata: dict[str, Any]) -> dict:
+    def _predict(self, case: Mapping[str, Any]) -> tuple[tuple[torch.Tensor, ...], int]:
+        """The case's CBCT, prediction, CT, body and valid voxels, and the slice to show."""
         image, label, body, valid = (
-            torch.from_numpy(map_volume(batchdata[key]).copy()).to(self.state.device) for key in TRAINING_FILES
+            torch.from_numpy(map_volume(case[key]).copy()).to(self.state.device) for key in TRAINING_FILES
         )
         pred = self.inferer(image.permute(2, 1, 0)[None, None], self._folded)[0, 0].permute(2, 1, 0)
+        return (image, pred, label, body, valid), case["slices"][len(case["slices"]) // 2]
+
+    @torch.no_grad()
+    def _iteration(self, engine: Any, batchdata: dict[str, Any]) -> dict:
+        (image, pred, label, body, valid), shown = self._predict(batchdata)
         scored = (body & valid).bool()
         after, before = ((volume[scored] - label[scored]).abs().mean() * HU_PER_ATTENUATION for volume in (pred, image))
         self._sums += torch.stack([after, before, torch.ones_like(after)])
         if self.state.iteration == 1:
-            middle = batchdata["slices"][len(batchdata["slices"]) // 2]
-            self.picture = torch.cat([image[middle], pred[middle] * body[middle], label[middle]], dim=1).cpu().numpy()
+            self.picture = torch.cat([image[shown], pred[shown] * body[shown], label[shown]], dim=1).cpu().numpy()
         return {}

@@ -56,14 +56,16 @@ class ToAttenuationd(MapTransform):
 class ResampleSlicesd(MapTransform):
     """Resizes each slice to the whole number of pixels that comes nearest to `pixel_mm`; the slices stay.
 
-    `Spacingd` would do, but it samples in 3D, which is many times slower, and lets noise alias when it shrinks.
+    Pixels within the factor `tolerance` of that size are kept. `Spacingd` would do, but it samples in 3D, which is many times slower, and lets noise alias when it shrinks.
     """
 
-    def __init__(self, keys: Sequence[str], *, pixel_mm: float, allow_missing_keys: bool = False) -> None:
+    def __init__(
+        self, keys: Sequence[str], *, pixel_mm: float, tolerance: float = 1.0, allow_missing_keys: bool = False
+    ) -> None:
         super().__init__(keys, allow_missing_keys)
         if pixel_mm <= 0:
             raise InputError("pixel_mm must be above 0.")
-        self.pixel_mm = pixel_mm
+        self.pixel_mm, self.tolerance = pixel_mm, tolerance
 
     def __call__(self, data: Mapping) -> Data:
         data = dict(data)
@@ -73,7 +75,7 @@ class ResampleSlicesd(MapTransform):
             new_size = np.maximum(np.round(extent_mm / self.pixel_mm), 1).astype(int)
             if new_size.max() > MAX_SLICE_PIXELS:
                 raise InputError(f"The scan is {extent_mm.max():.0f} mm across. Check that its voxel size is in mm.")
-            if (new_size == size).all():
+            if np.maximum(new_size / size, size / new_size).max() <= self.tolerance:
                 continue
             resized = functional.interpolate(
                 slices[:, None] - _fill(slices),  # From 0, so that air stays exactly air and can be skipped.

@@ -1,6 +1,7 @@
 """Turning a planning CT into a training target for its CBCT."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,44 +9,84 @@ import SimpleITK as sitk
 import torch
 from monai.transforms import Transform
 
-from cbct2ct.errors import InputError
+from cbct2ct.io.case import Case
+from cbct2ct.io.transforms import read_transform
 from cbct2ct.masks.implants import find_implants
-from cbct2ct.registration.rigid import register_rigid, resample_ct
+from cbct2ct.registration.alignment import Alignment, align
+from cbct2ct.registration.differences import differing_anatomy
+from cbct2ct.registration.rigid import resample_ct
 from cbct2ct.transforms.bridge import from_slices, slices_of, to_image, to_meta_tensor
 from cbct2ct.transforms.scan import Data, with_findings
+from cbct2ct.verdicts import worst
+
+
+def align_case(
+    case: Case | None, cbct: sitk.Image, ct: sitk.Image, field: sitk.Image, *, deformable: bool, device: Any
+) -> Alignment:
+    """From the case's REG or shared frame if there is one. Its own transform, or its mark `aligned`, is only checked."""
+    start = given = None
+    if case and case.transform:
+        given = read_transform(case.transform)
+    elif case and case.aligned:
+        given = sitk.Transform(3, sitk.sitkIdentity)
+    elif case and case.cbct_to_ct:
+        start = np.array(case.cbct_to_ct)
+    alignment = align(cbct, ct, deformable=deformable, field=field, start=start, given=given, device=device)
+    if not (case and case.accept):
+        return alignment
+    accepted = [
+        replace(check, verdict="warn", message=f"{check.message} The manifest accepts the pair.")
+        if check.verdict == "fail"
+        else check
+        for check in alignment.checks
+    ]
+    return replace(alignment, checks=accepted)
 
 
 class RegisterCTd(Transform):
-    """Puts `label` on the grid of `image` by a rigid fit, and adds `valid`: where both scans have data.
+    """Puts `label` on the grid of `image`, and checks the fit. Adds `covered` and `valid`: where both have data."""
 
-    The fit starts from the case's REG or shared frame if there is one. A case marked `aligned` is only resampled.
-    """
+    def __init__(self, *, deformable: bool = False, device: torch.device | str = "cpu") -> None:
+        self.deformable, self.device = deformable, device
 
     def __call__(self, data: Mapping) -> Data:
         cbct, ct, field = (to_image(data[key]) for key in ("image", "label", "field"))
-        case = data.get("case")
-        facts: dict[str, Any]
-        if case and case.aligned:
-            cbct_to_ct, facts = sitk.Transform(3, sitk.sitkIdentity), {"start": "aligned", "similarity": None}
+        if _is_made_from_its_ct(data):
+            cbct_to_ct, data = (
+                sitk.Transform(3, sitk.sitkIdentity),
+                with_findings(data, registration={"start": "simulated"}),
+            )
         else:
-            start = np.array(case.cbct_to_ct) if case and case.cbct_to_ct else None
-            fit = register_rigid(cbct, ct, field=field, start=start)
-            if not fit.trusted:
-                raise InputError(
-                    f"The CT does not fit the CBCT (similarity {fit.similarity:.2f}, overlap {fit.overlap:.0%}), "
-                    "so the "
-                    "pair is left out. Check that both show the same patient and site."
-                )
-            cbct_to_ct, facts = fit.cbct_to_ct, {"start": fit.origin, "similarity": round(fit.similarity, 4)}
+            alignment = align_case(data.get("case"), cbct, ct, field, deformable=self.deformable, device=self.device)
+            cbct_to_ct = alignment.cbct_to_ct
+            data = with_findings(data, checks=alignment.checks, registration=alignment.facts)
         ct_on_cbct, coverage = resample_ct(ct, cbct, cbct_to_ct)
-        valid = to_meta_tensor(coverage & field)
-        body = slices_of(data["body"])
-        covered = float((slices_of(valid) & body).count_nonzero() / body.count_nonzero())
-        if not covered:
-            raise InputError("The CT covers none of the CBCT's body. If it is not registered yet, remove `aligned`.")
-        note = f"The CT covers only {covered:.0%} of the CBCT's body." if covered < 0.9 else None
-        data = with_findings(data, note=note, registration=facts | {"covered": round(covered, 4)})
-        return data | {"label": to_meta_tensor(ct_on_cbct), "valid": valid}
+        covered = to_meta_tensor(coverage & field)
+        return {**data, "label": to_meta_tensor(ct_on_cbct), "covered": covered, "valid": covered}
+
+
+def _is_made_from_its_ct(data: Mapping) -> bool:
+    return "case" in data and data["case"].aligned and data["case"].simulated
+
+
+class MaskDifferencesd(Transform):
+    """Takes out of `valid` the gas, skin, bone and contrast agent that only one of the scans has."""
+
+    def __call__(self, data: Mapping) -> Data:
+        if _is_made_from_its_ct(data) or worst(data.get("checks", ())) == "fail":
+            return dict(data)
+        cbct, ct, field, body, covered = (to_image(data[key]) for key in ("image", "label", "field", "body", "covered"))
+        differs = slices_of(to_meta_tensor(differing_anatomy(cbct, ct, field=field, where=covered & body)))
+        share = float((differs & slices_of(data["body"])).count_nonzero() / slices_of(data["body"]).count_nonzero())
+        valid = from_slices(slices_of(data["valid"]) * (1 - differs), data["valid"].affine)
+        return with_findings(data, differing_share=round(share, 4)) | {"valid": valid}
+
+
+class CTAloned(Transform):
+    """For a case that is only a planning CT, loaded as `image`: it is also the `label`."""
+
+    def __call__(self, data: Mapping) -> Data:
+        return {**data, "label": data["image"], "covered": data["field"], "valid": data["field"]}
 
 
 class ReplaceImplantsd(Transform):

@@ -4,28 +4,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import SimpleITK as sitk
 from monai.transforms import MapTransform, Transform
 
+from cbct2ct.checks.traits import scan_traits
 from cbct2ct.errors import InputError
 from cbct2ct.io.images import Scan, read_image
 from cbct2ct.masks.air_level import air_offset_hu
-from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.field_of_view import field_of_view
-from cbct2ct.metrics.grids import on_grid_of
+from cbct2ct.outlines import find_body, resolve_method
 from cbct2ct.transforms.bridge import to_image, to_meta_tensor
+from cbct2ct.verdicts import Check
 
 Data = dict[Any, Any]
 
-# A file that is merely called `mask` may hold a target or an organ.
-_LEAST_SHARE_OF_FOUND_MASK, _SHARE_WORTH_A_NOTE = 0.7, 0.97
 
-
-def with_findings(data: Mapping, *, note: str | None = None, **facts: Any) -> Data:
-    """A copy of `data` with more `facts` for the record, and perhaps a note for the user."""
+def with_findings(data: Mapping, *, note: str | None = None, checks: Sequence[Check] = (), **facts: Any) -> Data:
+    """A copy of `data` with more `facts` and `checks` for the record, and perhaps a note for the user."""
     notes = [*data.get("notes", ()), *filter(None, [note])]
-    return {**data, "facts": {**data.get("facts", {}), **facts}, "notes": notes}
+    found = {"facts": {**data.get("facts", {}), **facts}, "checks": [*data.get("checks", ()), *checks]}
+    return {**data, **found, "notes": notes}
 
 
 class LoadScand(MapTransform):
@@ -73,29 +70,24 @@ class AirOffsetd(Transform):
 
 
 class BodyMaskd(Transform):
-    """Adds `body`: the case's own `mask` if it has one, or else the outline of `image` without the couch."""
+    """Adds `body`: the case's own `mask` if it has one, or else the outline of `image` by `method`."""
 
-    def __init__(self, *, opening_mm: float, closing_mm: float) -> None:
+    def __init__(self, *, method: str, opening_mm: float, closing_mm: float) -> None:
         if min(opening_mm, closing_mm) < 0:
             raise InputError("mask_opening_mm and mask_closing_mm must be 0 or more.")
-        self.opening_mm, self.closing_mm = opening_mm, closing_mm
+        self.method, self.opening_mm, self.closing_mm = resolve_method(method), opening_mm, closing_mm
 
     def __call__(self, data: Mapping) -> Data:
-        image, field = to_image(data["image"]), to_image(data["field"])
-        body = body_mask(image, field, opening_mm=self.opening_mm, closing_mm=self.closing_mm)
-        if "mask" not in data:
-            return with_findings(data, body_mask="threshold") | {"body": to_meta_tensor(body)}
-        given = on_grid_of(image, to_image(data["mask"]), names=("CBCT", "mask"))
-        given.CopyInformation(image)
-        given = (given > 0) & field
-        found, kept = sitk.GetArrayViewFromImage(body), sitk.GetArrayViewFromImage(given)
-        if not kept.any():
-            raise InputError("The mask is empty inside the CBCT's field. Correct it, or leave it out.")
-        share = np.count_nonzero(found & kept) / np.count_nonzero(found)
-        shortfall = f"The mask holds only {share:.0%} of the body, and the rest becomes air."
-        if share < _LEAST_SHARE_OF_FOUND_MASK and "case" in data and data["case"].mask_by_name:
-            raise InputError(
-                f"{shortfall} If {data['case'].mask} is not a body mask, rename it. If it is, list it in a manifest."
-            )
-        data = with_findings(data, note=shortfall if share < _SHARE_WORTH_A_NOTE else None, body_mask="file")
-        return data | {"body": to_meta_tensor(given)}
+        image, case, own_mask = to_image(data["image"]), data.get("case"), data.get("mask")
+        outline = find_body(
+            image,
+            to_image(data["field"]),
+            method=self.method,
+            scan=case.cbct if case else None,
+            own_mask=own_mask if own_mask is None or isinstance(own_mask, Scan) else Scan(Path(own_mask)),
+            mask_by_name=bool(case and case.mask_by_name),
+            opening_mm=self.opening_mm,
+            closing_mm=self.closing_mm,
+        )
+        data = with_findings(data, note=outline.note, body_mask=outline.source, traits=scan_traits(image, outline.mask))
+        return data | {"body": to_meta_tensor(outline.mask)}

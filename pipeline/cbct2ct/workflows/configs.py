@@ -20,7 +20,7 @@ _SEPARATOR = re.compile("::|#")
 _CONFIG_SIGNS = ("$", "@", "%")
 _KINDS: dict[str, Any] = {"true or false": bool, "a number": Real, "a list, such as [1,2]": (list, tuple)}
 # Settings whose default is null: numbers, and paths, which must never be read as config expressions.
-_OPTIONAL_NUMBERS = ("minutes", "epoch_steps", "patch_size", "freeze_norms_from", "workers")
+_OPTIONAL_NUMBERS = ("minutes", "epoch_steps", "patch_size", "freeze_norms_from", "workers", "extend_mm")
 _COUNTS = ("seed", "workers", "patch_size", "context_slices", "val_interval", "inference_batch_size")
 _PATHS = ("source", "dataset_dir", "output_dir", "initial_run", "site", "ct")
 

@@ -75,6 +75,8 @@ def export(
         facts["validation_cases"] if record["validated_cases"] is None else record["validated_cases"]
     )
     if data is not None:
+        if config["network_def"].get("guided"):
+            raise InputError("A guided run's prepared data has no CBCTs to score. Leave out --data.")
         test_metrics, test_facts = _score_test_cases(root, Path(data))
         metrics, facts = metrics | test_metrics, facts | test_facts
     metrics = {key: round(value, 4) for key, value in metrics.items()}
@@ -83,13 +85,17 @@ def export(
         write_bundle_files(partial, source=stock, config=config)
         network = network_of(root)
         save_weights(network, partial / bundle.WEIGHTS)
-        facts["differences_hu"] = write_portable(network, partial / "models", channels=2 * config["context_slices"] + 1)
+        facts["differences_hu"] = write_portable(network, partial / "models", channels=_channels(partial))
         _describe(partial, name=name, authors=authors, config=config, metrics=metrics, facts=facts)
         _list_large_files(partial, url)
         with zipfile.ZipFile(partial_archive, "w") as zipped:  # Stored as they are: weights do not compress.
             for path in sorted(filter(Path.is_file, partial.rglob("*"))):
                 zipped.write(path, Path(name, path.relative_to(partial)))
     return Export(folder, archive, metrics)
+
+
+def _channels(root: Path) -> int:
+    return bundle.read_metadata(root)["network_data_format"]["inputs"]["image"]["num_channels"]
 
 
 def _words(content: Any) -> Iterator[str]:
@@ -147,7 +153,9 @@ def _describe(
 ) -> None:
     metadata = bundle.read_metadata(folder)
     metadata["data_source"] = (
-        f"{facts['training_cases']} CBCT and CT pairs, of which {facts['simulated_training_cases']} are simulated."
+        f"Treatment days simulated from {facts['training_cases']} planning CTs."
+        if config["network_def"].get("guided")
+        else f"{facts['training_cases']} CBCT and CT pairs, of which {facts['simulated_training_cases']} are simulated."
     )
     metadata["eval_metrics"] = metrics
     metadata["authors"] = authors or metadata["authors"]

@@ -7,7 +7,7 @@ from typing import Any
 
 from cbct2ct.errors import InputError
 from cbct2ct.io.batch import raise_failures
-from cbct2ct.io.bundle import TRAINING_RECORD
+from cbct2ct.io.bundle import TRAINING_RECORD, read_config
 from cbct2ct.io.datalist import read_datalist, scan_hashes
 from cbct2ct.io.manifest import write_manifest
 from cbct2ct.io.records import read_json
@@ -37,7 +37,11 @@ def convert_test_cases(run: Path, *, data: Path, out: Path) -> Path:
         {"case": case["case"], "cbct": str(case["reference_cbct"]), "simulated": "yes" if case["simulated"] else "no"}
         for case in cases
     ]
+    if read_config(run, "inference")["mask_method"] in ("file", "external"):  # These cannot be found from the image.
+        rows = [row | {"mask": str(case["reference_mask"])} for row, case in zip(rows, cases, strict=True)]
     with TemporaryDirectory() as scratch:
         write_manifest(Path(scratch, "test.csv"), rows)
-        raise_failures(convert(Path(scratch, "test.csv"), bundle=run, out=out))
+        outcomes = convert(Path(scratch, "test.csv"), bundle=run, out=out)
+    if any(outcome.error for outcome in outcomes):  # A poor verdict is no reason not to score a case.
+        raise_failures(outcomes)
     return out

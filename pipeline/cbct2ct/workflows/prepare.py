@@ -16,12 +16,14 @@ from cbct2ct.io.batch import Batch, Outcome, raise_failures
 from cbct2ct.io.bundle import PREPARATION_IDS, find_bundle
 from cbct2ct.io.images import write_image
 from cbct2ct.io.rounding import as_whole_numbers
+from cbct2ct.outlines import resolve_method
 from cbct2ct.report.review import ReviewEntry, pair_png, review_page
 from cbct2ct.training.converter import finish_batch
 from cbct2ct.training.distributed import is_first_rank
 from cbct2ct.training.running_bundle import running_config
 from cbct2ct.transforms.bridge import slices_of, to_image
 from cbct2ct.transforms.restore import on_input_grid
+from cbct2ct.verdicts import findings
 from cbct2ct.workflows.configs import as_text, bundle_workflow
 
 REVIEW_PAGE = "review.html"
@@ -48,6 +50,7 @@ def prepare(
     *,
     bundle: str | Path,
     out: Path | str,
+    mask: str | None = None,
     series: Sequence[str] = (),
     overwrite: bool = False,
     overlays: Sequence[str | Path] = (),
@@ -61,6 +64,7 @@ def prepare(
         overlays=overlays,
         overrides=overrides,
         source=source,
+        mask_method=mask and resolve_method(mask),
         dataset_dir=out,
         series=as_text(series),
         overwrite=overwrite,
@@ -73,15 +77,16 @@ def prepare_cohort(*, dataset: Dataset, out: Path | str | None, seed: int, overw
     if out is None or not dataset.data:
         raise InputError("Give the pairs with `--source PATH`, and the folder to fill with `--dataset_dir DIR`.")
     config, folder, cases = running_config(), Path(str(out)).resolve(), [item["case"] for item in dataset.data]
-    settings = {name: config[name] for name in PREPARATION_IDS}
+    settings = {name: config[name] for name in PREPARATION_IDS} | {"mask_method": resolve_method(config["mask_method"])}
+    logger.info("Body masks: %s.", settings["mask_method"])
     if (folder / datalist.DATALIST).exists():
         _check_earlier_cohort(folder, {case.name for case in cases}, overwrite)
-    chain = config["pair_transforms"]
+    chain = [config["pair_transforms"], config.get("deformable")]
     batch = Batch(cases, folder, record_name="case.json", settings=[settings, chain], uses_ct=True, overwrite=overwrite)
     for job in batch.jobs(dataset.__getitem__):
         batch.finish(job, _write_case)
     outcomes = finish_batch(batch)
-    records = {outcome.case: outcome.record for outcome in outcomes if not outcome.error}
+    records = {outcome.case: outcome.record for outcome in outcomes if outcome.verdict != "fail"}
     good = [case for case in cases if case.name in records]
     splits = datalist.split_by_patient(good, seed)
     if is_first_rank():
@@ -113,23 +118,28 @@ def _check_earlier_cohort(folder: Path, names: set[str], overwrite: bool) -> Non
 
 
 def _write_case(data: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    record = data["facts"] | findings(data["checks"]) | {"notes": data["notes"]}
+    keys = ("full_image", "full_label", "full_body", "full_valid", "covered")
+    cbct, ct, body, valid, covered = (on_input_grid(data[key], data) for key in keys)
+    (folder / _PICTURE).write_bytes(pair_png(cbct, ct, body, masked=body & covered & (valid == 0)))
+    if record["verdict"] == "fail":
+        return record | {"notes": ["The pair is left out.", *data["notes"]]}
     usable = (slices_of(data["body"]) & slices_of(data["valid"])).count_nonzero((1, 2)).numpy()
     if not usable.any():
         raise InputError("The CT covers none of the body inside the crop. Check the pair, or enlarge crop_size.")
     for key, name in datalist.TRAINING_FILES.items():
         write_image(to_image(data[key]), folder / name)
-    cbct, ct, body, valid = (on_input_grid(data[f"full_{key}"], data) for key in datalist.TRAINING_FILES)
-    references = as_whole_numbers(cbct), as_whole_numbers(ct), body & valid
+    references = as_whole_numbers(cbct), as_whole_numbers(ct), body & covered
     for name, image in zip(datalist.REFERENCE_FILES.values(), references, strict=True):
         write_image(image, folder / name)
-    (folder / _PICTURE).write_bytes(pair_png(cbct, ct, body))
     slices = np.flatnonzero(usable > _LEAST_SLICE_SHARE * usable.max()).tolist()
-    return data["facts"] | {"notes": data["notes"], "slices": slices}
+    return record | {"slices": slices}
 
 
 def _review_entry(outcome: Outcome, split: str | None, scanner: str) -> ReviewEntry:
     if outcome.error:
-        return ReviewEntry(outcome.case, None, scanner, None, (), None, outcome.message)
+        return ReviewEntry(outcome.case, None, scanner, "fail", None, [outcome.message], None)
     similarity = outcome.record.get("registration", {}).get("similarity")
     picture = (outcome.folder / _PICTURE).read_bytes()
-    return ReviewEntry(outcome.case, split, scanner, similarity, outcome.record["notes"], picture, None)
+    messages = [*outcome.record["reasons"], *outcome.record["notes"]]
+    return ReviewEntry(outcome.case, split, scanner, outcome.verdict, similarity, messages, picture)

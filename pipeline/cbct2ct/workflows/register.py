@@ -1,39 +1,55 @@
 """Aligns one planning CT to one CBCT, from files to files."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-import SimpleITK as sitk
 
-from cbct2ct.errors import Cbct2ctError, InputError
+from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import atomic_file
 from cbct2ct.io.cases import Case, find_cases
 from cbct2ct.io.images import read_image, write_image
-from cbct2ct.registration.rigid import RigidFit, register_rigid, resample_ct
+from cbct2ct.io.rounding import as_whole_numbers
+from cbct2ct.io.transforms import write_transform
+from cbct2ct.registration.alignment import Alignment, align
+from cbct2ct.registration.rigid import resample_values
 
 TRANSFORM_FILE = "transform.h5"
 IMAGE_FILE = "ct_on_cbct.nii.gz"
 
 
-def register(cbct: Path, ct: Path, out: Path, *, series: Sequence[str] = (), overwrite: bool = False) -> RigidFit:
-    """Write the rigid transform from CBCT points to CT points, and the CT on the CBCT's grid, into `out`.
+def register(
+    cbct: Path | str,
+    ct: Path | str,
+    out: Path | str,
+    *,
+    rigid: bool = False,
+    series: Sequence[str] = (),
+    device: str | None = None,
+    overwrite: bool = False,
+) -> Alignment:
+    """Write the transform from CBCT points to CT points, and the CT on the CBCT's grid, into `out`.
 
-    A fit that is not trusted is written too, so that it can be looked at: check `trusted` before using it.
+    A fit whose `verdict` is `fail` is written too, so that it can be looked at. `device` defaults to a GPU if any.
     """
+    cbct, ct, out = Path(cbct), Path(ct), Path(out)
     _check_outputs(out, inputs=(cbct, ct), overwrite=overwrite)
     case = _only_case(cbct, ct, series)
     assert case.ct is not None
-    cbct_image, ct_image = read_image(case.cbct), read_image(case.ct)
-    fit = register_rigid(cbct_image, ct_image, start=None if case.cbct_to_ct is None else np.array(case.cbct_to_ct))
-    ct_on_cbct, _ = resample_ct(ct_image, cbct_image, fit.cbct_to_ct)
+    with ThreadPoolExecutor(2) as beside:
+        images = beside.map(read_image, (case.cbct, case.ct))
+        if not rigid:
+            beside.submit(import_module, "torch")
+        cbct_image, ct_image = images
+        start = None if case.cbct_to_ct is None else np.array(case.cbct_to_ct)
+        alignment = align(cbct_image, ct_image, deformable=not rigid, start=start, device=device)
+    ct_on_cbct = resample_values(ct_image, cbct_image, alignment.cbct_to_ct)
     with atomic_file(out / TRANSFORM_FILE) as partial:
-        try:
-            sitk.WriteTransform(fit.cbct_to_ct, str(partial))
-        except RuntimeError as error:
-            raise Cbct2ctError(f"Could not write to {out}. Check its permissions and the free disk space.") from error
-        write_image(ct_on_cbct, out / IMAGE_FILE)
-    return fit
+        write_transform(alignment.cbct_to_ct, partial)
+        write_image(as_whole_numbers(ct_on_cbct), out / IMAGE_FILE)
+    return alignment
 
 
 def _check_outputs(out: Path, *, inputs: tuple[Path, ...], overwrite: bool) -> None:

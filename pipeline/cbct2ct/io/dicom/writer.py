@@ -23,8 +23,22 @@ from cbct2ct.io.site import Site
 _STORED = np.iinfo(np.int16)
 
 
-def write_ct_series(image: sitk.Image, folder: Path, *, source: Scan, weights_sha256: str, site: Site) -> None:
-    """Write `image`, in HU and in the frame of the DICOM scan `source`, into `folder`, which is absent or empty."""
+def write_ct_series(
+    image: sitk.Image,
+    folder: Path,
+    *,
+    source: Scan,
+    weights_sha256: str,
+    site: Site,
+    frame_of: Scan | None = None,
+    failed: bool = False,
+) -> None:
+    """Write `image`, in HU, into `folder`, which is absent or empty, for the patient of the DICOM scan `source`.
+
+    It lies in the frame of `source`, or else in that of `frame_of`. A series that `failed` its checks says so.
+    """
+    if frame_of and not frame_of.frame_uid:
+        raise InputError(f"{frame_of} has no DICOM frame of reference to write in. Use the CBCT's frame.")
     if source.series is None:
         raise InputError(f"{source} is not DICOM, so there is no patient or study to write a DICOM series for.")
     if folder.exists() and any(folder.iterdir()):
@@ -35,6 +49,10 @@ def write_ct_series(image: sitk.Image, folder: Path, *, source: Scan, weights_sh
     dataset = inherited_attributes(source.series)
     provenance = _provenance(source.series, dataset.StudyInstanceUID, weights_sha256)
     dataset.update(_item(**_series_attributes(site), **provenance, **_pixel_attributes(axial)))
+    if frame_of and frame_of.series:
+        dataset["FrameOfReferenceUID"] = inherited_attributes(frame_of.series)["FrameOfReferenceUID"]
+    if failed:
+        dataset.SeriesDescription = f"FAILED CHECKS {dataset.SeriesDescription}"
     dataset.file_meta = FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     try:

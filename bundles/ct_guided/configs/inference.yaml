@@ -1,0 +1,125 @@
+# python -m monai.bundle run inference --config_file inference.yaml --dataset_dir CBCT --ct CT --output_dir OUT
+bundle_root: {_target_: cbct2ct.training.bundle_root}
+device: {_target_: cbct2ct.training.choose_device}
+dataset_dir: null
+series: []
+ct: null
+find_ct: true
+extend_mm: null
+frame: cbct
+insist: false
+output_dir: synthetic_ct
+overwrite: false
+site: null
+other_runs: []
+inference_batch_size: 2
+crop_grows_to_body: true
+
+# What the network sees. A run's inference config gets these from its training config.
+pixel_mm: 1.0
+crop_size: [64, 64]  # It grows to hold the body.
+window_hu: [-1000, 3071]
+mask_method: threshold
+mask_opening_mm: 6.0
+mask_closing_mm: 4.0
+context_slices: 1
+skip_air: true
+# Those of the simulation.
+seen_ranges:
+  {pixel_mm: [0.3, 2.1], slice_mm: [0.5, 5.0], tissue_hu: [-500, 250], noise_hu: [0, 90], section_cm2: [50, 1500]}
+
+network_def:
+  _target_: cbct2ct.networks.UNet
+  widths: [32, 64, 96, 128]
+  context_slices: "@context_slices"
+  residual: false
+  batch_norm: true
+  unshuffle: 2
+  guided: true
+
+scan_transforms:
+  - {_target_: cbct2ct.transforms.LoadScand, keys: [image]}
+  - {_target_: Orientationd, keys: image, axcodes: LPS, labels: null}
+  - {_target_: cbct2ct.transforms.FieldOfViewd}
+  - {_target_: cbct2ct.transforms.AirOffsetd}
+  - _target_: cbct2ct.transforms.BodyMaskd
+    method: "@mask_method"
+    opening_mm: "@mask_opening_mm"
+    closing_mm: "@mask_closing_mm"
+  - {_target_: cbct2ct.transforms.SurroundBodyd}
+grid_transforms:
+  - _target_: cbct2ct.transforms.Keepd
+    keys: [image, label, body, valid, field]
+    prefix: full_
+    allow_missing_keys: true
+  - {_target_: cbct2ct.transforms.SetAirOutsided, keys: [image]}
+  - {_target_: cbct2ct.transforms.Windowd, keys: [image, label], window_hu: "@window_hu", allow_missing_keys: true}
+  - _target_: cbct2ct.transforms.ResampleSlicesd
+    keys: [image, label, body, valid, field]
+    pixel_mm: "@pixel_mm"
+    tolerance: 1.26
+    allow_missing_keys: true
+  - _target_: cbct2ct.transforms.CropAroundBodyd
+    keys: [image, label, body, valid, field]
+    size: "@crop_size"
+    grow: "@crop_grows_to_body"
+    allow_missing_keys: true
+  - {_target_: cbct2ct.transforms.ToAttenuationd, keys: [image, label], allow_missing_keys: true}
+
+inferer:
+  _target_: cbct2ct.networks.SliceStackInferer
+  context_slices: "@context_slices"
+  batch_size: "@inference_batch_size"
+  skip_air: "@skip_air"
+planning_transforms:
+  - {_target_: cbct2ct.transforms.PlacePlanningCTd, deformable: true, device: "@device", extend_mm: "@extend_mm"}
+  - {_target_: cbct2ct.transforms.GuideAsLabeld}
+network_transforms:
+  - {_target_: cbct2ct.transforms.StackGuided, window_hu: "@window_hu"}
+preprocessing:
+  _target_: Compose
+  transforms: $@scan_transforms + @planning_transforms + @grid_transforms + @network_transforms
+postprocessing:
+  _target_: Compose
+  transforms:
+    - {_target_: cbct2ct.transforms.PlacePredictiond, window_hu: "@window_hu"}
+    - {_target_: cbct2ct.transforms.ExtendWithCTd}
+    - {_target_: cbct2ct.transforms.CheckResultd, seen_ranges: "@seen_ranges"}
+    - {_target_: cbct2ct.transforms.ChooseFramed, frame: "@frame"}
+dataset:
+  _target_: Dataset
+  data:
+    _target_: cbct2ct.training.conversion_items
+    source: "@dataset_dir"
+    ct: "@ct"
+    find_ct: "@find_ct"
+    series: "@series"
+  transform: "@preprocessing"
+evaluator:
+  _target_: cbct2ct.training.Converter
+  load_network:
+    _target_: cbct2ct.networks.load_trained
+    _mode_: callable
+    network: "@network_def"
+    bundle_root: "@bundle_root"
+    other_runs: "@other_runs"
+  open_writer:
+    _target_: cbct2ct.workflows.results.ResultWriter
+    _mode_: callable
+    bundle_root: "@bundle_root"
+    other_runs: "@other_runs"
+    site: "@site"
+    insist: "@insist"
+  dataset: "@dataset"
+  inferer: "@inferer"
+  postprocessing: "@postprocessing"
+  output_dir: "@output_dir"
+  overwrite: "@overwrite"
+  device: "@device"
+
+initialize:
+  - {_target_: cbct2ct.training.explain_errors}
+run:
+  - $@evaluator.run()
+  - $@evaluator.raise_failures()
+inference: "@run"

@@ -1,0 +1,194 @@
+# python -m monai.bundle run prepare  --config_file train.yaml --source PLANNING_CTS --dataset_dir PREPARED
+# python -m monai.bundle run training --config_file train.yaml --dataset_dir PREPARED --output_dir RUN
+bundle_root: {_target_: cbct2ct.training.bundle_root}
+device: {_target_: cbct2ct.training.choose_device}
+source: null
+series: []
+overwrite: false
+dataset_dir: null
+output_dir: ct_guided_run
+
+# What the network sees. A run's inference config gets these from its training config.
+pixel_mm: 1.0
+crop_size: [64, 64]  # It grows to hold the body.
+window_hu: [-1000, 3071]
+mask_method: threshold
+mask_opening_mm: 6.0
+mask_closing_mm: 4.0
+context_slices: 1
+skip_air: true
+# Those of the simulation.
+seen_ranges:
+  {pixel_mm: [0.3, 2.1], slice_mm: [0.5, 5.0], tissue_hu: [-500, 250], noise_hu: [0, 90], section_cm2: [50, 1500]}
+
+network_def:
+  _target_: cbct2ct.networks.UNet
+  widths: [32, 64, 96, 128]
+  context_slices: "@context_slices"
+  residual: false
+  batch_norm: true
+  unshuffle: 2
+  guided: true
+
+scan_transforms:
+  - {_target_: cbct2ct.transforms.LoadScand, keys: [image]}
+  - {_target_: Orientationd, keys: image, axcodes: LPS, labels: null}
+  - {_target_: cbct2ct.transforms.FieldOfViewd}
+  - {_target_: cbct2ct.transforms.AirOffsetd}
+  - _target_: cbct2ct.transforms.BodyMaskd
+    method: "@mask_method"
+    opening_mm: "@mask_opening_mm"
+    closing_mm: "@mask_closing_mm"
+  - {_target_: cbct2ct.transforms.SurroundBodyd}
+grid_transforms:
+  - _target_: cbct2ct.transforms.Keepd
+    keys: [image, label, body, valid, field]
+    prefix: full_
+    allow_missing_keys: true
+  - {_target_: cbct2ct.transforms.SetAirOutsided, keys: [image]}
+  - {_target_: cbct2ct.transforms.Windowd, keys: [image, label], window_hu: "@window_hu", allow_missing_keys: true}
+  - _target_: cbct2ct.transforms.ResampleSlicesd
+    keys: [image, label, body, valid, field]
+    pixel_mm: "@pixel_mm"
+    tolerance: 1.26
+    allow_missing_keys: true
+  - _target_: cbct2ct.transforms.CropAroundBodyd
+    keys: [image, label, body, valid, field]
+    size: "@crop_size"
+    grow: "@crop_grows_to_body"
+    allow_missing_keys: true
+  - {_target_: cbct2ct.transforms.ToAttenuationd, keys: [image, label], allow_missing_keys: true}
+travels_with_weights:
+  [pixel_mm, crop_size, window_hu, mask_method, mask_opening_mm, mask_closing_mm, context_slices, skip_air,
+   seen_ranges, network_def, scan_transforms, grid_transforms]
+
+# Preparation
+seed: 0
+crop_grows_to_body: true
+pair_transforms:
+  - {_target_: cbct2ct.transforms.CTAloned}
+  - {_target_: cbct2ct.transforms.SetAirOutsided, keys: [label]}
+preparation:
+  _target_: cbct2ct.workflows.prepare.prepare_cohort
+  dataset:
+    _target_: Dataset
+    data: {_target_: cbct2ct.training.ct_items, source: "@source"}
+    transform: {_target_: Compose, transforms: $@scan_transforms + @pair_transforms + @grid_transforms}
+  out: "@dataset_dir"
+  seed: "@seed"
+  overwrite: "@overwrite"
+
+# Training
+stage_epochs: [100]
+stage_shrink: [1]
+epoch_steps: 300
+minutes: null
+batch_size: 4
+learning_rate: 0.002
+cosine_decay: true
+freeze_norms_from: 0.5
+loss_weights: [1, 0, 0]  # MAE, MS-SSIM, gradient difference
+loss_unit_hu: 100
+change_weight: 2.0
+patch_size: 160
+scanners: []
+initial_run: null
+val_interval: 5
+checkpoint_seconds: 60
+workers: null
+amp: true
+amp_on_cpu: true
+compile_on_cuda: false
+ddp: false
+
+cohort: {_target_: cbct2ct.training.Cohort, dataset_dir: "@dataset_dir", scanners: "@scanners"}
+network:
+  _target_: cbct2ct.training.wrap_network
+  network: "@network_def"
+  device: "@device"
+  compile_on_cuda: "@compile_on_cuda"
+loss:
+  _target_: cbct2ct.training.SynthesisLoss
+  weights: "@loss_weights"
+  window_hu: "@window_hu"
+  unit_hu: "@loss_unit_hu"
+  dense_hu: null
+  other_weight: 1
+optimizer: {_target_: cbct2ct.training.Muon, params: $@network.parameters(), lr: $@schedule.learning_rate}
+schedule:
+  _target_: cbct2ct.training.Schedule
+  dataset: "@train::dataset"
+  stage_epochs: "@stage_epochs"
+  stage_shrink: "@stage_shrink"
+  epoch_steps: "@epoch_steps"
+  minutes: "@minutes"
+  batch_size: "@batch_size"
+  learning_rate: "@learning_rate"
+  cosine_decay: "@cosine_decay"
+  freeze_norms_from: "@freeze_norms_from"
+
+train:
+  dataset:
+    _target_: cbct2ct.training.DayDataset
+    data: $@cohort.training
+    seed: "@seed"
+    pixel_mm: "@pixel_mm"
+    window_hu: "@window_hu"
+    patch_size: "@patch_size"
+    change_weight: "@change_weight"
+  dataloader:
+    _target_: cbct2ct.training.step_loader
+    dataset: "@train::dataset"
+    schedule: "@schedule"
+    device: "@device"
+    workers: "@workers"
+  inferer: {_target_: SimpleInferer}
+  handlers:
+    - {_target_: cbct2ct.training.ProgressLog, interval_seconds: 15}
+    - _target_: cbct2ct.training.TensorBoardLog
+      output_dir: "@output_dir"
+      validator: "@validate::evaluator"
+      interval_seconds: 5
+    - _target_: cbct2ct.training.RunKeeper
+      output_dir: "@output_dir"
+      network: "@network_def"
+      cohort: "@cohort"
+      validator: "@validate::evaluator"
+      checkpoint_seconds: "@checkpoint_seconds"
+      initial_run: "@initial_run"
+  trainer:
+    _target_: cbct2ct.training.StagedTrainer
+    schedule: "@schedule"
+    max_epochs: $sum(@stage_epochs)
+    val_interval: "@val_interval"
+    device: "@device"
+    amp: "@amp"
+    amp_on_cpu: "@amp_on_cpu"
+    train_data_loader: "@train::dataloader"
+    network: "@network"
+    loss_function: "@loss"
+    optimizer: "@optimizer"
+    inferer: "@train::inferer"
+    train_handlers: "@train::handlers"
+
+validate:
+  dataset: {_target_: Dataset, data: $@cohort.validation}
+  inferer: {_target_: SimpleInferer}
+  evaluator:
+    _target_: cbct2ct.training.DayValidator
+    days: "@train::dataset"
+    dataset: "@validate::dataset"
+    network: "@network_def"
+    inferer: "@validate::inferer"
+    device: "@device"
+
+initialize:
+  - {_target_: cbct2ct.training.explain_errors}
+  - {_target_: cbct2ct.training.start_process, seed: "@seed", device: "@device", ddp: "@ddp"}
+prepare:
+  - $@preparation.raise_failures()
+run:
+  - $@train::trainer.run()
+training: "@run"
+finalize:
+  - {_target_: cbct2ct.training.end_process_group}

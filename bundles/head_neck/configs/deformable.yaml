@@ -1,0 +1,2 @@
+# For `prepare`: deform each CT onto its CBCT after the rigid fit.
+deformable: true

@@ -1,0 +1,1 @@
+"""Checks of a synthetic CT that need no ground truth."""

@@ -1,0 +1,147 @@
+"""The planning CT round a CBCT: on the CBCT's lattice, grown to hold the body."""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+import SimpleITK as sitk
+import torch
+
+from cbct2ct.errors import InputError
+from cbct2ct.guidance.surroundings import with_surroundings
+from cbct2ct.masks.air_level import air_offset_hu
+from cbct2ct.masks.axial import AxialStack, index_ranges
+from cbct2ct.masks.body import body_mask
+from cbct2ct.masks.field_of_view import field_of_view
+from cbct2ct.masks.morphology import erode
+from cbct2ct.metrics.grids import axial_axis
+from cbct2ct.registration.separable import Neighbourhoods
+from cbct2ct.units import AIR_HU
+
+FROM_NEITHER, FROM_CBCT, FROM_CT = 0, 1, 2
+SIDE_MARGIN_MM = 15.0
+# The outermost ring of a CBCT is too distorted to mend.
+RIM_MM = 3.0
+SEAM_MM, LARGEST_SEAM_STEP_HU, SOFT_HU = 8.0, 80.0, 200.0
+
+Box = tuple[slice, ...]
+
+
+def without_couch(ct: sitk.Image) -> sitk.Image:
+    """The CT in float32, with air round the patient and NaN in its blank slices."""
+    field = field_of_view(ct)
+    ct = sitk.Cast(ct, sitk.sitkFloat32)
+    if offset_hu := air_offset_hu(ct, field):
+        ct = ct + offset_hu
+    kept = sitk.GetArrayFromImage(with_surroundings(ct, body_mask(ct, field)) & field)
+    values, axis = (
+        np.where(kept, np.maximum(sitk.GetArrayViewFromImage(ct), AIR_HU), np.float32(AIR_HU)),
+        axial_axis(ct),
+    )
+    np.moveaxis(values, axis, 0)[~np.moveaxis(sitk.GetArrayViewFromImage(field), axis, 0).any(axis=(1, 2))] = np.nan
+    return _like(values, ct)
+
+
+@dataclass(frozen=True)
+class PlacedCT:
+    """`image` is NaN where the CT has no data. `cbct_box` is the CBCT's own part of its (z, y, x) array."""
+
+    image: sitk.Image
+    cbct_box: Box
+
+    def on_cbct(self) -> sitk.Image:
+        return self.image[self.cbct_box[::-1]]
+
+
+def place_ct(
+    ct: sitk.Image,
+    cbct: sitk.Image,
+    *,
+    cbct_to_ct: sitk.Transform,
+    rigid: sitk.Transform,
+    extend_mm: float | None,
+    most_voxels: int,
+) -> PlacedCT:
+    """`ct`, from `without_couch`, on the lattice of `cbct`. `extend_mm` limits the length added at each end."""
+    extent = index_ranges(sitk.GetArrayViewFromImage(ct) > AIR_HU)[::-1]
+    to_cbct, size, spacing_mm = rigid.GetInverse(), np.array(cbct.GetSize()), np.array(cbct.GetSpacing())
+    corners_mm = (
+        to_cbct.TransformPoint(ct.TransformIndexToPhysicalPoint(list(map(int, at)))) for at in product(*extent)
+    )
+    corners = np.sort([cbct.TransformPhysicalPointToContinuousIndex(corner) for corner in corners_mm], axis=0)
+    first, last = corners[0] - SIDE_MARGIN_MM / spacing_mm, corners[-1] + SIDE_MARGIN_MM / spacing_mm
+    # Lengthways only as far as whole slices reach, since the CT's ends lie at a slant.
+    axis = 2 - axial_axis(cbct)
+    reach = np.inf if extend_mm is None else extend_mm / spacing_mm[axis]
+    first[axis], last[axis] = max(corners[3, axis], -reach), min(corners[4, axis], size[axis] - 1 + reach)
+    first, last = (
+        np.minimum(np.ceil(first - 1e-3), 0).astype(int),
+        np.maximum(np.floor(last + 1e-3), size - 1).astype(int),
+    )
+    if (last - first + 1).prod() > most_voxels:
+        raise InputError(
+            f"With the planning CT round it, the synthetic CT would have more than {most_voxels:,} voxels. "
+            "Shorten it, as with `--extend_mm 100`."
+        )
+    origin_mm = cbct.TransformContinuousIndexToPhysicalPoint(first.tolist())
+    grid = origin_mm, cbct.GetSpacing(), cbct.GetDirection()
+    image = sitk.Resample(ct, (last - first + 1).tolist(), cbct_to_ct, sitk.sitkLinear, *grid, np.nan)
+    return PlacedCT(image, tuple(slice(int(-a), int(n - a)) for a, n in zip(first[::-1], size[::-1], strict=True)))
+
+
+def extend(sct: sitk.Image, field: sitk.Image, placed: PlacedCT) -> tuple[sitk.Image, sitk.Image]:
+    """`sct` inside its `field` of view and the planning CT round it, and the mask of where each voxel came from."""
+    stack, planned = AxialStack.of(field), sitk.GetArrayViewFromImage(placed.image)
+    core = stack.to_mask(erode(stack.values > 0, RIM_MM, stack.spacing_mm, border=False))
+    today, box = sitk.GetArrayViewFromImage(sct), placed.cbct_box
+    seen = (sitk.GetArrayViewFromImage(core) > 0) | (sitk.GetArrayViewFromImage(field) > 0) & np.isnan(planned[box])
+    values = np.fmax(planned, AIR_HU)
+    source = (values > AIR_HU).view(np.uint8) * np.uint8(FROM_CT)
+    _level_seam(values, box, np.where(seen & _is_soft(today), today, np.nan), placed.image.GetSpacing()[::-1])
+    np.copyto(values[box], today, where=seen)
+    source[box][seen] = FROM_CBCT
+    return _like(values, placed.image), _like(source, placed.image)
+
+
+def _is_soft(hu: np.ndarray) -> np.ndarray:
+    return np.abs(hu) < SOFT_HU
+
+
+def _level_seam(planned: np.ndarray, box: Box, today: np.ndarray, spacing_mm: tuple[float, ...]) -> None:
+    """Carry today's soft-tissue level a little way into the planning CT, so that today's anatomy is not blended."""
+    margins = [round(2 * SEAM_MM / mm) for mm in spacing_mm]
+    wider = tuple(
+        slice(max(part.start - margin, 0), part.stop + margin) for part, margin in zip(box, margins, strict=True)
+    )
+    inner = tuple(
+        slice(part.start - outer.start, part.stop - outer.start) for part, outer in zip(box, wider, strict=True)
+    )
+    near, soft = planned[wider], _is_soft(planned[wider])
+    step = torch.full(near.shape, torch.nan)
+    step[inner] = torch.from_numpy(np.where(soft[inner], today - near[inner], np.nan))
+    around = Neighbourhoods([torch.arange(n) * mm for n, mm in zip(near.shape, spacing_mm, strict=True)], SEAM_MM)
+    known, total = around.means(step.isfinite().float()), around.means(step.nan_to_num_())
+    level = around.spread((total / known.clamp(min=0.1)).clamp(-LARGEST_SEAM_STEP_HU, LARGEST_SEAM_STEP_HU))
+    near += level.numpy() * soft
+
+
+def _like(values: np.ndarray, grid: sitk.Image) -> sitk.Image:
+    image = sitk.GetImageFromArray(values)
+    image.CopyInformation(grid)
+    return image
+
+
+def in_ct_frame(image: sitk.Image, rigid: sitk.Transform, *, interpolator: int, fill: float) -> sitk.Image:
+    """`image` moved by `rigid` into the planning CT's frame, on a purely axial grid with the same voxels."""
+    size, spacing_mm = np.array(image.GetSize()), np.array(image.GetSpacing())
+    letters = sitk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(image.GetDirection())
+    axes = np.reshape(sitk.DICOMOrientImageFilter.GetDirectionCosinesFromOrientation(letters), (3, 3))
+    corners = product(*((0, int(count) - 1) for count in size))
+    along_mm = np.sort(
+        np.array([rigid.TransformPoint(image.TransformIndexToPhysicalPoint(at)) for at in corners]) @ axes, axis=0
+    )
+    low_mm, high_mm, axis = along_mm[0].copy(), along_mm[-1].copy(), 2 - axial_axis(image)
+    low_mm[axis], high_mm[axis] = sorted(along_mm[3:5, axis])
+    grid = (axes @ low_mm).tolist(), spacing_mm.tolist(), axes.ravel().tolist()
+    counts = (np.round((high_mm - low_mm) / spacing_mm) + 1).astype(int).tolist()
+    return sitk.Resample(image, counts, rigid.GetInverse(), interpolator, *grid, fill)

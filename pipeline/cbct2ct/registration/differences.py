@@ -1,0 +1,79 @@
+"""Where two aligned scans show different anatomy, whatever their shading."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import SimpleITK as sitk
+from scipy import ndimage
+
+from cbct2ct.masks.air_level import measure_levels
+from cbct2ct.masks.axial import AxialStack, block_mean, block_shape, whole_blocks
+from cbct2ct.masks.morphology import dilate, erode
+from cbct2ct.units import to_attenuation
+
+WORKING_MM, SHADING_MM = 2.0, 24.0
+# Densities, from 0 for air to 1 for soft tissue. A difference counts when it jumps a whole gap.
+AIR_BELOW, TISSUE_ABOVE = 0.45, 0.75
+SOFT_BELOW, DENSE_ABOVE = 1.12, 1.35
+# Near the field's edge, a difference may be the CBCT's rim.
+RIM_MM = 24.0
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Both scans as (z, y, x) densities on a working grid, the CBCT without its shading. `known` is where both count."""
+
+    cbct: np.ndarray
+    ct: np.ndarray
+    known: np.ndarray
+    away_from_rim: np.ndarray
+    spacing_mm: np.ndarray
+    block: tuple[int, ...]
+
+    @classmethod
+    def of(cls, cbct: sitk.Image, ct: sitk.Image, *, field: sitk.Image, where: sitk.Image) -> "Comparison":
+        """All four share a grid, and `ct` is in HU."""
+        stack = AxialStack.of(cbct)
+        block, in_field = (1, *block_shape(stack.spacing_mm[1:], WORKING_MM)), stack.read(field) > 0
+        levels, spacing_mm = (
+            measure_levels(stack.values, in_field, stack.spacing_mm).widened(),
+            stack.spacing_mm * block,
+        )
+        today = (block_mean(stack.values, block) - levels.air) / levels.contrast
+        planned, inside = to_attenuation(block_mean(stack.read(ct), block)), whole_blocks(in_field, block)
+        known = inside & whole_blocks(stack.read(where) > 0, block)
+        soft = known & (np.abs(planned - 1) < 0.2) & (today > AIR_BELOW)
+        cell = block_shape(spacing_mm, SHADING_MM / 2)
+        scanned, true = (ndimage.gaussian_filter(block_mean(each * soft, cell), 1) + 1e-3 for each in (today, planned))
+        gain = scanned / true
+        for axis, count in enumerate(cell):
+            gain = ndimage.uniform_filter1d(gain.repeat(count, axis), count | 1, axis)
+        gain = gain[tuple(slice(count) for count in today.shape)]
+        return cls(today / gain, planned, known, erode(inside, RIM_MM, spacing_mm, border=False), spacing_mm, block)
+
+    def air_against_tissue(self) -> np.ndarray:
+        lost = (self.cbct < AIR_BELOW) & (self.ct > TISSUE_ABOVE) & self.away_from_rim
+        return self._thick(lost) | self._thick((self.ct < AIR_BELOW) & (self.cbct > TISSUE_ABOVE))
+
+    def dense_against_soft(self) -> np.ndarray:
+        come = (self.cbct > DENSE_ABOVE) & (self.ct < SOFT_BELOW)
+        gone = (self.ct > DENSE_ABOVE) & (self.cbct < SOFT_BELOW)
+        return self._thick((come | gone) & self.away_from_rim)
+
+    def _thick(self, mask: np.ndarray) -> np.ndarray:
+        """What is at least two working voxels across. Thinner differences are blur and noise."""
+        mask = mask & self.known
+        squares = np.zeros_like(mask)
+        squares[:, 1:, 1:] = mask[:, 1:, 1:] & mask[:, :-1, 1:] & mask[:, 1:, :-1] & mask[:, :-1, :-1]
+        return mask & dilate(squares, 2 * self.spacing_mm[1:].max(), self.spacing_mm)
+
+    def volume_cc(self, mask: np.ndarray) -> float:
+        return float(np.count_nonzero(mask) * self.spacing_mm.prod() / 1000)
+
+
+def differing_anatomy(cbct: sitk.Image, ct: sitk.Image, *, field: sitk.Image, where: sitk.Image) -> sitk.Image:
+    """1 round gas, skin, bone and contrast agent that only one scan has."""
+    both, stack = Comparison.of(cbct, ct, field=field, where=where), AxialStack.of(cbct)
+    found = dilate(both.air_against_tissue() | both.dense_against_soft(), WORKING_MM, both.spacing_mm)
+    rows, columns = stack.values.shape[1:]
+    return stack.to_mask(found.repeat(both.block[2], 2).repeat(both.block[1], 1)[:, :rows, :columns])

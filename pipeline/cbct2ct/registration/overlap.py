@@ -1,0 +1,85 @@
+"""A CBCT and its rigidly aligned CT on one small grid, without their couches."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import SimpleITK as sitk
+import torch
+from torch.nn import functional
+
+from cbct2ct.masks.air_level import measure_levels
+from cbct2ct.masks.axial import block_shape, index_ranges
+from cbct2ct.masks.body import body_mask
+from cbct2ct.masks.field_of_view import field_of_view
+from cbct2ct.masks.morphology import dilate, erode
+from cbct2ct.registration.rigid import RIM_MM, resample_ct
+from cbct2ct.registration.volumes import HIGHEST_DENSITY
+
+FINEST_MM = 2.0
+AIR_MARGIN_MM, SEARCH_MARGIN_MM = 20.0, 24.0
+
+
+@dataclass(frozen=True)
+class Densities:
+    """A scan from 0 for air to 1 for soft tissue, NaN where it has no data, and its body. Both are (z, y, x)."""
+
+    values: torch.Tensor
+    body: torch.Tensor
+    axes_mm: list[torch.Tensor]
+
+    @property
+    def spacing_mm(self) -> list[float]:
+        return [float(axis[1] - axis[0]) if len(axis) > 1 else 1.0 for axis in self.axes_mm]
+
+    def shrunk(self, voxel_mm: float) -> "Densities":
+        block = np.minimum(
+            block_shape(np.array(self.spacing_mm), voxel_mm), np.maximum(np.array(self.body.shape) // 4, 1)
+        )
+        if (block == 1).all():
+            return self
+        known = self.values.isfinite()
+        stack = torch.stack([self.values.nan_to_num(), known, self.body])
+        total, share, body = functional.avg_pool3d(stack, block.tolist())
+        axes_mm = [functional.avg_pool1d(axis[None], int(n))[0] for axis, n in zip(self.axes_mm, block, strict=True)]
+        return Densities(torch.where(share > 0.7, total / share, torch.nan), body, axes_mm)
+
+
+def on_common_grid(
+    cbct: sitk.Image, ct: sitk.Image, rigid: sitk.Transform, *, field: sitk.Image, device: torch.device | str
+) -> tuple[Densities, Densities, sitk.Image]:
+    """The CBCT's body, the CT round it, and the grid from whose origin both count their millimetres."""
+    small, inside = (_shrunk(sitk.DICOMOrient(sitk.Cast(each, sitk.sitkFloat32), "LPS")) for each in (cbct, field))
+    inside = inside > 0.99
+    body, spacing_mm = body_mask(small, inside), np.array(small.GetSpacing())
+    first, last = np.transpose(index_ranges(sitk.GetArrayViewFromImage(body))[::-1])
+    margin = np.ceil(AIR_MARGIN_MM / spacing_mm).astype(int)
+    first, last = np.maximum(first - margin, 0), np.minimum(last + margin + 1, small.GetSize())
+    box = tuple(slice(int(a), int(b)) for a, b in zip(first, last, strict=True))
+    fixed = _densities(small, inside, body, rim_mm=RIM_MM)
+
+    margin = np.ceil(SEARCH_MARGIN_MM / spacing_mm).astype(int)
+    grid = small[box]
+    around, covered = resample_ct(_shrunk(ct), sitk.ConstantPad(grid, margin.tolist(), margin.tolist()), rigid)
+    moving = _densities(around, covered, body_mask(around, field_of_view(around)), rim_mm=0)
+
+    def placed(arrays: list[np.ndarray], start: np.ndarray) -> Densities:
+        values, body = (torch.from_numpy(np.ascontiguousarray(each, np.float32)).to(device) for each in arrays)
+        steps = zip(values.shape, start[::-1], spacing_mm[::-1], strict=True)
+        return Densities(values, body, [(torch.arange(n).to(values) + int(i)) * float(mm) for n, i, mm in steps])
+
+    return placed([each[box[::-1]] for each in fixed], 0 * margin), placed(moving, -margin), grid
+
+
+def _shrunk(image: sitk.Image) -> sitk.Image:
+    block = np.minimum(block_shape(np.array(image.GetSpacing()), FINEST_MM), image.GetSize())
+    return sitk.BinShrink(sitk.Cast(image, sitk.sitkFloat32), block.tolist())
+
+
+def _densities(image: sitk.Image, field: sitk.Image, body: sitk.Image, *, rim_mm: float) -> list[np.ndarray]:
+    values, spacing_mm = sitk.GetArrayViewFromImage(image), np.array(image.GetSpacing()[::-1])
+    inside, within = (sitk.GetArrayViewFromImage(mask) > 0 for mask in (field, body))
+    levels = measure_levels(values, inside, spacing_mm).widened()
+    density = np.clip((values - np.float32(levels.air)) / np.float32(levels.contrast), 0, HIGHEST_DENSITY)
+    density *= dilate(within, FINEST_MM, spacing_mm)  # The skin's blurred edge tells where it is.
+    density[~erode(inside, rim_mm, spacing_mm)] = np.nan
+    return [density, within]

@@ -1,0 +1,44 @@
+"""The cases in a source, as the dictionaries that the transform chains start from."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cbct2ct.io.cases import Case, find_cases
+from cbct2ct.io.planning_cts import planning_ct_cases
+
+Items = list[dict[str, Any]]
+
+
+def pair_items(*, source: Path | str | None, series: Sequence[str] | str = ()) -> Items:
+    """Pairs to prepare: the CBCT as `image`, and the CT as `label`."""
+    return [_item(case, label=case.ct) for case in _cases(source, series, need_ct=True)]
+
+
+def ct_items(*, source: Path | str | None) -> Items:
+    """Planning CTs to prepare, as `image`."""
+    return [] if source is None else [_item(case) for case in planning_ct_cases(Path(str(source)))]
+
+
+def conversion_items(
+    *, source: Path | str | None, ct: Path | str | None, find_ct: bool, series: Sequence[str] | str = ()
+) -> Items:
+    """CBCTs to convert, with the `planning_ct` that is given or, with `find_ct`, the one that each must have."""
+    items = []
+    for case in _cases(source, series, need_ct=find_ct, ct=None if ct is None else Path(str(ct))):
+        if case.problem == case.mismatch and (ct or find_ct):  # Another patient's CT gets a verdict and a report.
+            case = replace(case, problem=None)
+        items.append(_item(case, planning_ct=case.ct if ct or find_ct else None))
+    return items
+
+
+def _cases(source: Path | str | None, series: Sequence[str] | str, **options: Any) -> list[Case]:
+    chosen = [str(item) for item in (series if isinstance(series, list | tuple) else [series])]
+    return [] if source is None else find_cases(Path(str(source)), series=chosen, **options)
+
+
+def _item(case: Case, **scans: Any) -> dict[str, Any]:
+    return {"case": case} | {
+        key: scan for key, scan in {"image": case.cbct, "mask": case.mask, **scans}.items() if scan
+    }
