@@ -41,6 +41,8 @@ def main(site: str, out: Path, minutes: str = "14") -> None:
         "compact",
         "--minutes",
         minutes,
+        "--amp_on_cpu",
+        "true",
     )
     run_module("cbct2ct", "convert", case / "cbct.nii.gz", "--bundle", out / "run", "--out", out / "converted")
     before, after = (

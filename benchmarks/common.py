@@ -25,6 +25,11 @@ def unpack_dicom(name: str, scratch: Path) -> Path:
     return scratch / name
 
 
+def planning_ct(case: str, scratch: Path) -> Path:
+    own = data_folder() / "cases" / case / "ct.nii.gz"
+    return own if own.exists() else unpack_dicom(f"{case}_planning", scratch)
+
+
 def median_seconds(job: Callable[[], object], repeats: int = 3) -> float:
     seconds = []
     for _ in range(repeats):

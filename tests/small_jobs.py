@@ -21,9 +21,9 @@ def as_options(settings):
     return [word for name, value in settings.items() for word in (f"--{name}", repr(value))]
 
 
-def start_module(*arguments, **options):
+def start_module(*arguments, flags=(), **options):
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", *map(str, arguments)]
+    command = [sys.executable, *flags, "-m", *map(str, arguments)]
     return subprocess.Popen(
         command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options
     )
@@ -88,3 +88,31 @@ def marked_scan(spacing_mm=(2.0, 3.0, 4.0), half_width_mm=110.0, slices=8, seed=
     image.SetSpacing(spacing_mm)
     image.SetOrigin((-131.5, 40.25, 310.0))
     return image, radius < 0.93, radius > 1.12
+
+
+def ball(image, centre_mm, radius_mm):
+    grid = image.GetSize(), image.GetOrigin(), image.GetSpacing(), image.GetDirection()
+    points_mm = sitk.GetArrayFromImage(sitk.PhysicalPointSource(sitk.sitkVectorFloat32, *grid))
+    return np.linalg.norm(points_mm - np.float32(centre_mm), axis=-1) <= radius_mm
+
+
+def with_ball(image, centre_mm, radius_mm, *, to_hu=None, plus_hu=0):
+    values, inside = sitk.GetArrayFromImage(image), ball(image, centre_mm, radius_mm)
+    values[inside] = values[inside] + plus_hu if to_hu is None else to_hu
+    changed = sitk.GetImageFromArray(values)
+    changed.CopyInformation(image)
+    return changed
+
+
+def lopsided(ct):
+    """A generated patient who leans to one side, and so is unlike the mirror image."""
+    shear = sitk.AffineTransform(3)
+    shear.SetCenter(ct.TransformContinuousIndexToPhysicalPoint([(count - 1) / 2 for count in ct.GetSize()]))
+    shear.Shear(0, 1, 0.12)
+    return sitk.Resample(ct, shear, sitk.sitkLinear, -1000)
+
+
+def mirrored(image):
+    flipped = image[::-1]
+    flipped.CopyInformation(image)
+    return flipped

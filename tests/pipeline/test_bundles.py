@@ -95,7 +95,7 @@ def check_with_monai(root, tmp_path):
     return files
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "ct_guided"])
 def test_stock_bundles_pass_monais_checks(name, tmp_path):
     root = bundle.find_bundle(name)
     check_with_monai(root, tmp_path)
@@ -103,7 +103,7 @@ def test_stock_bundles_pass_monais_checks(name, tmp_path):
     assert all(training[setting] == inference[setting] for setting in training["travels_with_weights"])
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "ct_guided"])
 def test_every_overlay_changes_a_setting_that_exists(name):
     root = bundle.find_bundle(name)
     stock = monai.bundle.ConfigParser(bundle.read_config(root, "inference") | bundle.read_config(root, "train"))
@@ -210,5 +210,6 @@ def test_the_demo_runs_to_a_self_contained_report(cli, tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert result.out.strip() == str(tmp_path / "report.html") and "HU before" in result.err
     assert page.count("data:image/png") >= 4 and "://" not in page.replace("http://www.w3.org", "")
+    assert result.err.index("guided") < result.err.index("training for") and list(tmp_path.glob("guided/*/dicom/*.dcm"))
     assert "not empty" in cli("demo", "--out", tmp_path).err
     assert "4 or more" in cli("demo", "--patients", 1).err

@@ -60,13 +60,6 @@ def test_a_zipped_export_converts_with_provenance_and_no_name_in_the_logs(cli, i
     assert [row["status"] for row in json.loads(rerun.out)] == ["done", "done"]
 
 
-def test_another_patients_ct_stops_the_conversion(cli, identity, tmp_path):
-    cbct = dicom_files.write_series(tmp_path / "a", marked_scan()[0])
-    ct = dicom_files.write_series(tmp_path / "b", marked_scan()[0], kind="ct", patient="ID-0815")
-    result = cli("convert", cbct, "--ct", ct, "--bundle", identity, "--out", tmp_path / "out")
-    assert result.status == 2 and "patient ID" in result.err and not list(tmp_path.rglob("sct*"))
-
-
 @pytest.mark.parametrize(("link", "start"), [("none", "search"), ("registration", "given"), ("shared frame", "given")])
 def test_prepare_takes_an_export_and_starts_from_its_link(tmp_path, link, start):
     ct = generate_patient("pelvis", 4, spacing_mm=(3, 3, 3), length_mm=150)

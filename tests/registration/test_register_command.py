@@ -7,6 +7,7 @@ import SimpleITK as sitk
 
 from cbct2ct.io.cases import Case
 from cbct2ct.io.images import Scan
+from small_jobs import run_module
 
 
 @pytest.fixture
@@ -21,7 +22,7 @@ def test_the_transform_takes_cbct_points_to_ct_points(cli, patients, scans, tmp_
     _, pair = patients["head"]
     result = cli("register", *scans, "--out", tmp_path / "out")
     assert result.status == 0
-    assert "The result is rigid" in result.err
+    assert "deformable" in result.out
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["ct_on_cbct.nii.gz", "transform.h5"]
     transform = sitk.ReadTransform(str(tmp_path / "out" / "transform.h5"))
     assert transform.TransformPoint((9, 20, 5)) == pytest.approx(pair.cbct_to_ct.TransformPoint((9, 20, 5)), abs=0.5)
@@ -29,12 +30,19 @@ def test_the_transform_takes_cbct_points_to_ct_points(cli, patients, scans, tmp_
     assert np.abs(written - true).mean() < 10
 
 
+def test_the_command_imports_no_monai_and_without_deformation_no_torch(scans, tmp_path):
+    for options, unwanted in ((["--rigid"], "torch"), ([], "monai")):
+        _, imports = run_module(
+            "cbct2ct", "register", *scans, "--out", tmp_path / unwanted, *options, flags=["-X", "importtime"]
+        )
+        assert " scipy\n" in imports and f" {unwanted}\n" not in imports
+
+
 def test_a_poor_fit_fails(cli, scans, tmp_path):
     result = cli("register", scans[0], tmp_path / "other.mha", "--out", tmp_path / "out", "--rigid", "--json")
     assert result.status == 1
-    assert json.loads(result.out)["trusted"] is False
-    assert "do not match" in result.err
-    assert "The result is rigid" not in result.err
+    assert json.loads(result.out)["verdict"] == "fail"
+    assert "same patient and site" in result.err
 
 
 def test_nothing_is_overwritten_unasked_and_a_scan_never_is(cli, scans, tmp_path):

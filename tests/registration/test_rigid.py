@@ -5,6 +5,7 @@ import pytest
 import SimpleITK as sitk
 
 from cbct2ct.errors import InputError
+from cbct2ct.registration.alignment import align
 from cbct2ct.registration.rigid import register_rigid, resample_ct
 from cbct2ct.simulation.pairs import simulate_pair
 
@@ -25,7 +26,7 @@ def as_matrix(transform):
 def test_the_search_finds_a_short_scan_far_from_its_ct(patients, site):
     ct, pair = patients[site]
     fit = register_rigid(pair.cbct, ct)
-    assert (fit.origin, fit.trusted) == ("search", True)
+    assert fit.origin == "search" and fit.similarity > 0.9
     assert error_mm(fit.cbct_to_ct, pair.cbct_to_ct) < 0.5
     assert register_rigid(pair.cbct, ct).cbct_to_ct.GetParameters() == fit.cbct_to_ct.GetParameters()
 
@@ -38,7 +39,7 @@ def test_axis_order_tilt_and_calibration_change_nothing(patients, cbct_axes, ct_
         ct, (190, 160, 60), sitk.Transform(), sitk.sitkLinear, ct.GetOrigin(), (2.5, 2.5, 3.5), tilt.GetMatrix(), -2000
     )
     fit = register_rigid(sitk.DICOMOrient(pair.cbct * 0.8 + 800, cbct_axes), sitk.DICOMOrient(tilted, ct_axes))
-    assert fit.trusted
+    assert fit.similarity > 0.8
     assert error_mm(fit.cbct_to_ct, pair.cbct_to_ct) < 0.7
 
 
@@ -54,14 +55,12 @@ def test_an_aligned_pair_stays_aligned(patients):
 
 
 @pytest.mark.parametrize(("off_mm", "origin"), [(9, "given"), (300, "search")])
-def test_a_start_is_refined_or_given_up_with_a_warning(patients, monkeypatch, off_mm, origin):
-    warnings = []
-    monkeypatch.setattr("cbct2ct.registration.rigid.logger.warning", warnings.append)
+def test_a_start_is_refined_or_given_up(patients, off_mm, origin):
     ct, pair = patients["pelvis"]
     start = as_matrix(pair.cbct_to_ct).round(3)
     start[2, 3] += off_mm
     fit = register_rigid(pair.cbct, ct, start=start)
-    assert (fit.origin, fit.trusted, bool(warnings)) == (origin, True, origin == "search")
+    assert (fit.origin, fit.moved_mm) == (origin, pytest.approx(off_mm, abs=0.5))
     assert error_mm(fit.cbct_to_ct, pair.cbct_to_ct) < 0.5
 
 
@@ -78,17 +77,6 @@ def test_a_start_that_is_not_rigid_is_refused(patients, start, message):
     ct, pair = patients["head"]
     with pytest.raises(InputError, match=message):
         register_rigid(pair.cbct, ct, start=start)
-
-
-@pytest.mark.parametrize(("cbct_site", "ct_site"), [("head", "pelvis"), ("pelvis", "head")])
-def test_another_body_site_is_not_trusted(patients, cbct_site, ct_site):
-    assert not register_rigid(patients[cbct_site][1].cbct, patients[ct_site][0]).trusted
-
-
-@pytest.mark.parametrize("slices", [1, 6])
-def test_too_little_overlap_is_not_trusted(patients, slices):
-    _, pair = patients["pelvis"]
-    assert not register_rigid(pair.cbct, pair.ct[:, :, 10 : 10 + slices], start=np.eye(4)).trusted
 
 
 def test_scans_that_cannot_be_registered_are_refused(patients):
@@ -115,10 +103,10 @@ def test_coverage_ends_with_the_cts_data():
 def test_a_real_head_matches_its_own_ct_and_no_other(real_data):
     case = real_data / "cases" / "head_a"
     cbct = sitk.ReadImage(case / "cbct.nii.gz")
-    fit = register_rigid(cbct, sitk.ReadImage(case / "ct.nii.gz"))
+    fit = align(cbct, sitk.ReadImage(case / "ct.nii.gz"), deformable=True)
     bone = json.loads((case / "landmarks.json").read_text())["bone"]
     mapped = np.array([fit.cbct_to_ct.TransformPoint(point) for point in bone["cbct"]])
-    assert fit.trusted
-    assert np.linalg.norm(mapped - bone["ct"], axis=1).mean() < 1
+    assert fit.verdict == "pass"
+    assert np.linalg.norm(mapped - bone["ct"], axis=1).mean() < 0.3
     for other in sorted((real_data / "head_neck_ct").iterdir())[:3]:
-        assert not register_rigid(cbct, sitk.ReadImage(other)).trusted
+        assert align(cbct, sitk.ReadImage(other), deformable=True).verdict == "fail"

@@ -14,6 +14,8 @@ from cbct2ct.report.conversion import conversion_page
 from cbct2ct.report.gallery import CASES_SHOWN, Gallery
 from cbct2ct.report.pictures import cut, difference_png, slice_png, views_through
 from cbct2ct.report.review import ReviewEntry, pair_png, review_page
+from cbct2ct.report.viewer import slice_viewer
+from cbct2ct.verdicts import Check, findings
 
 MARKUP = "<script>alert(1)</script>{{ 7*7 }}"
 
@@ -62,13 +64,24 @@ def test_a_positive_difference_is_red_and_none_is_white():
 
 
 def test_the_conversion_page_is_self_contained_and_keeps_text_as_text():
-    page = conversion_page(
-        case=MARKUP, cbct=marked() - 100, sct=sitk.DICOMOrient(marked(), "IRA"), facts={MARKUP: MARKUP}, notes=[MARKUP]
-    )
-    assert "<script" not in page and page.count("&lt;script&gt;alert(1)&lt;/script&gt;{{ 7*7 }}") == 5
-    assert re.findall(r'src="(.{14})', page) == ["data:image/png"] * 12
+    record = {"case": MARKUP, "notes": [MARKUP], "simulated": False, **findings([Check("name", "warn", MARKUP)])}
+    images = {"cbct": marked() - 100, "sct": sitk.DICOMOrient(marked(), "IRA"), "source": None, "ct": None}
+    page = conversion_page(record=record, facts={MARKUP: MARKUP}, **images)
+    assert page.count("<script") == 1 and page.count("&lt;script&gt;alert(1)&lt;/script&gt;{{ 7*7 }}") == 7
+    assert re.findall(r'src="(.{14})', page) == ["data:image/jpe"] * 3 + ["data:image/png"] * 2
     assert "http:" not in page and "https:" not in page
     assert page.count("not a medical device") == 1
+
+
+@pytest.mark.parametrize("axes", ["LPS", "RAI", "SLP"])
+def test_the_viewer_shows_the_patients_left_on_the_right_whatever_the_axes(axes):
+    body = sitk.Image((60, 40, 5), sitk.sitkFloat32) - 1
+    body[45:55, 5:12, 4:] = 900  # Left, front, head.
+    viewer = slice_viewer(cbct=body, sct=sitk.DICOMOrient(body, axes), ct=None)
+    z, y, x = np.argwhere(
+        pixels(viewer.panels["Synthetic CT"])[..., 0].reshape(-1, viewer.height, viewer.width) > 240
+    ).mean(axis=0)
+    assert z == len(viewer.positions_mm) - 1 and y < viewer.height / 2 and x > viewer.width / 2
 
 
 def test_an_overlay_is_grey_where_the_pair_agrees_whatever_the_cbcts_offset():
@@ -86,8 +99,8 @@ def test_an_overlay_is_grey_where_the_pair_agrees_whatever_the_cbcts_offset():
 
 
 def test_the_review_shows_left_out_cases_first_and_then_the_worst():
-    cases = [("given", None, None), ("good", 0.9, None), ("poor", 0.0, None), ("out", 0.95, MARKUP)]
-    page = review_page([ReviewEntry(c, "train", MARKUP, s, [MARKUP], None, problem) for c, s, problem in cases])
+    cases = [("given", None, "pass"), ("good", 0.9, "pass"), ("poor", 0.0, "warn"), ("out", 0.95, "fail")]
+    page = review_page([ReviewEntry(c, "train", MARKUP, verdict, s, [MARKUP], None) for c, s, verdict in cases])
     assert re.findall(r"<h3>(\w+)", page) == ["out", "poor", "good", "given"]
     assert "3 kept, 1 left out" in page and "similarity 0.00" in page and "<script" not in page
 

@@ -12,7 +12,7 @@ from cbct2ct.verdicts import Check, graded
 SKIN_LAYER_MM = 12.0
 # Organs are this large, while noise and thin streaks are finer and shading is wider.
 DETAIL_MM, ORGAN_MM = 4.0, 14.0
-ORGAN_CONTRAST = 0.045
+ORGAN_CONTRAST, LEAST_CLEAR_MM3 = 0.025, 5000.0
 SOFT_HU, BONE_HU, USUAL_SOFT_HU = 150.0, 300.0, -25.0
 _LOOK = "Compare the two in the viewer."
 
@@ -55,7 +55,7 @@ def _soft_tissue(both: Comparison, deep: np.ndarray) -> list[Check]:
         ("contrast_real", shown, seen, "The CBCT confirms {:.0%} of the result's clear soft-tissue contrast."),
     ):
         clear = np.abs(here) > ORGAN_CONTRAST
-        if np.count_nonzero(clear) * spacing_mm.prod() > 5000:
+        if np.count_nonzero(clear) * spacing_mm.prod() > LEAST_CLEAR_MM3:
             share = float(here[clear] @ there[clear] / (here[clear] @ here[clear]))
             checks.append(graded(name, share, warn=0.4, fail=0.08, finding=finding.format(share), advice=_LOOK))
     return checks

@@ -8,20 +8,23 @@ import SimpleITK as sitk
 import torch
 
 from cbct2ct.errors import InputError
+from cbct2ct.guidance.sources import FROM_CBCT, FROM_CT
 from cbct2ct.guidance.surroundings import with_surroundings
-from cbct2ct.masks.air_level import air_offset_hu
+from cbct2ct.masks.air_level import air_offset_hu, measure_levels
 from cbct2ct.masks.axial import AxialStack, index_ranges
 from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.field_of_view import field_of_view
-from cbct2ct.masks.morphology import erode
+from cbct2ct.masks.morphology import dilate, erode
+from cbct2ct.masks.tissue import end_slice_gains
 from cbct2ct.metrics.grids import axial_axis
 from cbct2ct.registration.separable import Neighbourhoods
 from cbct2ct.units import AIR_HU
 
-FROM_NEITHER, FROM_CBCT, FROM_CT = 0, 1, 2
 SIDE_MARGIN_MM = 15.0
 # The outermost ring of a CBCT is too distorted to mend.
 RIM_MM = 3.0
+# That ring is much wider where at least CUT_OFF_MM of tissue lies outside the field.
+CUT_OFF_MM, CUT_RIM_MM, TISSUE_ABOVE_HU = 8.0, 16.0, -400.0
 SEAM_MM, LARGEST_SEAM_STEP_HU, SOFT_HU = 8.0, 80.0, 200.0
 
 Box = tuple[slice, ...]
@@ -89,18 +92,37 @@ def place_ct(
     return PlacedCT(image, tuple(slice(int(-a), int(n - a)) for a, n in zip(first[::-1], size[::-1], strict=True)))
 
 
-def extend(sct: sitk.Image, field: sitk.Image, placed: PlacedCT) -> tuple[sitk.Image, sitk.Image]:
+def extend(sct: sitk.Image, cbct: sitk.Image, field: sitk.Image, placed: PlacedCT) -> tuple[sitk.Image, sitk.Image]:
     """`sct` inside its `field` of view and the planning CT round it, and the mask of where each voxel came from."""
-    stack, planned = AxialStack.of(field), sitk.GetArrayViewFromImage(placed.image)
-    core = stack.to_mask(erode(stack.values > 0, RIM_MM, stack.spacing_mm, border=False))
-    today, box = sitk.GetArrayViewFromImage(sct), placed.cbct_box
-    seen = (sitk.GetArrayViewFromImage(core) > 0) | (sitk.GetArrayViewFromImage(field) > 0) & np.isnan(planned[box])
+    planned, today, box = sitk.GetArrayViewFromImage(placed.image), sitk.GetArrayViewFromImage(sct), placed.cbct_box
+    seen = sitk.GetArrayFromImage(_sound_field(cbct, field, placed)).view(bool)
+    seen |= (sitk.GetArrayViewFromImage(field) > 0) & np.isnan(planned[box])
     values = np.fmax(planned, AIR_HU)
     source = (values > AIR_HU).view(np.uint8) * np.uint8(FROM_CT)
     _level_seam(values, box, np.where(seen & _is_soft(today), today, np.nan), placed.image.GetSpacing()[::-1])
     np.copyto(values[box], today, where=seen)
     source[box][seen] = FROM_CBCT
     return _like(values, placed.image), _like(source, placed.image)
+
+
+def _sound_field(cbct: sitk.Image, field: sitk.Image, placed: PlacedCT) -> sitk.Image:
+    """The field without its rim, and without end slices that resampling has blended with the fill."""
+    stack, near = AxialStack.of(field), AxialStack.of(placed.image)
+    inside, spacing_mm = stack.values > 0, stack.spacing_mm
+    # The scan's matrix may end where its field does, so the tissue beyond is looked for on the grown grid.
+    grown = np.zeros(placed.image.GetSize()[::-1], np.uint8)
+    grown[placed.cbct_box] = sitk.GetArrayViewFromImage(field)
+    wide = near.read(_like(grown, placed.image)) > 0
+    filled = wide.any(axis=(1, 2))
+    beyond = (near.values[filled] > TISSUE_ABOVE_HU) & ~dilate(wide[filled], CUT_OFF_MM, spacing_mm)
+    wide[filled] = erode(wide[filled], RIM_MM, spacing_mm, border=False) & ~dilate(
+        beyond, CUT_OFF_MM + CUT_RIM_MM, spacing_mm
+    )
+    sound = stack.read(near.to_mask(wide)[placed.cbct_box[::-1]]) > 0
+    values, sparse = stack.read(cbct), np.s_[:, ::4, ::4]
+    levels = measure_levels(values, inside, spacing_mm).widened()
+    sound[end_slice_gains((values[sparse] - levels.air) / levels.contrast, inside[sparse]).ravel() < 1] = False
+    return stack.to_mask(sound)
 
 
 def _is_soft(hu: np.ndarray) -> np.ndarray:

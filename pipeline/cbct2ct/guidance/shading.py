@@ -50,6 +50,8 @@ def shading_gain(
     axes_mm = [torch.arange(count) * mm for count, mm in zip(scanned.shape, cell_mm, strict=True)]
     for step_mm, outlier in ROUNDS:
         gain = refined(gain, Neighbourhoods(axes_mm, step_mm).blur, outlier)
+        # Single slices are dimmed too, most of all the last ones of a scan that was resampled.
+        gain = refined(gain, lambda stack: stack.mean((2, 3), keepdim=True), outlier)
     if fit_rim:
         depth_mm, along_rim = _rim(field, cell_mm)
         cut = weights[(depth_mm > 0) & (depth_mm <= 2 * CELL_MM)].gt(0).float()
@@ -65,7 +67,7 @@ def _rim(field: torch.Tensor, cell_mm: Sequence[float]) -> tuple[torch.Tensor, S
     padded = np.pad(field.numpy(), ((0, 0), (1, 1), (1, 1)))
     depth_mm = np.stack([ndimage.distance_transform_edt(plane, cell_mm[1:])[1:-1, 1:-1] for plane in padded])
     z, y, x = np.indices(field.shape, sparse=True)
-    centre = ndimage.center_of_mass(padded.any(axis=0)[1:-1, 1:-1] + 1e-6)
+    centre = ndimage.center_of_mass(padded.max(axis=0)[1:-1, 1:-1] + 1e-6)
     turn = np.arctan2((y - centre[0]) * cell_mm[1], (x - centre[1]) * cell_mm[2]) / (2 * np.pi) + 0.5
     shape = (len(field), RIM_SECTORS, round(2 * RIM_MM / CELL_MM) + 1)
     places = (z, (turn * RIM_SECTORS).astype(int), (2 * depth_mm / CELL_MM).astype(int))

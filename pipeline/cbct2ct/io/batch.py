@@ -15,6 +15,7 @@ from cbct2ct import __version__
 from cbct2ct.errors import Cbct2ctError, InputError, user_error
 from cbct2ct.io.atomic import atomic_folder, is_taken, write_json
 from cbct2ct.io.cases import Case
+from cbct2ct.io.external import external_beside
 from cbct2ct.io.records import check_format_version, digest, read_json
 from cbct2ct.io.scan import Scan
 from cbct2ct.io.tables import write_csv
@@ -94,10 +95,12 @@ class Batch:
         record_name: str,
         settings: Any,
         uses_ct: bool,
+        uses_external: bool,
         overwrite: bool = False,
     ) -> None:
         self.cases, self.out, self.record_name = cases, out.resolve(), record_name
         self.settings, self.uses_ct, self.overwrite = settings, uses_ct, overwrite
+        self.uses_external = uses_external
         rank, world_size = rank_and_world_size()
         self.own_indices = range(rank, len(cases), world_size)
         self.outcomes: list[Outcome] = []
@@ -109,7 +112,7 @@ class Batch:
         names = {case.name for case in self.cases}
         for case in self.cases:
             folder = self.out / case.name
-            for scan in filter(None, (case.cbct, case.ct, case.mask, case.transform and Scan(case.transform))):
+            for scan in filter(None, (case.cbct, case.ct, case.mask, Scan(case.transform) if case.transform else None)):
                 path = scan.path.resolve()
                 if path != self.out and path.is_relative_to(self.out) and path.relative_to(self.out).parts[0] in names:
                     raise InputError(f"The output would replace the input {scan.path}. Choose another output folder.")
@@ -149,6 +152,8 @@ class Batch:
         scans = {"cbct": case.cbct, "mask": case.mask, "ct": case.ct if self.uses_ct else None}
         scans["transform"] = Scan(case.transform) if case.transform and self.uses_ct else None
         hashes = {role: scan.content_hash() for role, scan in scans.items() if scan}
+        if self.uses_external and not case.mask:
+            hashes["mask"] = digest([contour.tolist() for contour in external_beside(case.cbct).structure.contours_mm])
         if not (same_source or self.overwrite or record.get("sha256", {}).get("cbct") == hashes["cbct"]):
             raise InputError(
                 f"{folder} holds the result of another scan of this name. Choose another output folder, "

@@ -20,7 +20,8 @@ def planning_ct_cases(source: Path) -> list[Case]:
     if not (manifest := manifest_of(source.absolute())):
         cases = [Case(name, ct, ct, aligned=True, simulated=True) for name, ct in find_images(source).items()]
         return group_by_patient(cases, [], compare_cts=True)
-    catalog, by_ct = Catalog(need_ct=True, series=()), {}
+    catalog = Catalog(need_ct=True, series=())
+    by_ct: dict[str, Case] = {}
     for row in read_manifest(manifest, needs="ct"):
         if not (path := row.path("ct")):
             raise InputError(f"{row} gives no planning CT. Fill in its ct cell, or remove the row.")

@@ -44,9 +44,10 @@ def blended(cbct: torch.Tensor, ct: torch.Tensor, maps: torch.Tensor) -> torch.T
     today, planned = cbct[:, 1:2], ct[:, 1:2]
     smooth = _box_blur(_box_blur((today + cbct.mean(1, keepdim=True)) / 2))
     padded = functional.pad(planned, [1, 1, 1, 1], mode="replicate")
-    share, offset, sharp, soften, along_z, along_y, along_x = maps.float().contiguous().chunk(7, dim=1)
+    share, offset, sharp, soften, air, along_z, along_y, along_x = maps.float().contiguous().chunk(8, dim=1)
     nudge = along_z * (ct[:, 2:] - ct[:, :1]) + soften * (_box_blur(planned) - planned) * 2
     nudge = nudge + along_y * (padded[:, :, 2:, 1:-1] - padded[:, :, :-2, 1:-1])
     nudge = nudge + along_x * (padded[:, :, 1:-1, 2:] - padded[:, :, 1:-1, :-2])
     lent = torch.sigmoid(2 * share) * (planned + 0.5 * nudge - smooth)
-    return smooth + lent + sharp * (today - smooth) + 0.1 * offset
+    # Scatter fills gas with haze, which only a factor can take out together with its noise.
+    return (smooth + lent + sharp * (today - smooth) + 0.1 * offset) * (1 - torch.sigmoid(3 * air - 6))

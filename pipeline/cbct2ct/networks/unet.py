@@ -94,7 +94,7 @@ class UNet(nn.Module):
         if guided and (context_slices != 1 or predict_correction):
             raise InputError("A guided network needs context_slices 1, and predict_correction false.")
         self.guided = guided
-        features, maps = (8, 7) if guided else (2 * context_slices + 1, 3 if predict_correction else 1)
+        features, maps = (8, 8) if guided else (2 * context_slices + 1, 3 if predict_correction else 1)
         self.size_multiple = unshuffle * 2 ** (len(widths) - 1)
         self.first = _Block(features * unshuffle**2, widths[0], residual=False, batch_norm=batch_norm)
         self.down = nn.ModuleList(

@@ -7,6 +7,7 @@ import numpy as np
 import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
+from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.registration.rigid import LEAST_OVERLAP, LEAST_SIMILARITY, RigidFit, register_rigid
 from cbct2ct.verdicts import Check, Verdict, graded, worst
@@ -51,13 +52,14 @@ def align(
         fit = register_rigid(cbct, ct, field=field, start=start)
         rigid, checks = fit.cbct_to_ct, [*_judge(fit), *_stored_start(fit)]
     else:
-        fit = register_rigid(cbct, ct, field=field, start=_nearest_rigid(given, field), search=False)
+        body = body_mask(cbct, field)
+        fit = register_rigid(cbct, ct, field=field, start=_nearest_rigid(given, body), search=False)
         rigid, checks = given if given.IsLinear() else fit.cbct_to_ct, [*_judge(fit), _given_place(fit)]
     facts: dict[str, Any] = {"kind": "rigid", "start": fit.origin if given is None else "user"}
     facts |= {name: round(getattr(fit, name), 4) for name in ("similarity", "mirror_similarity", "overlap")}
     if given is not None and not given.IsLinear():
         return Alignment(
-            given, rigid, [*checks, _folding(_least_jacobian(given, field))], facts | {"kind": "deformable"}
+            given, rigid, [*checks, _folding(_least_jacobian(given, body))], facts | {"kind": "deformable"}
         )
     if not deformable or worst(checks) == "fail":
         return Alignment(rigid, rigid, checks, facts)
@@ -130,10 +132,10 @@ def _folding(least_jacobian: float) -> Check:
     )
 
 
-def _survey(transform: sitk.Transform, field: sitk.Image) -> tuple[sitk.Image, np.ndarray]:
-    """The displacements on a coarse copy of the field of view, and that copy's mask."""
+def _survey(transform: sitk.Transform, body: sitk.Image) -> tuple[sitk.Image, np.ndarray]:
+    """The displacements on a coarse copy of the body, and that copy's mask."""
     coarse = sitk.Shrink(
-        field, [max(min(round(5 / mm), n // 2), 1) for mm, n in zip(field.GetSpacing(), field.GetSize(), strict=True)]
+        body, [max(min(round(5 / mm), n // 2), 1) for mm, n in zip(body.GetSpacing(), body.GetSize(), strict=True)]
     )
     grid = coarse.GetSize(), coarse.GetOrigin(), coarse.GetSpacing(), coarse.GetDirection()
     return sitk.TransformToDisplacementField(transform, sitk.sitkVectorFloat64, *grid), sitk.GetArrayFromImage(
@@ -141,8 +143,8 @@ def _survey(transform: sitk.Transform, field: sitk.Image) -> tuple[sitk.Image, n
     ) > 0
 
 
-def _nearest_rigid(transform: sitk.Transform, field: sitk.Image) -> np.ndarray:
-    shifts, inside = _survey(transform, field)
+def _nearest_rigid(transform: sitk.Transform, body: sitk.Image) -> np.ndarray:
+    shifts, inside = _survey(transform, body)
     grid = shifts.GetSize(), shifts.GetOrigin(), shifts.GetSpacing(), shifts.GetDirection()
     points_mm = sitk.GetArrayFromImage(sitk.PhysicalPointSource(sitk.sitkVectorFloat64, *grid))[inside]
     mapped_mm = points_mm + sitk.GetArrayViewFromImage(shifts)[inside]
@@ -153,8 +155,8 @@ def _nearest_rigid(transform: sitk.Transform, field: sitk.Image) -> np.ndarray:
     return matrix
 
 
-def _least_jacobian(transform: sitk.Transform, field: sitk.Image) -> float:
-    shifts, inside = _survey(transform, field)
+def _least_jacobian(transform: sitk.Transform, body: sitk.Image) -> float:
+    shifts, inside = _survey(transform, body)
     along_axes = np.stack(np.gradient(sitk.GetArrayViewFromImage(shifts), axis=(2, 1, 0)), axis=-1)[inside]
     per_mm = np.reshape(shifts.GetDirection(), (3, 3)).T / np.array(shifts.GetSpacing())[:, None]
     return float(np.linalg.det(np.eye(3) + along_axes @ per_mm).min())

@@ -21,7 +21,7 @@ RIM_MM = 24.0
 
 @dataclass(frozen=True)
 class Comparison:
-    """Both scans as (z, y, x) densities on a working grid, the CBCT without its shading. `known` is where both count."""
+    """Both scans as (z, y, x) densities on a working grid, the CBCT without shading. `known` is where both count."""
 
     cbct: np.ndarray
     ct: np.ndarray

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.guidance.extension import FROM_CBCT
+from cbct2ct.guidance.sources import FROM_CBCT
 from cbct2ct.report import pictures
 from cbct2ct.report.pages import render
 from cbct2ct.report.viewer import DIFFERENCE_LIMIT_HU, slice_viewer

@@ -32,7 +32,7 @@ def slice_viewer(*, cbct: sitk.Image, sct: sitk.Image, ct: tuple[sitk.Image, sit
     low_mm, high_mm = _box_mm(sct, sitk.GetArrayViewFromImage(sct) > _TISSUE_ABOVE_HU)
     low_mm, high_mm = low_mm - _MARGIN_MM, high_mm + _MARGIN_MM
     values = sitk.GetArrayViewFromImage(cbct)
-    low_mm[2], high_mm[2] = (corner[2] for corner in _box_mm(cbct, values > max(values.min(), _TISSUE_ABOVE_HU)))
+    low_mm[2], high_mm[2] = (corner[2] for corner in _box_mm(cbct, values > _TISSUE_ABOVE_HU))
     slice_mm = AxialStack.of(cbct).spacing_mm[0]
     slice_mm *= np.ceil(((high_mm - low_mm)[2] / slice_mm + 1) / _MOST_SLICES)
     spacing_mm = np.array([*[(high_mm - low_mm)[:2].max() / _SIDE_PIXELS] * 2, slice_mm])

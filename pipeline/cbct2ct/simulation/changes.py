@@ -35,7 +35,7 @@ class Painter:
         outline = 1 + sum(rng.uniform(0, 0.6 / n) * lumps * np.cos(n * angle + rng.uniform(0, 7)) for n in (2, 3, 5))
         z_mm = (np.arange(len(self.slices)) - len(self.slices) // 2) * 2.5 + rng.uniform(-0.8, 0.8) * radius_mm
         distance_mm = np.sqrt((y_mm**2 + x_mm**2) / outline**2 + (z_mm**2).astype(np.float32)[:, None, None])
-        return (slice(None), *box), np.clip((radius_mm - distance_mm) / rng.uniform(0.8, 3) + 0.5, 0, 1)
+        return (slice(None), *box), np.clip((radius_mm - distance_mm) / rng.uniform(0.6, 2.6) + 0.5, 0, 1)
 
     def _mix(
         self, radius_mm: float, new: Callable[[np.ndarray], np.ndarray | float], *, soft_only: bool = True
@@ -78,7 +78,7 @@ class Painter:
             )
             return old * np.clip(self.rng.uniform(0.7, 1.3) + grain / (grain.std() + 1e-6) * 0.6, 0, 1)
 
-        value = self.rng.uniform(0, 0.03)
+        value = self.rng.uniform(0, 0.04)
         self._mix(self._size_mm(3, 32), froth if self.rng.random() < 0.25 else lambda old: value)
 
     def lung(self) -> None:

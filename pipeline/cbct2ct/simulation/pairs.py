@@ -13,6 +13,7 @@ from cbct2ct.units import AIR_HU, to_attenuation, to_hu
 _TISSUE_HU = -300
 _SURVEY_MM = 5.0
 _SETUP_ERROR_DEG = 3.0
+_BONE_HU, _MOTION_WIDTH_MM = 200, 22.0
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,12 @@ def simulate_pair(
     severity: float | tuple[float, float] | None = None,
     field_radius_mm: float | None = None,
     vary_anatomy: bool = False,
+    motion_mm: float = 0.0,
 ) -> SimulatedPair:
     """Scan a random stretch of `ct` with a random scanner.
 
     `vary_anatomy` rescales the patient and adds gas, in both images, so that one CT gives unlike pairs.
+    `motion_mm` makes it another day: soft tissue has moved by about that much along each axis, and there is new gas.
     """
     rng = np.random.default_rng(seed)
     isocentre_mm, width_mm, length_mm = _draw_isocentre(ct, rng, length_mm)
@@ -51,7 +54,9 @@ def simulate_pair(
     )
     setup = sitk.Euler3DTransform((0, 0, 0), *np.radians(rng.uniform(-1, 1, 3) * _SETUP_ERROR_DEG), isocentre_mm)
     scale = rng.uniform(0.9, 1.1) if vary_anatomy else 1.0
-    cbct_to_ct = sitk.AffineTransform(np.multiply(setup.GetMatrix(), scale).tolist(), isocentre_mm)
+    cbct_to_ct: sitk.Transform = sitk.AffineTransform(np.multiply(setup.GetMatrix(), scale).tolist(), isocentre_mm)
+    if motion_mm:
+        cbct_to_ct = sitk.CompositeTransform([_draw_motion(ct, rng, motion_mm), cbct_to_ct])
 
     spacing_mm = np.array([pixel_mm, pixel_mm, rng.choice([2.0, 2.5, 3.0])])
     size = np.ceil(np.array([*[2 * scanner.field_radius_mm] * 2, length_mm]) / spacing_mm).astype(int)
@@ -68,7 +73,7 @@ def simulate_pair(
         sitk.sitkFloat32,
     )
     truth = np.maximum(to_attenuation(sitk.GetArrayViewFromImage(today)), 0)
-    if vary_anatomy:
+    if vary_anatomy or motion_mm:
         _add_gas(truth, spacing_mm[::-1], rng)
     cone_mm = length_mm / 2 * rng.uniform(1.1, 1.4)
     scanned = [
@@ -97,6 +102,17 @@ def _draw_isocentre(ct: sitk.Image, rng: np.random.Generator, length_mm: float) 
     nearby_mm = points_mm[distance_mm <= distance_mm.min() + 20]
     x_mm, y_mm = np.median(nearby_mm[:, :2], axis=0) + rng.uniform(-12, 12, 2)
     return [x_mm, y_mm, z_mm], float(np.ptp(np.percentile(nearby_mm[:, 0], [3, 97]))), length_mm
+
+
+def _draw_motion(ct: sitk.Image, rng: np.random.Generator, size_mm: float) -> sitk.Transform:
+    """A smooth random displacement that dies away towards the bones."""
+    survey = sitk.BinShrink(ct, np.maximum(_SURVEY_MM / np.array(ct.GetSpacing()), 1).astype(int).tolist())
+    spacing_mm, bone = np.array(survey.GetSpacing()[::-1]), sitk.GetArrayViewFromImage(survey) > _BONE_HU
+    shifts = ndimage.gaussian_filter(rng.standard_normal((*bone.shape, 3)), (*_MOTION_WIDTH_MM / spacing_mm, 0))
+    freedom = 1 - np.exp(-((ndimage.distance_transform_edt(~bone, spacing_mm) / _MOTION_WIDTH_MM) ** 2))
+    field = sitk.GetImageFromArray(shifts * (size_mm / shifts.std()) * freedom[..., None], isVector=True)
+    field.CopyInformation(survey)
+    return sitk.DisplacementFieldTransform(field)
 
 
 def _add_gas(attenuation: np.ndarray, spacing_mm: np.ndarray, rng: np.random.Generator) -> None:

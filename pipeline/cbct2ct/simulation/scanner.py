@@ -35,19 +35,20 @@ class RandomScanner:
         severity = between(*np.broadcast_to((0.1, 1.0) if severity is None else severity, 2))
         # Most clinical scanners are calibrated to within 50 HU or so; a minority are far too dark.
         self.water = 1 + between(-0.04, 0.04) + severity**2 * between(-0.42, 0.14)
-        self.contrast_loss = severity * between(0, 0.3)
-        self.bone_contrast = 1 + between(-0.15, 0.35)  # The beam is mostly softer than a CT's.
+        self.contrast_loss = severity * between(0, 0.45)
+        self.bone_contrast = 1 + between(-0.25, 0.35)  # The beam is mostly softer than a CT's, but it hardens.
         self.scatter_to_primary = severity * between(0, 1.6)
         self.scatter_left = between(-0.3, 1.0)  # Negative where the vendor's correction overshoots.
         self.shading = severity * between(0, 0.04)
         self.shading_waves = rng.normal(0, [1 / 90, 1 / 90, 1 / 120], (4, 3)), between(0, 2 * np.pi, 4)
-        self.blur_mm = between(0.2, 0.9)
+        self.blur_mm = between(0.2, 1.3)
         self.noise = between(4, 22 + 35 * severity) / HU_PER_ATTENUATION
         self.noise_grain_mm = between(0.3, 1.0)
         self.streaks = severity * between(0, 30) / HU_PER_ATTENUATION
         self.radial_gain = self._draw_radial_gain(severity * (1.6 if rough else 1))
         self.hardening, self.hardening_depth_mm = between(-0.02, 0.1), between(10, 40)
         self.noise_lines, self.noise_line_mm = between(0, 1) ** 2, between(4, 25)
+        self.unevenness = severity * between(0, 0.02)
         self.slice_blur = between(0, 0.15)
 
     def _draw_radial_gain(self, severity: float) -> np.ndarray:
@@ -102,14 +103,16 @@ class RandomScanner:
             np.minimum(1.8 * scatter.blur(coarse, 30), 1),
             self._smooth_gain(coarse, z_mm, bulk),
             0.4 + scatter.blur(coarse, 60),
+            self.bone_contrast + self.unevenness * 8 * self._draw_patches(25),
         )
-        haze, gain, noisiness = scatter.enlarge(np.stack(smooth), y_mm, x_mm)
+        haze, gain, noisiness, bone_contrast = scatter.enlarge(np.stack(smooth), y_mm, x_mm)
         gain *= self.radial_gain.take((radius_mm / _RING_STEP_MM).astype(np.int32), mode="clip")
 
-        image = truth + (self.bone_contrast - 1) * np.maximum(truth - 1.1, 0)
+        image = truth + (bone_contrast - 1) * np.maximum(truth - 1.1, 0)
         if self.rough:
             image = self._with_motion(image, pixel_mm)
-            image += self._rough_streaks(truth[len(truth) // 2], y_mm, x_mm)
+            for _ in range(self.rng.integers(1, 4)):
+                image += self._rough_streaks(truth[len(truth) // 2], y_mm, x_mm)
             gain *= self._lopsided_rim(y_mm, x_mm, radius_mm)
         if len(image) > 1:
             image += self.slice_blur * np.diff(image, 2, axis=0, prepend=image[:1], append=image[-1:])
@@ -130,7 +133,20 @@ class RandomScanner:
         cupping = self.scatter_left * scatter.scatter_gain(coarse, bulk * self.scatter_to_primary)
         # The beam hardens on its way in, so tissue darkens with its depth.
         depth = 2 * scatter.blur((coarse > 0.5).astype(np.float32), self.hardening_depth_mm) - 1
-        return (self.water * (1 + cupping + self.shading * waves - self.hardening * depth)).astype(np.float32)
+        bands = self.unevenness * (self._draw_patches(12) + self._draw_band(coarse))
+        return (self.water * (1 + cupping + self.shading * waves - self.hardening * depth + bands)).astype(np.float32)
+
+    def _draw_patches(self, sigma_mm: float) -> np.ndarray:
+        patches = scatter.blur(self.rng.standard_normal((scatter.CELLS,) * 2, np.float32), sigma_mm)
+        return patches / patches.std()
+
+    def _draw_band(self, coarse: np.ndarray) -> np.ndarray:
+        """A soft band, mostly dark, through bone or gas."""
+        row, column = self._draw_place((scatter.blur((coarse > 0.5).astype(np.float32), 10) > 0.6) * (coarse - 1) ** 2)
+        y_mm, x_mm = scatter.AXIS_MM[:, None] - scatter.AXIS_MM[row], scatter.AXIS_MM - scatter.AXIS_MM[column]
+        angle = self.rng.normal(0, 0.7)
+        across = (y_mm * np.cos(angle) - x_mm * np.sin(angle)) / self.rng.uniform(8, 22)
+        return self.rng.uniform(-4, 2) * np.exp(-(across**2) - (x_mm**2 + y_mm**2) / 100**2)
 
     def _draw_streaks(self, coarse: np.ndarray, y_mm: np.ndarray, x_mm: np.ndarray) -> np.ndarray:
         """Rays that fan out from a piece of bone, metal or moving gas."""
@@ -142,7 +158,7 @@ class RandomScanner:
         """Strong rays close to metal, or to gas that moved during the scan."""
         row, column = self._draw_place(np.abs(np.diff(section[::4, ::4], axis=0, append=section[-1:, ::4])) ** 4)
         rays = self._fan(y_mm - y_mm[4 * row], x_mm - x_mm[4 * column], self.rng.uniform(8, 40))
-        return rays * (self.rng.uniform(0, 0.13) * (section > 0.3)).astype(np.float32)
+        return rays * (0.2 * self.rng.random() ** 2 * (section > 0.3)).astype(np.float32)
 
     def _draw_place(self, weights: np.ndarray) -> tuple[int, int]:
         chance = weights.ravel().astype(float) + 1e-9
@@ -183,7 +199,10 @@ def _coarse_copy(section: np.ndarray, pixel_mm: float) -> np.ndarray:
 
 
 def _blur(slices: np.ndarray, sigma_pixels: float) -> np.ndarray:
-    """A three-tap in-plane blur of about that width."""
+    """A three-tap in-plane blur of about that width, twice if once is not enough."""
+    if sigma_pixels**2 > 0.67:
+        half = min(sigma_pixels**2 / 2, 0.66) ** 0.5
+        return _blur(_blur(slices, half), half)
     side = min(sigma_pixels**2 / 2, 1 / 3)
     padded = np.pad(slices, ((0, 0), (1, 1), (1, 1)), mode="edge")
     rows = (1 - 2 * side) * padded[:, 1:-1] + side * (padded[:, :-2] + padded[:, 2:])

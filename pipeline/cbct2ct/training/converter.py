@@ -69,7 +69,13 @@ class Converter(Evaluator):
         settings = [{name: value for name, value in self.config.items() if name not in ignored}, self.writer.settings]
         uses_ct = any("planning_ct" in item for item in self.dataset.data)
         self.batch = Batch(
-            cases, self.out, record_name="result.json", settings=settings, uses_ct=uses_ct, overwrite=self.overwrite
+            cases,
+            self.out,
+            record_name="result.json",
+            settings=settings,
+            uses_ct=uses_ct,
+            uses_external=str(self.config["mask_method"]).lower() == "external",
+            overwrite=self.overwrite,
         )
         self.data_loader, self.state.epoch_length = (
             self.batch.jobs(self.dataset.__getitem__),

@@ -19,11 +19,11 @@ class Muon(torch.optim.AdamW):
         params = list(params)
         kernels = [p for p in params if p.ndim == 4 and min(p.shape[:2]) >= _FEWEST_CHANNELS]
         rest = [p for p in params if not any(p is kernel for kernel in kernels)]
-        groups = [{"params": rest, "weight_decay": 0.0}, {"params": kernels}]
+        groups: list[dict[str, Any]] = [{"params": rest, "weight_decay": 0.0}, {"params": kernels}]
         super().__init__(groups, lr=lr, betas=(_MOMENTUM, 0.99), weight_decay=weight_decay, foreach=True)
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         group = self.param_groups[1]
         for kernel in group["params"]:
             momentum = self.state[kernel].setdefault("momentum", torch.zeros_like(kernel))

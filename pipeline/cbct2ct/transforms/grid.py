@@ -56,7 +56,8 @@ class ToAttenuationd(MapTransform):
 class ResampleSlicesd(MapTransform):
     """Resizes each slice to the whole number of pixels that comes nearest to `pixel_mm`; the slices stay.
 
-    Pixels within the factor `tolerance` of that size are kept. `Spacingd` would do, but it samples in 3D, which is many times slower, and lets noise alias when it shrinks.
+    Pixels within the factor `tolerance` of that size are kept. `Spacingd` would do, but it samples in 3D, which is many
+    times slower, and lets noise alias when it shrinks.
     """
 
     def __init__(

@@ -82,7 +82,7 @@ def _identity(data: Mapping) -> Check:
 
 
 class GuideAsLabeld(Transform):
-    """Puts the planning CT on the grid of `image` as `label`, with `valid` where it has data. With none, it is blank."""
+    """Puts the planning CT on the grid of `image` as `label`, with `valid` where it has data. It may be blank."""
 
     def __call__(self, data: Mapping) -> Data:
         if "planning" in data:
@@ -112,18 +112,18 @@ class StackGuided(Transform):
 
 
 class ExtendWithCTd(Transform):
-    """Fills `sct` with the planning CT outside the field of view, and adds `source`. `seen_sct` keeps the part inside."""
+    """Fills `sct` with the planning CT outside the field of view, and adds `source`. `seen_sct` is the part inside."""
 
     def __call__(self, data: Mapping) -> Data:
         data = {**data, "seen_sct": data["sct"]}
         if "planning" in data:
             field = on_input_grid(data["full_field"], data)
-            data["sct"], data["source"] = extend(data["sct"], field, data["planning"].placed)
+            data["sct"], data["source"] = extend(data["sct"], data["cbct"], field, data["planning"].placed)
         return data
 
 
 class ChooseFramed(Transform):
-    """Adds `outputs`, the images to write: as they are, or moved into the planning CT's frame by the fit of the bones."""
+    """Adds `outputs`, the images to write: as they are, or moved into the planning CT's frame by the bones' fit."""
 
     def __init__(self, *, frame: str) -> None:
         self.frame = str(frame).lower()

@@ -23,7 +23,7 @@ from cbct2ct.verdicts import worst
 def align_case(
     case: Case | None, cbct: sitk.Image, ct: sitk.Image, field: sitk.Image, *, deformable: bool, device: Any
 ) -> Alignment:
-    """From the case's REG or shared frame if there is one. Its own transform, or its mark `aligned`, is only checked."""
+    """From the case's REG or shared frame if there is one. Its own transform, or `aligned`, is only checked."""
     start = given = None
     if case and case.transform:
         given = read_transform(case.transform)

@@ -67,7 +67,7 @@ class ApplyCorrectiond(Transform):
 
 
 class PlacePredictiond(ApplyCorrectiond):
-    """`ApplyCorrectiond` for a network whose result is not the CBCT's voxels plus something: `pred` itself is resampled.
+    """`ApplyCorrectiond` for a network that replaces the CBCT's voxels, so `pred` itself is resampled.
 
     Metal keeps the CBCT's values above the window, and haze round the skin becomes air.
     """

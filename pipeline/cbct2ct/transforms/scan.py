@@ -65,7 +65,8 @@ class AirOffsetd(Transform):
         offset_hu = air_offset_hu(to_image(data[self.key]), to_image(data[self.field_key]))
         scan = "CT" if self.key == "label" else "CBCT"
         note = f"The {scan}'s values were shifted by {offset_hu:+.0f} to put air at -1000 HU." if offset_hu else None
-        data = with_findings(data, note=note, **{f"{scan.lower()}_offset_hu": offset_hu})
+        fact: dict[str, Any] = {f"{scan.lower()}_offset_hu": offset_hu}
+        data = with_findings(data, note=note, **fact)
         return data | {self.key: data[self.key] + offset_hu} if offset_hu else data
 
 

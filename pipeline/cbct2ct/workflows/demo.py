@@ -7,12 +7,15 @@ from pathlib import Path
 
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import is_taken
+from cbct2ct.io.batch import raise_failures
+from cbct2ct.io.dicom.writer import write_generated_series
 from cbct2ct.io.images import write_image
 from cbct2ct.io.manifest import write_manifest
 from cbct2ct.io.rounding import as_whole_numbers
 from cbct2ct.metrics.results import CBCT
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
+from cbct2ct.workflows.convert import convert
 from cbct2ct.workflows.evaluate import REPORT_FILE, evaluate
 from cbct2ct.workflows.held_out import convert_test_cases
 from cbct2ct.workflows.prepare import prepare
@@ -26,13 +29,14 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class DemoResult:
+    guided_report: Path
     report: Path
     cbct_mae_hu: float
     mae_hu: float
 
 
-def demo(*, out: Path | str | None = None, patients: int = 10, minutes: float = 2.5) -> DemoResult:
-    """Generate patients, prepare them, train the compact network, and score it on those that it has not seen."""
+def demo(*, out: Path | str | None = None, patients: int = 10, minutes: float = 2.0) -> DemoResult:
+    """Convert a generated patient with the shipped weights. Then train the compact network on others, and score it."""
     if patients < 4 or not minutes > 0:
         raise InputError(
             "The demo needs --patients of 4 or more, so that one is left to test on, and --minutes above 0."
@@ -41,13 +45,16 @@ def demo(*, out: Path | str | None = None, patients: int = 10, minutes: float = 
     folder = (Path(out) if out else next(path for path in fresh if not path.exists())).resolve()
     if is_taken(folder):
         raise InputError(f"{folder} is not empty. Choose a new folder.")
-    logger.info("1 of 4: generating %d patients and their CBCTs", patients)
+    logger.info("1 of 5: a generated patient from DICOM to DICOM, with no training")
+    guided_report = _convert_one_day(folder / "guided")
+    logger.info("Its report is ready: %s", guided_report)
+    logger.info("2 of 5: generating %d patients and their CBCTs", patients)
     manifest = _generate_cohort(folder / "patients", patients)
-    logger.info("2 of 4: preparing the pairs")
+    logger.info("3 of 5: preparing the pairs")
     prepare(manifest, bundle=_BUNDLE, out=folder / "prepared").raise_failures()
-    logger.info("3 of 4: training for %g minutes", minutes)
+    logger.info("4 of 5: training for %g minutes", minutes)
     train(_BUNDLE, data=folder / "prepared", out=folder / "run", preset="compact", minutes=minutes)
-    logger.info("4 of 4: converting and scoring the test patients")
+    logger.info("5 of 5: converting and scoring the test patients")
     evaluation = evaluate(
         convert_test_cases(folder / "run", data=folder / "prepared", out=folder / "converted"),
         folder / "prepared",
@@ -57,7 +64,22 @@ def demo(*, out: Path | str | None = None, patients: int = 10, minutes: float = 
         "It never saw the ones below.",
     )
     before, after = (evaluation.summary(image)["mae_hu"].mean for image in (CBCT, None))
-    return DemoResult(folder / REPORT_FILE, before, after)
+    return DemoResult(guided_report, folder / REPORT_FILE, before, after)
+
+
+def _convert_one_day(folder: Path) -> Path:
+    ct = generate_patient("pelvis", 0)
+    day = simulate_pair(ct, 3, length_mm=120.0, severity=0.8, field_radius_mm=215.0, motion_mm=4.0)
+    for name, image in {"cbct": day.cbct, "ct": ct}.items():
+        write_generated_series(
+            image, folder / "dicom" / name, patient="Generated", description=f"Simulated {name.upper()}"
+        )
+    write_manifest(
+        folder / "manifest.csv", [{"case": "patient", "cbct": "dicom/cbct", "ct": "dicom/ct", "simulated": "yes"}]
+    )
+    outcomes = convert(folder / "manifest.csv", out=folder)
+    raise_failures(outcomes)
+    return outcomes[0].folder / "report.html"
 
 
 def _generate_cohort(folder: Path, patients: int) -> Path:

@@ -82,7 +82,15 @@ def prepare_cohort(*, dataset: Dataset, out: Path | str | None, seed: int, overw
     if (folder / datalist.DATALIST).exists():
         _check_earlier_cohort(folder, {case.name for case in cases}, overwrite)
     chain = [config["pair_transforms"], config.get("deformable")]
-    batch = Batch(cases, folder, record_name="case.json", settings=[settings, chain], uses_ct=True, overwrite=overwrite)
+    batch = Batch(
+        cases,
+        folder,
+        record_name="case.json",
+        settings=[settings, chain],
+        uses_ct=True,
+        uses_external=settings["mask_method"] == "external",
+        overwrite=overwrite,
+    )
     for job in batch.jobs(dataset.__getitem__):
         batch.finish(job, _write_case)
     outcomes = finish_batch(batch)

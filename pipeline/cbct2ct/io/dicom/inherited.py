@@ -19,7 +19,7 @@ from cbct2ct.io.files import READ_ERRORS, Opener
 logger = logging.getLogger(__name__)
 
 _UNCHANGED = ("PatientName", "PatientID")
-_REQUIRED = [
+REQUIRED_ATTRIBUTES = [
     "PatientBirthDate",
     "PatientSex",
     "StudyDate",
@@ -55,9 +55,9 @@ def inherited_attributes(series: Series) -> Dataset:
     dataset.SpecificCharacterSet = source.get("SpecificCharacterSet") or "ISO_IR 100"
     for keyword in _UNCHANGED:
         _add_unchecked(dataset, keyword, source.get(keyword))
-    for keyword in (*_REQUIRED, *_OPTIONAL):
+    for keyword in (*REQUIRED_ATTRIBUTES, *_OPTIONAL):
         value = _valid_value(source, keyword)
-        if value or keyword in _REQUIRED:
+        if value or keyword in REQUIRED_ATTRIBUTES:
             setattr(dataset, keyword, value)
     if not dataset.PatientPosition:
         logger.warning("Series %s gives no patient position. A planning system may ask for it.", series.id)

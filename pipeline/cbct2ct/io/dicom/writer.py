@@ -15,7 +15,7 @@ from cbct2ct import __version__
 from cbct2ct.errors import Cbct2ctError, InputError
 from cbct2ct.io.atomic import atomic_folder
 from cbct2ct.io.dicom.axial import to_axial
-from cbct2ct.io.dicom.inherited import inherited_attributes, usable_uid
+from cbct2ct.io.dicom.inherited import REQUIRED_ATTRIBUTES, inherited_attributes, usable_uid
 from cbct2ct.io.dicom.series import Series
 from cbct2ct.io.scan import Scan
 from cbct2ct.io.site import Site
@@ -53,6 +53,19 @@ def write_ct_series(
         dataset["FrameOfReferenceUID"] = inherited_attributes(frame_of.series)["FrameOfReferenceUID"]
     if failed:
         dataset.SeriesDescription = f"FAILED CHECKS {dataset.SeriesDescription}"
+    _write_slices(dataset, axial, folder)
+
+
+def write_generated_series(image: sitk.Image, folder: Path, *, patient: str, description: str) -> None:
+    """A scan of a generated `patient`, lying head first and supine, in a frame of its own."""
+    axial, site = to_axial(image), Site(model=description, station="demo")
+    empty = dict.fromkeys(REQUIRED_ATTRIBUTES)
+    person = {"PatientName": patient, "PatientID": patient, "PatientPosition": "HFS", "SeriesDescription": description}
+    uids = {"StudyInstanceUID": uid.generate_uid(entropy_srcs=[patient]), "FrameOfReferenceUID": uid.generate_uid(None)}
+    _write_slices(_item(**empty | person | uids | _series_attributes(site) | _pixel_attributes(axial)), axial, folder)
+
+
+def _write_slices(dataset: Dataset, axial: sitk.Image, folder: Path) -> None:
     dataset.file_meta = FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     try:
