@@ -63,7 +63,7 @@ class Day:
         error, body = self.plain - self.truth, self.labels > 0
         gas = (f"{np.abs(error[self.labels == n]).mean():.0f} HU" if (self.labels == n).any() else "-" for n in (2, 3))
         bias = error[body & (np.abs(self.truth) < 150)].mean()
-        return f"MAE {np.abs(error[body]).mean():.1f} HU, soft-tissue bias {bias:+.1f} HU, new and gone gas {', '.join(gas)}"
+        return f"MAE {np.abs(error[body]).mean():.1f} HU, soft bias {bias:+.1f} HU, new and gone gas {', '.join(gas)}"
 
     def soft_places_mm(self, radius_mm: float, count: int) -> list[tuple[float, ...]]:
         soft = ((self.labels == 1) & (np.abs(self.truth) < 150))[:, ::2, ::2]

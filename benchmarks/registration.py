@@ -107,7 +107,7 @@ def wrong(scratch: Path) -> None:
             found = [align(cbct, each, deformable=False) for each in cts]
             best = max(each.facts["similarity"] for each in found)
             print(
-                f"{case}, {title} ({len(cts)}): {', '.join({each.verdict for each in found})}; similarity up to {best:.2f}"
+                f"{case}, {title} ({len(cts)}): {', '.join({each.verdict for each in found})}; best fit {best:.2f}"
             )
 
 

@@ -5,7 +5,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from cbct2ct.masks.axial import AxialStack, block_mean, whole_blocks
-from cbct2ct.masks.morphology import erode
+from cbct2ct.masks.morphology import dilate, erode
 from cbct2ct.registration.differences import Comparison
 from cbct2ct.verdicts import Check, graded
 
@@ -39,7 +39,11 @@ def check_against_cbct(cbct: sitk.Image, sct: sitk.Image, *, field: sitk.Image, 
 def _soft_tissue(both: Comparison, deep: np.ndarray) -> list[Check]:
     every = (1, 2, 2)
     cbct, sct = (block_mean(each, every) for each in (both.cbct, both.ct))
-    soft = whole_blocks(deep & both.away_from_rim & (np.abs(both.cbct - 1) < 0.3) & (np.abs(both.ct - 1) < 0.3), every)
+    # The blurred edges of bone and gas would pass for soft-tissue contrast.
+    hard = (np.minimum(both.cbct, both.ct) > 1.15) | (np.maximum(np.abs(both.cbct - 1), np.abs(both.ct - 1)) > 0.35)
+    soft = whole_blocks(deep & both.away_from_rim & ~dilate(hard, DETAIL_MM, both.spacing_mm), every)
+    soft[1:] &= whole_blocks(~hard[:-1], every)
+    soft[:-1] &= whole_blocks(~hard[1:], every)
     spacing_mm = both.spacing_mm * every
 
     def blurred(values: np.ndarray, sigma_mm: float) -> np.ndarray:

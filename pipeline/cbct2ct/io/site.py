@@ -15,6 +15,7 @@ _MAX_CHARACTERS = {"manufacturer": 64, "model": 64, "station": 16}
 _KEYS = (*_MAX_CHARACTERS, "kvp", "format_version")
 _ALIASES = {"maker": "manufacturer", "manufacturermodelname": "model", "stationname": "station"}
 _EXAMPLE = "Write lines such as 'station: CT1', and save the file as UTF-8."
+_RIGHT_SCANNER = "the planning CT (for ct_guided) or of the training CTs (for other bundles), never the CBCT's."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,12 +45,12 @@ class Site:
         if self == Site():
             note = (
                 f"The series names no real scanner ({identity}), so choose its density table in the planning system: "
-                "that of the CT scanner which the model was trained on, never the CBCT's."
+                f"that of {_RIGHT_SCANNER}"
             )
         else:
             note = (
                 f"The series is labelled {identity}, so the planning system applies that scanner's density table. "
-                "It must be the table of the CT scanner which the model was trained on, never the CBCT's."
+                f"It must be the table of {_RIGHT_SCANNER}"
             )
         return asdict(self) | {"note": note}
 
