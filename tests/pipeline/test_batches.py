@@ -125,7 +125,7 @@ def test_a_failure_while_writing_leaves_nothing(cli, identity, tmp_path, monkeyp
     def fail(*_):
         raise error
 
-    monkeypatch.setattr("cbct2ct.workflows.convert.write_text", fail)
+    monkeypatch.setattr("cbct2ct.workflows.results.write_text", fail)
     result = cli("convert", write_scans(tmp_path / "in", "A"), "--bundle", identity, "--out", tmp_path / "out")
     assert result.status == 1 and message in result.err
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["summary.csv"]
@@ -133,7 +133,7 @@ def test_a_failure_while_writing_leaves_nothing(cli, identity, tmp_path, monkeyp
 
 def test_the_next_case_loads_while_this_one_computes(tmp_path):
     cases = find_cases(write_scans(tmp_path / "in", "ABC"), need_ct=False)
-    batch = Batch(cases, tmp_path / "out", record_name="result.json", settings={}, uses_ct=False)
+    batch = Batch(cases, tmp_path / "out", record_name="result.json", settings={}, uses_ct=False, uses_external=False)
     loaded = [threading.Event() for _ in cases]
     jobs = batch.jobs(lambda index: loaded[index].set())
     batch.finish(next(jobs), lambda *_: {"ahead": [loaded[1].wait(30), loaded[2].is_set()]})

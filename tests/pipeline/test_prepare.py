@@ -63,8 +63,8 @@ def test_an_unaligned_pair_is_registered_masked_cropped_and_windowed(tmp_path):
     write_pair(tmp_path / "in" / "wrong", cbct=pair.cbct, ct=generate_patient("head", 1, spacing_mm=(2, 2, 3)))
     result = prepare(tmp_path / "in", bundle="cervical_pelvis", out=tmp_path / "out")
 
-    assert [outcome.status for outcome in result.outcomes] == ["done", "failed"]
-    assert "does not fit the CBCT" in (tmp_path / "out" / "review.html").read_text()
+    assert [outcome.verdict for outcome in result.outcomes] == ["pass", "fail"]
+    assert "The pair is left out" in (tmp_path / "out" / "review.html").read_text()
     (entry,) = load_decathlon_datalist(tmp_path / "out" / "datalist.json", data_list_key="training")
     image, label = (sitk.ReadImage(entry[key]) for key in ("image", "label"))
     assert image.GetSize()[:2] == (400, 400) and image.GetSpacing()[:2] == (1, 1)
@@ -91,7 +91,7 @@ def test_what_the_ct_does_not_cover_is_not_trained_on(tmp_path):
     (outcome,) = prepare(
         aligned_manifest(tmp_path, scan, scan[:, :, 3:]), bundle="head_neck", out=tmp_path / "out"
     ).outcomes
-    assert outcome.record["slices"] == [3, 4, 5, 6, 7] and "covers only 6" in outcome.message
+    assert outcome.record["slices"] == [3, 4, 5, 6, 7] and 0.5 < outcome.record["registration"]["overlap"] < 0.7
     assert not voxels(outcome.folder / "valid.nii")[:3].any()
 
 

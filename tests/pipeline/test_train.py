@@ -159,7 +159,7 @@ def test_an_existing_folder_is_resumed_only_if_it_is_the_same_run(prepared, run,
     copy = shutil.copytree(run, tmp_path / "copy")
     assert train_tiny(prepared, copy)["steps"] == 6
     assert (copy / "models" / "model.pt").read_bytes() == (run / "models" / "model.pt").read_bytes()
-    with pytest.raises(InputError, match=r"has learning_rate = 0\.001"):
+    with pytest.raises(InputError, match=r"has learning_rate = 0\.002"):
         train_tiny(prepared, copy, learning_rate=0.1)
     with pytest.raises(InputError, match="started on other data"):
         train_tiny(edited(prepared, tmp_path / "data", validation=[]), copy)

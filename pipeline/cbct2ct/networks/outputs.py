@@ -32,10 +32,10 @@ def guided_features(slices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, t
     ct = torch.where(has_ct & has_cbct, ct, cbct)
     spread_out = torch.cat([(cbct - 1) * 8, (ct[:, 1:2] - 1) * 8, (cbct - ct) * 16], dim=1)
     lacking = (~has_ct[:, 1:2]).float() * 2 - (~has_cbct[:, 1:2]).float() * 4
-    return cbct, ct, torch.cat([_squashed(spread_out), lacking], dim=1)
+    return cbct, ct, torch.cat([squashed(spread_out), lacking], dim=1)
 
 
-def _squashed(values: torch.Tensor) -> torch.Tensor:
+def squashed(values: torch.Tensor) -> torch.Tensor:
     return values * (1 + values.abs()).rsqrt()
 
 

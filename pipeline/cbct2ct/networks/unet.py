@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from cbct2ct.errors import InputError
-from cbct2ct.networks.outputs import blended, corrected, guided_features
+from cbct2ct.networks.outputs import blended, corrected, guided_features, squashed
 
 
 def _normed(convolution: nn.Conv2d | nn.ConvTranspose2d, batch_norm: bool) -> list[nn.Module]:
@@ -126,7 +126,7 @@ class UNet(nn.Module):
         height, width, step = image.shape[2], image.shape[3], self.size_multiple
         x = functional.pad(image, [0, (step - width % step) % step, 0, (step - height % step) % step])  # 0 is air.
         if self.predict_correction:
-            x = torch.asinh((x - 1) * 8)  # Spreads out soft tissue, which air and bone would otherwise dwarf.
+            x = squashed((x - 1) * 8)  # Spreads out soft tissue, which air and bone would otherwise dwarf.
         if self.unshuffle > 1:
             x = functional.pixel_unshuffle(x, self.unshuffle)
         x = self.first(x)

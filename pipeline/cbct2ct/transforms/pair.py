@@ -9,6 +9,7 @@ import SimpleITK as sitk
 import torch
 from monai.transforms import Transform
 
+from cbct2ct.errors import InputError
 from cbct2ct.io.case import Case
 from cbct2ct.io.transforms import read_transform
 from cbct2ct.masks.implants import find_implants
@@ -62,6 +63,10 @@ class RegisterCTd(Transform):
             data = with_findings(data, checks=alignment.checks, registration=alignment.facts)
         ct_on_cbct, coverage = resample_ct(ct, cbct, cbct_to_ct)
         covered = to_meta_tensor(coverage & field)
+        if not covered.any():
+            raise InputError(
+                "The CT covers none of the CBCT. Check the pair, and its `aligned` or `transform` in the manifest."
+            )
         return {**data, "label": to_meta_tensor(ct_on_cbct), "covered": covered, "valid": covered}
 
 
