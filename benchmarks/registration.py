@@ -106,9 +106,7 @@ def wrong(scratch: Path) -> None:
         for title, cts in {"its own CT": [ct], "mirrored": [mirrored], "other patients": strangers}.items():
             found = [align(cbct, each, deformable=False) for each in cts]
             best = max(each.facts["similarity"] for each in found)
-            print(
-                f"{case}, {title} ({len(cts)}): {', '.join({each.verdict for each in found})}; best fit {best:.2f}"
-            )
+            print(f"{case}, {title} ({len(cts)}): {', '.join({each.verdict for each in found})}; best fit {best:.2f}")
 
 
 if __name__ == "__main__":

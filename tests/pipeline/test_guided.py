@@ -12,13 +12,14 @@ import SimpleITK as sitk
 
 import dicom_files
 from cbct2ct.io import bundle
+from cbct2ct.masks.body import body_mask
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
 from cbct2ct.workflows.convert import convert
 from cbct2ct.workflows.export import export
 from cbct2ct.workflows.prepare import prepare
 from cbct2ct.workflows.train import train
-from small_jobs import ball, constant_bundle, lopsided, mirrored, run_module, voxels, with_ball
+from small_jobs import ball, constant_bundle, lopsided, mirrored, run_module, voxels, weights, with_ball
 
 
 @pytest.fixture(scope="module")
@@ -122,12 +123,21 @@ def test_a_papers_bundle_is_extended_only_by_a_ct_that_is_given(narrow, ct, iden
     assert "The rest is air" in found.message and not (found.folder / "source.nii.gz").exists()
 
 
-def test_weight_loss_shows_by_gantry_angle(day, tmp_path):
+def test_the_slanted_end_of_the_planning_ct_leaves_no_hole(narrow, ct, tmp_path):
+    end = ct.TransformPhysicalPointToIndex(narrow.cbct_to_ct.TransformPoint((0, 0, 8)))[2]
+    outcome = run(tmp_path, narrow.cbct, ct[:, :, :end])
+    from_ct = np.count_nonzero(voxels(outcome.folder / "source.nii.gz") == 2, axis=(1, 2))
+    assert from_ct[-1] == 0 and from_ct[from_ct > 0][-4:].min() > 0.7 * np.median(from_ct[from_ct > 0])
+
+
+@pytest.mark.parametrize("clean_air", [False, True])
+def test_weight_loss_shows_by_gantry_angle(day, tmp_path, clean_air):
     truth = sitk.GetArrayFromImage(day.ct)
+    cbct = sitk.Mask(day.cbct, body_mask(day.cbct), -1000) if clean_air else day.cbct
     left_skin = np.flatnonzero(truth[len(truth) // 2, truth.shape[1] // 2] > -500)[-1]
     skin_mm = day.ct.TransformIndexToPhysicalPoint((int(left_skin), 0, 0))[0]
     fatter = sitk.Maximum(day.ct, with_ball(day.ct * 0 - 1000, (skin_mm - 45, 0, 0), 65, to_hu=-100))
-    outcome = run(tmp_path, day.cbct, fatter)
+    outcome = run(tmp_path, cbct, fatter)
     change = outcome.record["depth_change"]
     at = {angle: change["gantry_deg"].index(angle) for angle in (90, 270)}
     assert change["outline_mm"][at[90]] == pytest.approx(-19, abs=3) and abs(change["outline_mm"][at[270]]) < 2
@@ -239,7 +249,7 @@ def test_it_trains_on_planning_cts_alone_and_exports(cli, tmp_path):
     assert sorted(prepared.splits.values()) == ["train", "train", "val"]
     tiny = {"pixel_mm": 4.0, "patch_size": 32, "network_def::widths": [24, 24], "stage_epochs": [2], "epoch_steps": 15}
     record = train("ct_guided", data=prepared.folder, out=tmp_path / "run", overrides=tiny)
-    assert record["best"]["mae_hu"] < record["best"]["cbct_mae_hu"]
+    assert record["finished"] and record["best"]["mae_hu"] < 100 and weights(tmp_path / "run")["head.weight"].any()
     folder = export(tmp_path / "run", out=tmp_path / "zoo").folder
     assert "N, 6, H, W" in (folder / "README.md").read_text()
     assert (

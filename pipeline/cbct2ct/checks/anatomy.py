@@ -86,7 +86,7 @@ def check_values(sct: sitk.Image, ct: sitk.Image | None, body: sitk.Image) -> li
     ):
         if chosen.any():
             gap_hu = float(np.median(today[chosen] - planned[chosen]))
-            finding = f"{words} differs from the planning CT's by a median of {gap_hu:+.0f} HU."
+            finding = f"{words} differs from the planning CT's by a median of {round(gap_hu):+d} HU."
             checks.append(graded(name, abs(gap_hu), warn=warn, fail=fail, finding=finding, advice=advice))
     share = np.isfinite(planned).mean()
     finding = f"The planning CT reaches {share:.0%} of the body in the CBCT."

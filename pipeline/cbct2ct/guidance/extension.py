@@ -1,7 +1,7 @@
 """The planning CT round a CBCT: on the CBCT's lattice, grown to hold the body."""
 
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 import SimpleITK as sitk
@@ -20,7 +20,8 @@ from cbct2ct.metrics.grids import axial_axis
 from cbct2ct.registration.separable import Neighbourhoods
 from cbct2ct.units import AIR_HU
 
-SIDE_MARGIN_MM = 15.0
+# A deformation moves the CT's sides and ends about this far at most.
+SIDE_MARGIN_MM, END_SHIFT_MM = 15.0, 20.0
 # The outermost ring of a CBCT is too distorted to mend.
 RIM_MM = 3.0
 # That ring is much wider where at least CUT_OFF_MM of tissue lies outside the field.
@@ -51,6 +52,8 @@ class PlacedCT:
 
     image: sitk.Image
     cbct_box: Box
+    whole_slices: range
+    """The axial slices that neither end of the CT cuts."""
 
     def on_cbct(self) -> sitk.Image:
         return self.image[self.cbct_box[::-1]]
@@ -89,15 +92,18 @@ def place_ct(
     origin_mm = cbct.TransformContinuousIndexToPhysicalPoint(first.tolist())
     grid = origin_mm, cbct.GetSpacing(), cbct.GetDirection()
     image = sitk.Resample(ct, (last - first + 1).tolist(), cbct_to_ct, sitk.sitkLinear, *grid, np.nan)
-    return PlacedCT(image, tuple(slice(int(-a), int(n - a)) for a, n in zip(first[::-1], size[::-1], strict=True)))
+    cbct_box = tuple(slice(int(-a), int(n - a)) for a, n in zip(first[::-1], size[::-1], strict=True))
+    ends = corners[3:5, axis] - first[axis] + np.array([1, -1]) * END_SHIFT_MM / spacing_mm[axis]
+    return PlacedCT(image, cbct_box, range(*np.sort(np.clip(ends, 0, image.GetSize()[axis])).astype(int)))
 
 
 def extend(sct: sitk.Image, cbct: sitk.Image, field: sitk.Image, placed: PlacedCT) -> tuple[sitk.Image, sitk.Image]:
     """`sct` inside its `field` of view and the planning CT round it, and the mask of where each voxel came from."""
-    planned, today, box = sitk.GetArrayViewFromImage(placed.image), sitk.GetArrayViewFromImage(sct), placed.cbct_box
-    seen = sitk.GetArrayFromImage(_sound_field(cbct, field, placed)).view(bool)
-    seen |= (sitk.GetArrayViewFromImage(field) > 0) & np.isnan(planned[box])
-    values = np.fmax(planned, AIR_HU)
+    values, today, box = sitk.GetArrayFromImage(placed.image), sitk.GetArrayViewFromImage(sct), placed.cbct_box
+    _complete_slices(np.moveaxis(values, axial_axis(placed.image), 0), placed.whole_slices)
+    rimless, sound = _usable_fields(cbct, field, placed)
+    seen = np.where(np.isnan(values[box]), sitk.GetArrayViewFromImage(rimless), sitk.GetArrayViewFromImage(sound)) > 0
+    np.fmax(values, AIR_HU, out=values)
     source = (values > AIR_HU).view(np.uint8) * np.uint8(FROM_CT)
     _level_seam(values, box, np.where(seen & _is_soft(today), today, np.nan), placed.image.GetSpacing()[::-1])
     np.copyto(values[box], today, where=seen)
@@ -105,8 +111,17 @@ def extend(sct: sitk.Image, cbct: sitk.Image, field: sitk.Image, placed: PlacedC
     return _like(values, placed.image), _like(source, placed.image)
 
 
-def _sound_field(cbct: sitk.Image, field: sitk.Image, placed: PlacedCT) -> sitk.Image:
-    """The field without its rim, and without end slices that resampling has blended with the fill."""
+def _complete_slices(slices: np.ndarray, whole: range) -> None:
+    """The CT ends at a slant. A slice that it reaches in part takes the rest from its neighbour, and has no hole."""
+    for outwards in (slices[max(whole.stop - 1, 0) :], slices[whole.start :: -1]):
+        for before, here in pairwise(outwards):
+            if not (here > AIR_HU).any():
+                break
+            np.copyto(here, before, where=np.isnan(here))
+
+
+def _usable_fields(cbct: sitk.Image, field: sitk.Image, placed: PlacedCT) -> tuple[sitk.Image, sitk.Image]:
+    """The field without its outermost ring, and the part of that which is better than the planning CT."""
     stack, near = AxialStack.of(field), AxialStack.of(placed.image)
     inside, spacing_mm = stack.values > 0, stack.spacing_mm
     # The scan's matrix may end where its field does, so the tissue beyond is looked for on the grown grid.
@@ -115,14 +130,15 @@ def _sound_field(cbct: sitk.Image, field: sitk.Image, placed: PlacedCT) -> sitk.
     wide = near.read(_like(grown, placed.image)) > 0
     filled = wide.any(axis=(1, 2))
     beyond = (near.values[filled] > TISSUE_ABOVE_HU) & ~dilate(wide[filled], CUT_OFF_MM, spacing_mm)
-    wide[filled] = erode(wide[filled], RIM_MM, spacing_mm, border=False) & ~dilate(
-        beyond, CUT_OFF_MM + CUT_RIM_MM, spacing_mm
-    )
+    wide[filled] = erode(wide[filled], RIM_MM, spacing_mm, border=False)
+    rimless = near.to_mask(wide)[placed.cbct_box[::-1]]
+    wide[filled] &= ~dilate(beyond, CUT_OFF_MM + CUT_RIM_MM, spacing_mm)
     sound = stack.read(near.to_mask(wide)[placed.cbct_box[::-1]]) > 0
     values, sparse = stack.read(cbct), np.s_[:, ::4, ::4]
     levels = measure_levels(values, inside, spacing_mm).widened()
+    # Resampling blends end slices with the fill.
     sound[end_slice_gains((values[sparse] - levels.air) / levels.contrast, inside[sparse]).ravel() < 1] = False
-    return stack.to_mask(sound)
+    return rimless, stack.to_mask(sound)
 
 
 def _is_soft(hu: np.ndarray) -> np.ndarray:

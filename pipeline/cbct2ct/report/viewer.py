@@ -9,6 +9,7 @@ import SimpleITK as sitk
 from PIL import Image
 
 from cbct2ct.masks.axial import AxialStack, index_ranges
+from cbct2ct.metrics.grids import axial_axis
 from cbct2ct.report import pictures
 from cbct2ct.units import AIR_HU
 
@@ -28,7 +29,11 @@ class Viewer:
 
 
 def slice_viewer(*, cbct: sitk.Image, sct: sitk.Image, ct: tuple[sitk.Image, sitk.Transform] | None) -> Viewer:
-    """Over the CBCT's length and the synthetic CT's width. The planning CT is shown as its rigid fit puts it."""
+    """Over the CBCT's length and the synthetic CT's width there. The planning CT is shown as its rigid fit puts it."""
+    beside_cbct, axis = [slice(None)] * 3, axial_axis(cbct)
+    first = round(sct.TransformPhysicalPointToContinuousIndex(cbct.GetOrigin())[2 - axis])
+    beside_cbct[2 - axis] = slice(first, first + cbct.GetSize()[2 - axis])
+    sct = sct[beside_cbct]
     low_mm, high_mm = _box_mm(sct, sitk.GetArrayViewFromImage(sct) > _TISSUE_ABOVE_HU)
     low_mm, high_mm = low_mm - _MARGIN_MM, high_mm + _MARGIN_MM
     values = sitk.GetArrayViewFromImage(cbct)

@@ -64,10 +64,11 @@ class Painter:
     def contrast_agent(self) -> None:
         """In a bladder, a vessel or a swab; or taken up by organs and not by fat."""
         step = self._size_mm(0.06, 0.7)
-        if self.rng.random() < 0.6:
+        if self.rng.random() < 0.4:
             self._mix(self._size_mm(4, 45), lambda old: old + step)
         else:
-            self._mix(self._size_mm(15, 60), lambda old: old + min(step, 0.2) * np.clip((old - 0.94) / 0.08, 0, 1))
+            uptake = self._size_mm(0.05, 0.3)
+            self._mix(self._size_mm(8, 70), lambda old: old + uptake * np.clip((old - 0.94) / 0.08, 0, 1))
 
     def gas(self) -> None:
         """A pocket, or the froth of a bowel's contents."""

@@ -22,7 +22,7 @@ from cbct2ct.units import NO_DATA
 _BOTH = {Painter.denser_or_lighter: 0.2, Painter.gas: 0.2, Painter.lung: 0.05, Painter.metal: 0.2, Painter.shell: 0.06}
 _EITHER = {Painter.organ: 0.2, Painter.moved: 0.2, Painter.gas: 0.45, Painter.bolus: 0.08, Painter.shell: 0.03}
 _TODAY = _EITHER | {Painter.denser_or_lighter: 0.5, Painter.metal: 0.08, Painter.contrast_agent: 0.05}
-_PLANNED = _EITHER | {Painter.denser_or_lighter: 0.15, Painter.metal: 0.04, Painter.contrast_agent: 0.35}
+_PLANNED = _EITHER | {Painter.denser_or_lighter: 0.15, Painter.metal: 0.04, Painter.contrast_agent: 0.6}
 _CHANGED_ATTENUATION = 0.03
 _DEPTH_SLICES, _WARP_MARGIN_PIXELS = 3, 10
 
@@ -131,9 +131,19 @@ def _scan(
     radius_mm = max(np.hypot(*place_mm) + rng.uniform(0, 60), 60) if cuts else rng.uniform(200, 260)
     scanner = RandomScanner(rng, field_radius_mm=radius_mm, rough=rng.random() < 0.35)
     y_mm, x_mm = ((steps_mm + mm).astype(np.float32) for mm in place_mm)
-    cbct, field = scanner.image(today, y_mm, x_mm, coarse=np.minimum(coarse, 3), pixel_mm=pixel_mm)
-    near = dilate(today > 0.5, rng.choice([2.0, SHELL_REACH_MM], p=[0.2, 0.8]), [pixel_mm] * 3) | (today > 0.1)
+    veiled = rng.random() < 0.35
+    seen = today + _veil(today, rng) if veiled else today
+    cbct, field = scanner.image(seen, y_mm, x_mm, coarse=np.minimum(coarse, 3), pixel_mm=pixel_mm)
+    # On the couch's side, the mask ends close to the skin.
+    reach_mm = rng.uniform(2, 6) if rng.random() < (0.6 if veiled else 0.15) else SHELL_REACH_MM
+    near = dilate(today > 0.5, reach_mm, [pixel_mm] * 3) | (today > 0.1)
     return np.where(field, cbct * near, NO_DATA).astype(np.float32)
+
+
+def _veil(today: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The scatter that fills gas deep in a large body, and the gap between the skin and the couch."""
+    level = np.linspace(*rng.uniform(0, 0.36, 2), today.shape[1], dtype=np.float32)
+    return (level if rng.random() < 0.5 else level[:, None]) * np.clip(1 - today / 0.85, 0, 1)
 
 
 def _leave_out_parts(planned: np.ndarray, rng: np.random.Generator) -> None:

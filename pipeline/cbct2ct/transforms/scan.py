@@ -10,6 +10,7 @@ from cbct2ct.checks.traits import scan_traits
 from cbct2ct.errors import InputError
 from cbct2ct.io.images import Scan, read_image
 from cbct2ct.masks.air_level import air_offset_hu
+from cbct2ct.masks.clean_air import with_clean_air
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.outlines import find_body, resolve_method
 from cbct2ct.transforms.bridge import to_image, to_meta_tensor
@@ -52,7 +53,8 @@ class FieldOfViewd(Transform):
     """Adds `field`: where `image` holds measurements."""
 
     def __call__(self, data: Mapping) -> Data:
-        return {**data, "field": to_meta_tensor(field_of_view(to_image(data["image"])))}
+        image = to_image(data["image"])
+        return {**data, "field": to_meta_tensor(with_clean_air(image, field_of_view(image)))}
 
 
 class AirOffsetd(Transform):
