@@ -7,6 +7,8 @@ AIR_HU = -1000.0
 HU_PER_ATTENUATION = 1000.0
 # The coefficient that tells a guided network where a scan has no voxels.
 NO_DATA = -1.0
+# A usual CT's table: HU, and their electron densities relative to water.
+DENSITY_TABLE = (-1000, 0, 100, 3000), (0.0, 1.0, 1.07, 2.6)
 
 Values = TypeVar("Values", bound=Any)
 

@@ -14,8 +14,7 @@ BODY = [("Outer wall", "EXTERNAL", RING)]
 
 
 def read(path):
-    with path.open("rb") as stream:
-        return read_structure_set(stream, File(str(path), 0))
+    return read_structure_set(File(str(path), 0))
 
 
 def write(folder, structures=BODY, **options):

@@ -8,6 +8,12 @@ find_ct: false  # A CT that merely lies beside a CBCT may be its ground truth.
 extend_mm: null
 frame: cbct
 insist: false
+rtstruct: null
+deform_targets: false
+dose: false
+rtplan: null
+rtdose: null
+isocentre: null
 output_dir: synthetic_ct
 overwrite: false
 site: null
@@ -70,6 +76,7 @@ inferer:
   batch_size: "@inference_batch_size"
   skip_air: "@skip_air"
 planning_transforms:
+  - {_target_: cbct2ct.transforms.LoadTreatmentd, dose: "@dose", isocentre: "@isocentre"}
   - {_target_: cbct2ct.transforms.PlacePlanningCTd, deformable: true, device: "@device", extend_mm: "@extend_mm"}
 preprocessing: {_target_: Compose, transforms: $@scan_transforms + @planning_transforms + @grid_transforms}
 postprocessing:
@@ -79,6 +86,8 @@ postprocessing:
     - {_target_: cbct2ct.transforms.ExtendWithCTd}
     - {_target_: cbct2ct.transforms.CheckResultd, seen_ranges: "@seen_ranges"}
     - {_target_: cbct2ct.transforms.ChooseFramed, frame: "@frame"}
+    - {_target_: cbct2ct.transforms.CarryContoursd, deform_targets: "@deform_targets"}
+    - {_target_: cbct2ct.transforms.EstimateDosed, deform_targets: "@deform_targets", site: "@site"}
 dataset:
   _target_: Dataset
   data:
@@ -87,6 +96,10 @@ dataset:
     ct: "@ct"
     find_ct: "@find_ct"
     series: "@series"
+    dose: "@dose"
+    rtstruct: "@rtstruct"
+    rtplan: "@rtplan"
+    rtdose: "@rtdose"
   transform: "@preprocessing"
 evaluator:
   _target_: cbct2ct.training.Converter

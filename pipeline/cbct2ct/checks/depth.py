@@ -8,17 +8,14 @@ from scipy import ndimage
 
 from cbct2ct.checks.coverage import full_slices
 from cbct2ct.masks.axial import AxialStack
-from cbct2ct.units import AIR_HU
+from cbct2ct.radiotherapy import PATIENT_TO_COUCH
+from cbct2ct.units import AIR_HU, DENSITY_TABLE
 from cbct2ct.verdicts import Check, graded
 
 GANTRY_DEG = np.arange(0, 360, 10)
 PLANES, PIXEL_MM, REACH_MM = 11, 2.0, 330.0
 SKIN_HU = -400.0
-# A usual CT's density table.
-TABLE_HU, TABLE_DENSITY = (-1000, 0, 3000), (0.0, 1.0, 2.6)
 CHANGE_WORTH_A_LOOK_MM = 10.0
-# Towards the source at 90 degrees along the patient's left, and at 0 degrees along the back.
-_SIGNS = {"HFS": (1, -1), "FFS": (-1, -1), "HFP": (-1, 1), "FFP": (1, 1)}
 
 
 @dataclass(frozen=True)
@@ -65,15 +62,16 @@ def depth_change(
     both = np.isfinite((today + planned)[:, side // 2, side // 2])
     if not both.any():
         return None
-    position = position if position in _SIGNS else "HFS"
+    position = position if position in PATIENT_TO_COUCH else "HFS"
     change_mm = _depths_mm(today[both], position) - _depths_mm(planned[both], position)
     return DepthChange(GANTRY_DEG.tolist(), *change_mm.round(1).tolist(), position=position)  # type: ignore[misc]
 
 
 def _depths_mm(planes: np.ndarray, position: str) -> np.ndarray:
     """The distance to the skin, and the water-equivalent one, for each angle."""
-    (left, back), angles, way_mm = _SIGNS[position], np.radians(GANTRY_DEG)[:, None], np.arange(0.5, REACH_MM)
+    (left, _, _), _, (_, back, _) = PATIENT_TO_COUCH[position]
+    angles, way_mm = np.radians(GANTRY_DEG)[:, None], np.arange(0.5, REACH_MM)
     rays = (np.stack([back * np.cos(angles) * way_mm, left * np.sin(angles) * way_mm]) + REACH_MM) / PIXEL_MM
     hu = np.stack([ndimage.map_coordinates(np.nan_to_num(plane, nan=AIR_HU), rays, order=1) for plane in planes])
-    skin_mm, water_mm = ((hu > SKIN_HU) * way_mm).max(axis=2), np.interp(hu, TABLE_HU, TABLE_DENSITY).sum(axis=2)
+    skin_mm, water_mm = ((hu > SKIN_HU) * way_mm).max(axis=2), np.interp(hu, *DENSITY_TABLE).sum(axis=2)
     return np.stack([skin_mm.mean(axis=0), water_mm.mean(axis=0)])

@@ -8,12 +8,15 @@ import typer
 
 from cbct2ct import __version__
 from cbct2ct.cli.compare import compare
+from cbct2ct.cli.compare_dose import compare_dose
 from cbct2ct.cli.console import MessageHandler, messages
-from cbct2ct.cli.convert import convert
+from cbct2ct.cli.convert import convert, dose
 from cbct2ct.cli.demo import demo
+from cbct2ct.cli.dvh import dvh
 from cbct2ct.cli.evaluate import evaluate
 from cbct2ct.cli.export import export
 from cbct2ct.cli.fetch_weights import fetch_weights
+from cbct2ct.cli.gamma import gamma
 from cbct2ct.cli.inspect import inspect
 from cbct2ct.cli.mask import mask
 from cbct2ct.cli.options import TAKES_OVERRIDES
@@ -40,11 +43,15 @@ app.command()(simulate)
 app.command(context_settings=TAKES_OVERRIDES)(prepare)
 app.command(context_settings=TAKES_OVERRIDES)(train)
 app.command(context_settings=TAKES_OVERRIDES)(convert)
+app.command(context_settings=TAKES_OVERRIDES)(dose)
 app.command()(mask)
 app.command()(fetch_weights)
 app.command()(register)
 app.command()(evaluate)
 app.command(context_settings=TAKES_OVERRIDES)(compare)
+app.command()(gamma)
+app.command()(dvh)
+app.command()(compare_dose)
 app.command()(export)
 
 

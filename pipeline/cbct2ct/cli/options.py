@@ -30,6 +30,13 @@ Mask = Annotated[
     ),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Redo finished cases, and delete their old results.")]
+Criteria = Annotated[list[str] | None, typer.Option(help="Percent/mm, as 3/2. Repeatable. Default: 2/2, 3/2 and 3/3.")]
+Local = Annotated[bool, typer.Option("--local", help="Take the percentage of each point's own dose.")]
+Cutoff = Annotated[float, typer.Option(help="Leave out reference points below this percentage.")]
+FrameLink = Annotated[
+    str | None,
+    typer.Option(help="For two frames: a REG, a rigid ITK transform from the second to the first, or `same`."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

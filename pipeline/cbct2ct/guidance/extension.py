@@ -10,6 +10,7 @@ import torch
 from cbct2ct.errors import InputError
 from cbct2ct.guidance.sources import FROM_CBCT, FROM_CT
 from cbct2ct.guidance.surroundings import with_surroundings
+from cbct2ct.images import like
 from cbct2ct.masks.air_level import air_offset_hu, measure_levels
 from cbct2ct.masks.axial import AxialStack, index_ranges
 from cbct2ct.masks.body import body_mask
@@ -43,7 +44,7 @@ def without_couch(ct: sitk.Image) -> sitk.Image:
         axial_axis(ct),
     )
     np.moveaxis(values, axis, 0)[~np.moveaxis(sitk.GetArrayViewFromImage(field), axis, 0).any(axis=(1, 2))] = np.nan
-    return _like(values, ct)
+    return like(values, ct)
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ def extend(sct: sitk.Image, cbct: sitk.Image, field: sitk.Image, placed: PlacedC
     _level_seam(values, box, np.where(seen & _is_soft(today), today, np.nan), placed.image.GetSpacing()[::-1])
     np.copyto(values[box], today, where=seen)
     source[box][seen] = FROM_CBCT
-    return _like(values, placed.image), _like(source, placed.image)
+    return like(values, placed.image), like(source, placed.image)
 
 
 def _complete_slices(slices: np.ndarray, whole: range) -> None:
@@ -127,7 +128,7 @@ def _usable_fields(cbct: sitk.Image, field: sitk.Image, placed: PlacedCT) -> tup
     # The scan's matrix may end where its field does, so the tissue beyond is looked for on the grown grid.
     grown = np.zeros(placed.image.GetSize()[::-1], np.uint8)
     grown[placed.cbct_box] = sitk.GetArrayViewFromImage(field)
-    wide = near.read(_like(grown, placed.image)) > 0
+    wide = near.read(like(grown, placed.image)) > 0
     filled = wide.any(axis=(1, 2))
     beyond = (near.values[filled] > TISSUE_ABOVE_HU) & ~dilate(wide[filled], CUT_OFF_MM, spacing_mm)
     wide[filled] = erode(wide[filled], RIM_MM, spacing_mm, border=False)
@@ -161,12 +162,6 @@ def _level_seam(planned: np.ndarray, box: Box, today: np.ndarray, spacing_mm: tu
     known, total = around.means(step.isfinite().float()), around.means(step.nan_to_num_())
     level = around.spread((total / known.clamp(min=0.1)).clamp(-LARGEST_SEAM_STEP_HU, LARGEST_SEAM_STEP_HU))
     near += level.numpy() * soft
-
-
-def _like(values: np.ndarray, grid: sitk.Image) -> sitk.Image:
-    image = sitk.GetImageFromArray(values)
-    image.CopyInformation(grid)
-    return image
 
 
 def in_ct_frame(image: sitk.Image, rigid: sitk.Transform, *, interpolator: int, fill: float) -> sitk.Image:

@@ -2,10 +2,12 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from cbct2ct.errors import InputError
 
 # A prefix, since image writers choose their format by the name's end.
 PARTIAL_PREFIX = ".partial-"
@@ -45,6 +47,14 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 def is_taken(folder: Path) -> bool:
     """Whether `folder` is a file, or holds more than a killed run's leavings."""
     return folder.is_file() or any(not child.name.startswith(PARTIAL_PREFIX) for child in folder.glob("*"))
+
+
+def require_free(path: Path, *, inputs: Iterable[Path | None], overwrite: bool) -> None:
+    """An output file may replace an earlier one only when asked, and never an input."""
+    if path.exists() and any(one and one.exists() and path.samefile(one) for one in inputs):
+        raise InputError(f"{path} is one of the inputs. Choose another place for the result.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} already exists. Choose another place, or replace it with --overwrite.")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -16,6 +16,7 @@ from cbct2ct.errors import Cbct2ctError, InputError, user_error
 from cbct2ct.io.atomic import atomic_folder, is_taken, write_json
 from cbct2ct.io.cases import Case
 from cbct2ct.io.external import external_beside
+from cbct2ct.io.files import content_hashes, list_files
 from cbct2ct.io.records import check_format_version, digest, read_json
 from cbct2ct.io.scan import Scan
 from cbct2ct.io.tables import write_csv
@@ -112,10 +113,11 @@ class Batch:
         names = {case.name for case in self.cases}
         for case in self.cases:
             folder = self.out / case.name
-            for scan in filter(None, (case.cbct, case.ct, case.mask, Scan(case.transform) if case.transform else None)):
-                path = scan.path.resolve()
+            scans = [scan.path for scan in (case.cbct, case.ct, case.mask) if scan]
+            for given in filter(None, (*scans, case.transform, *dict(case.rt_given).values())):
+                path = given.resolve()
                 if path != self.out and path.is_relative_to(self.out) and path.relative_to(self.out).parts[0] in names:
-                    raise InputError(f"The output would replace the input {scan.path}. Choose another output folder.")
+                    raise InputError(f"The output would replace the input {given}. Choose another output folder.")
             if (folder / self.record_name).is_file():
                 check_format_version(read_json(folder / self.record_name), FORMAT_VERSION, folder / self.record_name)
             elif is_taken(folder):
@@ -154,12 +156,16 @@ class Batch:
         hashes = {role: scan.content_hash() for role, scan in scans.items() if scan}
         if self.uses_external and not case.mask:
             hashes["mask"] = digest([contour.tolist() for contour in external_beside(case.cbct).structure.contours_mm])
+        if rt := [file for _, file in case.rt_found] + [f for _, path in case.rt_given for f in list_files(path)[0]]:
+            hashes["rt"] = digest(sorted(content_hashes(rt, name="A structure set, plan or dose")))
         if not (same_source or self.overwrite or record.get("sha256", {}).get("cbct") == hashes["cbct"]):
             raise InputError(
                 f"{folder} holds the result of another scan of this name. Choose another output folder, "
                 "or use --overwrite."
             )
-        pairing = [case.aligned, case.cbct_to_ct, case.accept, case.mismatch] if self.uses_ct else None
+        pairing = (
+            [case.aligned, case.cbct_to_ct, case.registrations, case.accept, case.mismatch] if self.uses_ct else None
+        )
         fingerprint = digest([__version__, self.settings, hashes, pairing, case.simulated])
         job.replaces, job.identity = True, {"source_id": source, "sha256": hashes, "fingerprint": fingerprint}
         unchanged = record.get("fingerprint") == fingerprint and record["files"] == self._sizes(folder, record["files"])

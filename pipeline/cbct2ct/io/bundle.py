@@ -29,7 +29,18 @@ PREPARATION_IDS = (
     "grid_transforms",
 )
 # The settings that describe a machine or a place on it. They change no result, and are never published.
-LOCAL_IDS = ("bundle_root", "device", "source", "dataset_dir", "output_dir", "overwrite", "series", "ct", "workers")
+LOCAL_IDS: tuple[str, ...] = (
+    "bundle_root",
+    "device",
+    "source",
+    "dataset_dir",
+    "output_dir",
+    "overwrite",
+    "series",
+    "ct",
+    "workers",
+)
+LOCAL_IDS += ("rtstruct", "rtplan", "rtdose")
 
 
 def stock_bundles() -> dict[str, Path]:

@@ -149,8 +149,11 @@ def _checked(case: Case, catalog: Catalog) -> Case:
         problems.insert(1, case.mismatch or _wrong_roles(cbct, ct, case.name, catalog.notes))
         if case.cbct_to_ct is None and cbct.frame_uid and cbct.frame_uid == ct.frame_uid:
             case = replace(case, cbct_to_ct=IDENTITY)
-        elif case.cbct_to_ct is None and (registration := catalog.registration(cbct, ct)):
-            case = replace(case, cbct_to_ct=registration.matrix(from_uid=cbct.frame_uid, to_uid=ct.frame_uid))
+        elif case.cbct_to_ct is None and (linking := catalog.registrations(cbct, ct)):
+            matrices = tuple(one.matrix(from_uid=cbct.frame_uid, to_uid=ct.frame_uid) for one in linking)
+            case = replace(case, cbct_to_ct=matrices[0], registrations=matrices)
+    if ct:
+        case = replace(case, rt_found=tuple(dict.fromkeys(catalog.rt_files[ct.patient])))
     for series, role in ((cbct, Kind.CBCT), (ct, Kind.CT)):
         if series and series.kind not in (role, Kind.UNKNOWN):
             catalog.notes.append(f"Series {series.id} is given as a {role}, but its header suggests a {series.kind}.")

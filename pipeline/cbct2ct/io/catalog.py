@@ -8,10 +8,13 @@ from pathlib import Path
 from cbct2ct.errors import InputError
 from cbct2ct.io.contents import Contents, read_contents
 from cbct2ct.io.dicom.choices import AmbiguityError, Choices
+from cbct2ct.io.dicom.objects import NAMES
 from cbct2ct.io.dicom.registration import Registration
 from cbct2ct.io.dicom.series import Kind, Series
-from cbct2ct.io.files import image_suffix, require_exists
+from cbct2ct.io.files import File, image_suffix, require_exists
 from cbct2ct.io.scan import Scan
+
+_RT_MODALITIES = {kind: modality for modality, kind in NAMES.items()}
 
 
 class Catalog:
@@ -22,6 +25,7 @@ class Catalog:
         self.notes: list[str] = []
         self.read: dict[Path, Contents] = {}
         self._registrations: dict[str, list[Registration]] = defaultdict(list)
+        self.rt_files: dict[str, list[tuple[str, File]]] = defaultdict(list)  # By patient, with their modality.
 
     def contents(self, path: Path) -> Contents:
         if path not in self.read:
@@ -30,6 +34,9 @@ class Catalog:
             if not self.listing:
                 contents.stacks.clear()
             self.notes += contents.notes
+            for series in contents.series:
+                if modality := _RT_MODALITIES.get(series.kind):
+                    self.rt_files[series.patient] += [(modality, file) for file in series.files]
             for registration in contents.registrations:
                 for frame_uid in registration.to_registered:
                     self._registrations[frame_uid].append(registration)
@@ -38,17 +45,17 @@ class Catalog:
     def volumes(self) -> list[Series]:
         return list({series.id: series for contents in self.read.values() for series in contents.volumes()}.values())
 
-    def registration(self, cbct: Series, ct: Series) -> Registration | None:
-        """The patient's latest registration that links the two frames."""
+    def registrations(self, cbct: Series, ct: Series) -> list[Registration]:
+        """The patient's registrations that link the two frames, the latest first."""
         linking = [
             registration
             for registration in self._registrations.get(cbct.frame_uid or "", [])
             if registration.links(cbct.frame_uid, ct.frame_uid) and registration.patient in ("", cbct.patient)
         ]
-        return max(linking, key=lambda registration: registration.made, default=None)
+        return sorted(linking, key=lambda registration: registration.made, reverse=True)
 
     def linked(self, cbct: Series, ct: Series) -> bool:
-        return bool(cbct.frame_uid and (cbct.frame_uid == ct.frame_uid or self.registration(cbct, ct)))
+        return bool(cbct.frame_uid and (cbct.frame_uid == ct.frame_uid or self.registrations(cbct, ct)))
 
     def choose_ct(self, candidates: Sequence[Series], cbct: Series | None) -> Series:
         """The patient's own; then the one that --series names; then the one that is linked to this CBCT."""

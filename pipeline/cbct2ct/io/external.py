@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -10,9 +9,11 @@ from typing import NamedTuple
 from cbct2ct.errors import InputError
 from cbct2ct.io.contents import read_contents
 from cbct2ct.io.dicom.series import Series
-from cbct2ct.io.dicom.structures import Structure, StructureSet, read_structure_set
-from cbct2ct.io.files import READ_ERRORS, File, Opener, image_suffix, list_files
+from cbct2ct.io.dicom.structures import StructureSet, read_structure_set
+from cbct2ct.io.files import File, image_suffix, list_files
+from cbct2ct.io.rt_files import files_of
 from cbct2ct.io.scan import Scan
+from cbct2ct.radiotherapy import Structure
 
 # Best first: "skin" is often a rind of a few mm, and so counts only when there is no other.
 _USUAL_NAMES = (
@@ -33,12 +34,12 @@ class External(NamedTuple):
 def is_structure_set(path: Path) -> bool:
     if image_suffix(path.name) or not path.is_file():
         return False
-    return bool(_structure_files([File(str(path), path.stat().st_size)]))
+    return bool(files_of("RTSTRUCT", [File(str(path), path.stat().st_size)]))
 
 
 def external_in(path: Path, scan: Scan | None) -> External:
     """The External in the RTSTRUCT file at `path`, which must be in the frame of a DICOM `scan`."""
-    (found,) = _read([File(str(path), path.stat().st_size)])
+    found = read_structure_set(File(str(path), path.stat().st_size))
     series = _series(scan)
     if series and _other_patient(found, series):
         raise InputError(f"The structure set {path} and the scan have different patient IDs. Give this scan's own.")
@@ -58,7 +59,7 @@ def external_beside(scan: Scan | None) -> External:
     own = {*series.files}
     files = [file for file in list_files(series.path)[0] if file not in own]
     sets = _in_frame_of(series, files)
-    if not any(_externals(structures) for _, structures in sets):
+    if not any(externals(structures) for _, structures in sets):
         sets += _in_frame_of(series, _files_beside(series.path))
     if not sets:
         raise InputError(f"No structure set in or beside {series.path} is in the scan's frame of reference. {_REMEDY}")
@@ -67,7 +68,7 @@ def external_beside(scan: Scan | None) -> External:
 
 def _only_external(sets: list[tuple[StructureSet, list[Structure]]], series: Series | None) -> External:
     distinct = {found.uid or found.file: (found, structures) for found, structures in sets}.values()
-    candidates = [(found, one) for found, structures in distinct for one in _externals(structures)]
+    candidates = [(found, one) for found, structures in distinct for one in externals(structures)]
     if not candidates:
         raise InputError(
             f"The structure set {sets[0][0].file} has no contours of type EXTERNAL, or named External or Body. "
@@ -89,7 +90,7 @@ def _only_external(sets: list[tuple[StructureSet, list[Structure]]], series: Ser
     return External(structure, found.file, doubt)
 
 
-def _externals(structures: list[Structure]) -> list[Structure]:
+def externals(structures: list[Structure]) -> list[Structure]:
     if typed := [one for one in structures if one.interpreted_type == "EXTERNAL"]:
         return typed
     for names in _USUAL_NAMES:
@@ -116,7 +117,7 @@ def _in_frame(structure: Structure, found: StructureSet, series: Series) -> bool
 
 
 def _in_frame_of(series: Series, files: list[File]) -> list[tuple[StructureSet, list[Structure]]]:
-    sets = _read(_structure_files(files, patient_id=series.patient_id))
+    sets = map(read_structure_set, files_of("RTSTRUCT", files, patient_id=series.patient_id))
     pairs = [(found, [one for one in found.structures if _in_frame(one, found, series)]) for found in sets]
     return [(found, structures) for found, structures in pairs if structures]
 
@@ -130,25 +131,3 @@ def _files_beside(path: Path) -> list[File]:
             if neighbour != path.absolute() and len(inside) <= _MOST_FILES_BESIDE:
                 paths += [one for one in sorted(inside) if one.is_file()]
     return [File(str(one), one.stat().st_size) for one in paths]
-
-
-def _structure_files(files: Iterable[File], *, patient_id: str = "") -> list[File]:
-    from cbct2ct.io.dicom.header import read_header  # pydicom is slow to import.
-
-    found = []
-    with Opener() as opener:
-        for file in files:
-            with contextlib.suppress(*READ_ERRORS), opener.open(file) as stream:
-                header = read_header(stream, file)
-                if header and header.labels.Modality == "RTSTRUCT":
-                    found += [file] if not patient_id or header.labels.PatientID in ("", patient_id) else []
-    return found
-
-
-def _read(files: Iterable[File]) -> list[StructureSet]:
-    sets = []
-    with Opener() as opener:
-        for file in files:
-            with opener.open(file) as stream:
-                sets.append(read_structure_set(stream, file))
-    return sets

@@ -1,11 +1,12 @@
 """The files under a folder or in a zip. Zip members are read in place and never unpacked."""
 
+import hashlib
 import io
 import lzma
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
@@ -59,6 +60,18 @@ class Opener(ExitStack):
         # The buffer serves a parser's short steps back, each of which would unzip the member again.
         with io.BufferedReader(self._zips[file.path].open(file.member), 16384) as stream:  # type: ignore[type-var]
             yield stream
+
+
+def content_hashes(files: Iterable[File], *, name: object) -> list[str]:
+    digests = []
+    try:
+        with Opener() as opener:
+            for file in files:
+                with opener.open(file) as stream:
+                    digests.append(hashlib.file_digest(stream, "sha256").hexdigest())  # type: ignore[call-overload]
+    except (*READ_ERRORS, KeyError) as error:
+        raise InputError(f"{name} could not be read ({error}). Copy or export it again.") from error
+    return digests
 
 
 def image_suffix(name: str) -> str | None:

@@ -15,10 +15,11 @@ from cbct2ct.io.tables import unescape, write_csv
 COLUMNS = (
     *("case", "cbct", "ct", "patient", "split", "scanner", "mask", "aligned", "simulated"),
     *("cbct_series", "ct_series", "reg", "resample", "transform", "accept"),
+    *("rtstruct", "rtplan", "rtdose", "ct_dose", "sct_dose", "sct_rtstruct"),
 )
 SAVE_AS_CSV = 'Save it from the spreadsheet as "CSV UTF-8".'
 _HEADINGS = {column.replace("_", ""): column for column in COLUMNS}
-_HEADINGS |= {"planningct": "ct", "pct": "ct", "casename": "case", "registration": "reg"}
+_HEADINGS |= {"planningct": "ct", "pct": "ct", "casename": "case", "registration": "reg", "structures": "rtstruct"}
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 50
 _SPLITS = {"": None, "train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -96,7 +97,7 @@ def write_manifest(path: Path, rows: Sequence[Mapping[str, str]]) -> None:
 
 def _is_remark(row: Row, first_cell: str) -> bool:
     """A comment, a total or a row of units. A case may well be called #1, so a row with a scan needs "# "."""
-    if row.text("cbct") or row.text("ct"):
+    if row.text("cbct") or row.text("ct") or row.text("ct_dose"):
         return first_cell.startswith("# ")
     return first_cell.startswith("#") or row.text("case").casefold() in ("", "total", "sum")
 
@@ -117,9 +118,11 @@ def _find_header(path: Path, lines: list[str], needs: str) -> tuple[int, str, li
     ]
     candidates = [candidate for candidate in candidates if needs in candidate[2]]
     if not candidates:
-        raise InputError(f"{path} has no {needs} column. Start it with a header such as case,cbct,ct. {SAVE_AS_CSV}")
+        example = "case,ct_dose,sct_dose,rtstruct" if needs == "ct_dose" else "case,cbct,ct"
+        raise InputError(f"{path} has no {needs} column. Start it with a header such as {example}. {SAVE_AS_CSV}")
     number, delimiter, header = max(candidates, key=lambda candidate: len(set(candidate[2]) & set(COLUMNS)))
-    absent = [column for column in COLUMNS if column not in header]
+    # Not the doses' columns: `dose` and `plan` are common notes, and a missing file is reported by itself.
+    absent = [column for column in COLUMNS if column not in header and not re.search("dose|plan", column)]
     for column in header:
         if column in COLUMNS and header.count(column) > 1:
             raise InputError(f"{path} has two {column} columns. Remove or rename one.")

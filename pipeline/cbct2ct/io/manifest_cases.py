@@ -8,6 +8,7 @@ from cbct2ct.io import layout
 from cbct2ct.io.case import UNKNOWN_SCANNER, Case
 from cbct2ct.io.catalog import Catalog
 from cbct2ct.io.dicom.choices import AmbiguityError
+from cbct2ct.io.dicom.objects import NAMES
 from cbct2ct.io.dicom.series import Kind, Series
 from cbct2ct.io.external import is_structure_set
 from cbct2ct.io.files import require_exists
@@ -62,6 +63,7 @@ def _case(row: Row, catalog: Catalog) -> Case:
         accept=row.flag("accept"),
     )
     try:
+        case = replace(case, rt_given=tuple((kind, path) for kind in NAMES if (path := row.path(kind.lower()))))
         return replace(case, problem=problems[0]) if problems else _with_registration(case, row, catalog)
     except InputError as error:
         return replace(case, problem=f"{row}: {error}")
@@ -89,4 +91,5 @@ def _with_registration(case: Case, row: Row, catalog: Catalog) -> Case:
         raise InputError(f"{path} holds no usable DICOM registration. {' '.join(contents.notes) or 'Check the path.'}")
     from_uid, to_uid = case.cbct.frame_uid, case.ct.frame_uid
     best = max(contents.registrations, key=lambda found: (found.links(from_uid, to_uid), found.made))
-    return replace(case, cbct_to_ct=best.matrix(from_uid=from_uid, to_uid=to_uid))
+    matrix = best.matrix(from_uid=from_uid, to_uid=to_uid)
+    return replace(case, cbct_to_ct=matrix, registrations=(matrix,))

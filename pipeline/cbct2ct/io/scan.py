@@ -4,9 +4,8 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.series import Series
-from cbct2ct.io.files import READ_ERRORS, File, Opener, image_suffix, require_exists
+from cbct2ct.io.files import File, content_hashes, image_suffix, require_exists
 from cbct2ct.io.itk_formats import data_files
 
 
@@ -34,14 +33,7 @@ class Scan:
 
     def content_hash(self) -> str:
         """A SHA-256 of the bytes that the image is read from, whatever their files are called."""
-        digests = []
-        try:
-            with Opener() as opener:
-                for file in self._files():
-                    with opener.open(file) as stream:
-                        digests.append(hashlib.file_digest(stream, "sha256").hexdigest())  # type: ignore[call-overload]
-        except (*READ_ERRORS, KeyError) as error:
-            raise InputError(f"{self} could not be read ({error}). Copy or export it again.") from error
+        digests = content_hashes(self._files(), name=self)
         if self.series:
             digests = sorted(set(digests))
         return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()

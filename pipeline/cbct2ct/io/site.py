@@ -1,4 +1,4 @@
-"""The site file: the scanner identity by which a planning system picks a density table for the synthetic CT."""
+"""The site file: the scanner identity by which a planning system picks a density table, and the limits on dose."""
 
 import re
 from dataclasses import asdict, dataclass
@@ -12,8 +12,11 @@ from cbct2ct.io.files import read_text
 
 FORMAT_VERSION = "1"
 _MAX_CHARACTERS = {"manufacturer": 64, "model": 64, "station": 16}
-_KEYS = (*_MAX_CHARACTERS, "kvp", "format_version")
+_LIMITS = ("target_limit_percent", "organ_limit_percent")
+_KEYS = (*_MAX_CHARACTERS, "kvp", *_LIMITS, "format_version")
+_NUMBERS = {"kvp": ("kvp?", "a number of kV, such as 120")} | dict.fromkeys(_LIMITS, ("%", "a percentage, such as 2.5"))
 _ALIASES = {"maker": "manufacturer", "manufacturermodelname": "model", "stationname": "station"}
+_ALIASES |= {key.replace("_", ""): key for key in _KEYS}
 _EXAMPLE = "Write lines such as 'station: CT1', and save the file as UTF-8."
 _RIGHT_SCANNER = "the planning CT (for ct_guided) or of the training CTs (for other bundles), never the CBCT's."
 
@@ -26,6 +29,8 @@ class Site:
     model: str = "Synthetic CT"
     station: str = "cbct2ct"
     kvp: float | None = None
+    target_limit_percent: float = 3.0
+    organ_limit_percent: float = 5.0
 
     def __post_init__(self) -> None:
         for key, limit in _MAX_CHARACTERS.items():
@@ -38,11 +43,14 @@ class Site:
         if self.kvp is not None and not 20 <= self.kvp <= 300:
             raise InputError(f"The site's kvp is {self.kvp:g}. Give the tube voltage in kV, from 20 to 300.")
 
+    def limits(self) -> dict[str, float]:
+        return {key: getattr(self, key) for key in _LIMITS}
+
     def density_table(self) -> dict[str, str | float | None]:
         """The identity that the DICOM series carries, with a `note` on whose density table applies."""
         identity = f"{self.manufacturer} {self.model}, station {self.station}"
         identity += f", {self.kvp:g} kVp" if self.kvp else ""
-        if self == Site():
+        if self == Site(**self.limits()):  # type: ignore[arg-type]
             note = (
                 f"The series names no real scanner ({identity}), so choose its density table in the planning system: "
                 f"that of {_RIGHT_SCANNER}"
@@ -52,22 +60,22 @@ class Site:
                 f"The series is labelled {identity}, so the planning system applies that scanner's density table. "
                 f"It must be the table of {_RIGHT_SCANNER}"
             )
-        return asdict(self) | {"note": note}
+        return {key: value for key, value in asdict(self).items() if key not in _LIMITS} | {"note": note}
 
 
-def read_site(path: Path | None) -> Site:
+def read_site(path: Path | str | None) -> Site:
     if path is None:
         return Site()
-    settings: dict[str, Any] = _read_settings(path)
+    settings: dict[str, Any] = _read_settings(Path(str(path)))
     if (version := settings.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(f"{path} has format_version {version}, and only {FORMAT_VERSION} is known. Update cbct2ct.")
     if not settings:
         raise InputError(f"{path} sets nothing. {_EXAMPLE}")
-    if "kvp" in settings:
-        number = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:kvp?)?", settings["kvp"], re.IGNORECASE)
-        if not number:
-            raise InputError(f"{path} has the kvp {settings['kvp']!r}. Give a number of kV, such as 120.")
-        settings["kvp"] = float(number[1])
+    for key in _NUMBERS.keys() & settings.keys():
+        unit, wanted = _NUMBERS[key]
+        if not (number := re.fullmatch(rf"(\d+(?:[.,]\d+)?) *(?:{unit})?", settings[key], re.IGNORECASE)):
+            raise InputError(f"{path} has the {key} {settings[key]!r}. Give {wanted}.")
+        settings[key] = float(number[1].replace(",", "."))
     return Site(**settings)
 
 

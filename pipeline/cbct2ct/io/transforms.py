@@ -10,11 +10,15 @@ from cbct2ct.io.files import require_exists
 _SUFFIXES = (".h5", ".hdf5", ".tfm", ".txt", ".mat")
 
 
+def is_transform_file(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES
+
+
 def read_transform(path: Path) -> sitk.Transform:
     require_exists(path)
     remedy = f"Give a 3D ITK transform ({', '.join(_SUFFIXES)}), as `cbct2ct register` or 3D Slicer saves it."
     try:
-        transform = sitk.ReadTransform(str(path)) if path.suffix.lower() in _SUFFIXES else None
+        transform = sitk.ReadTransform(str(path)) if is_transform_file(path) else None
     except RuntimeError:
         transform = None
     if transform is None or transform.GetDimension() != 3:

@@ -7,6 +7,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.errors import InputError
+from cbct2ct.images import like
 
 GRID_TOLERANCE_MM = 1e-3
 DIRECTION_TOLERANCE = 1e-4
@@ -43,9 +44,7 @@ class AxialStack:
 
     def to_mask(self, stack: np.ndarray) -> sitk.Image:
         restored = np.flip(stack, self.flipped).transpose(np.argsort(self.array_axes))
-        mask = sitk.GetImageFromArray(np.ascontiguousarray(restored, dtype=bool).view(np.uint8))
-        mask.CopyInformation(self.image)
-        return mask
+        return like(np.ascontiguousarray(restored, dtype=bool).view(np.uint8), self.image)
 
 
 def index_ranges(mask: np.ndarray) -> list[np.ndarray]:

@@ -6,20 +6,23 @@ import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.errors import InputError
+from cbct2ct.images import like
 
 # Planning systems round coordinates to 0.01 mm or 0.1 mm.
 PLANE_TOLERANCE_MM = 0.15
 # A gap this many times the usual one parts two pieces of a structure, unless the slices there are just thicker.
 BREAK_RATIO = 1.5
+# Slabs undercount a rounded end. Gregory's rule mends that: the end slab gives this share of a gap to its neighbour.
+END_CORRECTION = 1 / 12
 # Settles a voxel centre that lies exactly on a border, the same way whatever the rounding.
 TIE_MM = 1e-4
 
 
-def rasterise(contours_mm: Sequence[np.ndarray], grid: sitk.Image) -> sitk.Image:
+def rasterise(contours_mm: Sequence[np.ndarray], grid: sitk.Image, *, lone_mm: float | None = None) -> sitk.Image:
     """1 at the voxel centres of `grid` that the contours enclose. Each contour is (points, 3) in LPS.
 
     A plane's contours reach half-way to the next plane, and as far past the last one. Within a plane the even-odd rule
-    holds, so nested and keyhole contours make rings.
+    holds, so nested and keyhole contours make rings. A lone plane is `lone_mm` thick, or else one slice of the grid.
     """
     steps_mm = (np.reshape(grid.GetDirection(), (3, 3)) * grid.GetSpacing())[:, ::-1]
     voxels = np.zeros(grid.GetSize()[::-1], bool)
@@ -29,10 +32,8 @@ def rasterise(contours_mm: Sequence[np.ndarray], grid: sitk.Image) -> sitk.Image
         # Work in slices of the grid that lie most nearly in the contours' planes.
         order = np.argsort(-np.abs(normal @ steps_mm) / grid.GetSpacing()[::-1], kind="stable")
         order[1:].sort()
-        _draw(contours, normal, steps_mm[:, order], voxels.transpose(order))
-    mask = sitk.GetImageFromArray(voxels.view(np.uint8))
-    mask.CopyInformation(grid)
-    return mask
+        _draw(contours, normal, steps_mm[:, order], voxels.transpose(order), lone_mm)
+    return like(voxels.view(np.uint8), grid)
 
 
 def _normal(contours: list[np.ndarray]) -> np.ndarray | None:
@@ -48,14 +49,16 @@ def _normal(contours: list[np.ndarray]) -> np.ndarray | None:
     return normal
 
 
-def _draw(contours: list[np.ndarray], normal: np.ndarray, steps_mm: np.ndarray, voxels: np.ndarray) -> None:
+def _draw(
+    contours: list[np.ndarray], normal: np.ndarray, steps_mm: np.ndarray, voxels: np.ndarray, lone_mm: float | None
+) -> None:
     to_index = np.linalg.inv(steps_mm)
     rise_mm, across = normal @ steps_mm, to_index @ normal
     rows, columns = np.ogrid[: voxels.shape[1], : voxels.shape[2]]
     tilt_mm = rows * rise_mm[1] + columns * rise_mm[2]
     slices_mm = np.arange(len(voxels)) * rise_mm[0]
     lowest_mm, highest_mm = slices_mm + tilt_mm.min(), slices_mm + tilt_mm.max()
-    for plane, low_mm, high_mm in _slabs(contours, normal, lone_mm=abs(rise_mm[0])):
+    for plane, low_mm, high_mm in _slabs(contours, normal, lone_mm=lone_mm or abs(rise_mm[0])):
         starts = np.concatenate(plane) @ to_index.T
         stops = np.concatenate([np.roll(contour, -1, axis=0) for contour in plane]) @ to_index.T
         for index in np.flatnonzero((highest_mm >= low_mm) & (lowest_mm < high_mm)):
@@ -80,6 +83,8 @@ def _slabs(
     like_next = np.abs(np.diff(gaps_mm)) < PLANE_TOLERANCE_MM
     joined = (gaps_mm < BREAK_RATIO * usual_mm) | np.r_[like_next, False] | np.r_[False, like_next]
     middles_mm = levels_mm[:-1] + gaps_mm / 2
+    if len(gaps_mm) > 2:
+        middles_mm[[0, -1]] += gaps_mm[[0, -1]] * [-END_CORRECTION, END_CORRECTION]
     lows_mm = np.r_[levels_mm[0] - usual_mm / 2, np.where(joined, middles_mm, levels_mm[1:] - usual_mm / 2)]
     highs_mm = np.r_[np.where(joined, middles_mm, levels_mm[:-1] + usual_mm / 2), levels_mm[-1] + usual_mm / 2]
     for plane, low_mm, high_mm in zip(planes, lows_mm, highs_mm, strict=True):

@@ -1,15 +1,19 @@
 """The page that comes with each synthetic CT."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.guidance.sources import FROM_CBCT
 from cbct2ct.report import pictures
+from cbct2ct.report.dvh_chart import dvh_chart
 from cbct2ct.report.pages import render
 from cbct2ct.report.viewer import DIFFERENCE_LIMIT_HU, slice_viewer
+
+if TYPE_CHECKING:
+    from cbct2ct.dose.changes import Change
 
 
 def conversion_page(
@@ -20,6 +24,7 @@ def conversion_page(
     sct: sitk.Image,
     source: sitk.Image | None,
     ct: tuple[sitk.Image, sitk.Transform] | None,
+    changes: Sequence["Change"] = (),
 ) -> str:
     """`record` is what `result.json` holds. `ct` is the planning CT with its rigid fit, if it was used."""
     change = record.get("depth_change")
@@ -32,6 +37,7 @@ def conversion_page(
         lengthways={view.plane: _lengthways(sct, source, view) for view in _views(sct, source)},
         extended=source is not None,
         chart=change and _depth_chart(change),
+        dvh_chart=dvh_chart([(one.name, one.planned, one.today) for one in changes]),
         limit_hu=DIFFERENCE_LIMIT_HU,
     )
 

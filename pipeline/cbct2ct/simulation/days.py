@@ -142,7 +142,7 @@ def _scan(
 
 def _veil(today: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """The scatter that fills gas deep in a large body, and the gap between the skin and the couch."""
-    level = np.linspace(*rng.uniform(0, 0.36, 2), today.shape[1], dtype=np.float32)
+    level = np.linspace(rng.uniform(0, 0.36), rng.uniform(0, 0.36), today.shape[1], dtype=np.float32)
     return (level if rng.random() < 0.5 else level[:, None]) * np.clip(1 - today / 0.85, 0, 1)
 
 

@@ -7,6 +7,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from cbct2ct.errors import InputError
+from cbct2ct.images import like
 from cbct2ct.simulation.scanner import RandomScanner
 from cbct2ct.units import AIR_HU, to_attenuation, to_hu
 
@@ -132,6 +133,4 @@ def _add_gas(attenuation: np.ndarray, spacing_mm: np.ndarray, rng: np.random.Gen
 
 
 def _as_hu_image(attenuation: np.ndarray, grid: sitk.Image) -> sitk.Image:
-    image = sitk.GetImageFromArray(np.round(to_hu(attenuation)).astype(np.float32))
-    image.CopyInformation(grid)
-    return image
+    return like(np.round(to_hu(attenuation)).astype(np.float32), grid)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from cbct2ct.errors import InputError
 from cbct2ct.io.cases import Case, find_cases
 from cbct2ct.io.planning_cts import planning_ct_cases
 
@@ -13,7 +14,9 @@ Items = list[dict[str, Any]]
 
 def pair_items(*, source: Path | str | None, series: Sequence[str] | str = ()) -> Items:
     """Pairs to prepare: the CBCT as `image`, and the CT as `label`."""
-    return [_item(case, label=case.ct) for case in _cases(source, series, need_ct=True)]
+    return [
+        _item(replace(case, rt_found=(), rt_given=()), label=case.ct) for case in _cases(source, series, need_ct=True)
+    ]
 
 
 def ct_items(*, source: Path | str | None) -> Items:
@@ -22,14 +25,29 @@ def ct_items(*, source: Path | str | None) -> Items:
 
 
 def conversion_items(
-    *, source: Path | str | None, ct: Path | str | None, find_ct: bool, series: Sequence[str] | str = ()
+    *,
+    source: Path | str | None,
+    ct: Path | str | None,
+    find_ct: bool,
+    series: Sequence[str] | str = (),
+    dose: bool = False,
+    rtstruct: Path | str | None = None,
+    rtplan: Path | str | None = None,
+    rtdose: Path | str | None = None,
 ) -> Items:
-    """CBCTs to convert, with the `planning_ct` that is given or, with `find_ct`, the one that each must have."""
-    items = []
-    for case in _cases(source, series, need_ct=find_ct, ct=None if ct is None else Path(str(ct))):
-        if case.problem == case.mismatch and (ct or find_ct):  # Another patient's CT gets a verdict and a report.
+    """CBCTs to convert, with the `planning_ct` that is given or, with `find_ct` or `dose`, that each must have."""
+    named = {"RTSTRUCT": rtstruct, "RTPLAN": rtplan, "RTDOSE": rtdose}
+    given = {modality: Path(str(path)).absolute() for modality, path in named.items() if path}
+    cases, items = _cases(source, series, need_ct=find_ct or dose, ct=None if ct is None else Path(str(ct))), []
+    if given and len({case.ct for case in cases}) > 1:
+        raise InputError("The input has several planning CTs. Name each one's RT files in a manifest, not as options.")
+    for case in cases:
+        uses_ct = bool(ct or find_ct or dose)
+        if case.problem == case.mismatch and uses_ct:  # Another patient's CT gets a verdict and a report.
             case = replace(case, problem=None)
-        items.append(_item(case, planning_ct=case.ct if ct or find_ct else None))
+        needed = [found for found in case.rt_found if dose or (uses_ct and case.cbct.is_dicom and found[0] != "RTDOSE")]
+        case = replace(case, rt_found=tuple(needed), rt_given=tuple((dict(case.rt_given) | given).items()))
+        items.append(_item(case, planning_ct=case.ct if uses_ct else None))
     return items
 
 

@@ -5,6 +5,7 @@ The keys: `image` is the CBCT and `label` the CT; `field`, `body` and `valid` ar
 """
 
 from cbct2ct.transforms.check import CheckResultd
+from cbct2ct.transforms.dose import CarryContoursd, EstimateDosed, LoadTreatmentd
 from cbct2ct.transforms.grid import CropAroundBodyd, ResampleSlicesd, SetAirOutsided, ToAttenuationd, Windowd
 from cbct2ct.transforms.guide import (
     ChooseFramed,
@@ -23,14 +24,17 @@ __all__ = [
     "ApplyCorrectiond",
     "BodyMaskd",
     "CTAloned",
+    "CarryContoursd",
     "CheckResultd",
     "ChooseFramed",
     "CropAroundBodyd",
+    "EstimateDosed",
     "ExtendWithCTd",
     "FieldOfViewd",
     "GuideAsLabeld",
     "Keepd",
     "LoadScand",
+    "LoadTreatmentd",
     "MaskDifferencesd",
     "PlacePlanningCTd",
     "PlacePredictiond",

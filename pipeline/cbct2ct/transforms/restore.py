@@ -1,7 +1,6 @@
 """From the network's output back to a synthetic CT on the input's own grid."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
@@ -11,6 +10,7 @@ from monai.transforms import Transform
 from torch.nn import functional
 
 from cbct2ct.errors import Cbct2ctError, InputError
+from cbct2ct.images import like
 from cbct2ct.transforms.bridge import from_slices, slices_of, to_image
 from cbct2ct.transforms.scan import Data
 from cbct2ct.units import AIR_HU, HU_PER_ATTENUATION
@@ -55,10 +55,7 @@ class ApplyCorrectiond(Transform):
             raise Cbct2ctError("The network gave values that are not numbers. Its training diverged: train it again.")
         if len(data["pred"]) > 1:
             results["spread"] = self._enlarged_hu(slices_of(data["pred"][1:]), data) * body
-        images: dict[str, Any] = {name: sitk.GetImageFromArray(values) for name, values in results.items()}
-        for image in images.values():
-            image.CopyInformation(cbct)
-        return {**data, **images, "cbct": cbct}
+        return {**data, **{name: like(values, cbct) for name, values in results.items()}, "cbct": cbct}
 
     @staticmethod
     def _enlarged_hu(attenuation: torch.Tensor, data: Mapping) -> np.ndarray:

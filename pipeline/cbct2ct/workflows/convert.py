@@ -21,6 +21,12 @@ def convert(
     frame: str | None = None,
     mask: str | None = None,
     insist: bool = False,
+    dose: bool = False,
+    rtstruct: Path | str | None = None,
+    rtplan: Path | str | None = None,
+    rtdose: Path | str | None = None,
+    isocentre: Sequence[float] | str | None = None,
+    deform_targets: bool = False,
     site: Path | str | None = None,
     series: Sequence[str] = (),
     overwrite: bool = False,
@@ -28,6 +34,7 @@ def convert(
 ) -> list[Outcome]:
     """Run the bundle's `inference` on a scan, a folder or a manifest. Several bundles are averaged.
 
+    With `dose`, each case also gets an estimate of the day's dose.
     A bad case fails alone: see each outcome's `status` and `verdict`.
     """
     first, *others = map(bundles.find_bundle, [bundle] if isinstance(bundle, str | Path) else bundle)
@@ -43,6 +50,12 @@ def convert(
         frame=frame and as_text([frame])[0],
         mask_method=mask and resolve_method(mask),
         insist=insist or None,
+        dose=dose or None,
+        rtstruct=rtstruct,
+        rtplan=rtplan,
+        rtdose=rtdose,
+        isocentre=as_text([isocentre])[0] if isinstance(isocentre, str) else isocentre and [*map(float, isocentre)],
+        deform_targets=deform_targets or None,
         site=site,
         series=as_text(series),
         other_runs=others or None,

@@ -179,8 +179,10 @@ def _manifest_row(case: Case, pair: Pair, catalog: Catalog, manifest: Path) -> d
     row |= {f"{column}_series": scan.series.id for column, scan in scans.items() if scan and scan.series}
     if case.mask:
         row["mask"] = cell(case.mask.path)
-    if pair.link == "registration" and (dicom := _dicom_pair(case)) and (registration := catalog.registration(*dicom)):
-        row["reg"] = cell(Path(registration.file.path))
+    if pair.link == "registration" and (dicom := _dicom_pair(case)) and (linking := catalog.registrations(*dicom)):
+        row["reg"] = cell(Path(linking[0].file.path))
+        if len(set(case.registrations)) > 1:
+            row["note"] = f"This is the latest of {len(linking)} registrations. For a dose, name the treatment's own."
     resample = any(scan.series.resample for scan in scans.values() if scan and scan.series)
     flags = {"aligned": case.aligned, "simulated": case.simulated, "resample": resample}
     row |= {column: "yes" for column, value in flags.items() if value}

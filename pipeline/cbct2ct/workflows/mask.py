@@ -6,6 +6,7 @@ from pathlib import Path
 import SimpleITK as sitk
 
 from cbct2ct.errors import InputError
+from cbct2ct.io.atomic import require_free
 from cbct2ct.io.images import Scan, read_image, write_image
 from cbct2ct.masks.body import CLOSING_MM, OPENING_MM
 from cbct2ct.masks.field_of_view import field_of_view
@@ -21,11 +22,7 @@ def mask(image: Path, out: Path, *, method: str | Path = THRESHOLD, overwrite: b
     `method` is a method's name, or the path of a mask or an RTSTRUCT file.
     """
     name, own_mask = _method_or_file(method)
-    for role, path in (("the scan itself", image), ("the given mask", own_mask and own_mask.path)):
-        if path and out.exists() and path.exists() and out.samefile(path):
-            raise InputError(f"{out} is {role}. Choose another file for the mask.")
-    if out.exists() and not overwrite:
-        raise InputError(f"{out} already exists. Choose another file, or replace it with --overwrite.")
+    require_free(out, inputs=(image, own_mask.path if own_mask else None), overwrite=overwrite)
     scan = read_image(image)
     outline = find_body(
         scan,

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from cbct2ct.errors import InputError
-from cbct2ct.io.atomic import atomic_file
+from cbct2ct.io.atomic import atomic_file, require_free
 from cbct2ct.io.cases import Case, find_cases
 from cbct2ct.io.images import read_image, write_image
 from cbct2ct.io.rounding import as_whole_numbers
@@ -55,11 +55,8 @@ def register(
 def _check_outputs(out: Path, *, inputs: tuple[Path, ...], overwrite: bool) -> None:
     if out.is_file():
         raise InputError(f"{out} is a file. Give a folder for the results.")
-    for path in filter(Path.exists, (out / TRANSFORM_FILE, out / IMAGE_FILE)):
-        if any(scan.exists() and path.samefile(scan) for scan in inputs):
-            raise InputError(f"{path} is one of the scans. Choose another folder for the results.")
-        if not overwrite:
-            raise InputError(f"{path} already exists. Choose another folder, or replace it with --overwrite.")
+    for name in (TRANSFORM_FILE, IMAGE_FILE):
+        require_free(out / name, inputs=inputs, overwrite=overwrite)
 
 
 def _only_case(cbct: Path, ct: Path, series: Sequence[str]) -> Case:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +66,8 @@ class ResultWriter:
         self.checks = [Check("weights", "warn", doubt) for doubt in doubts]
         self.name, self.insist = bundles.read_metadata(roots[0])["cbct2ct"]["bundle"], insist
         self.runs, self.weights_sha256 = len(roots), hashes[0] if len(roots) == 1 else digest(hashes)
-        self.site = read_site(None if site is None else Path(str(site)))
-        self.settings = {"weights": hashes, "site": self.site.density_table()}
+        self.site = read_site(site)
+        self.settings = {"weights": hashes, "site": asdict(self.site)}
 
     def __call__(self, data: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         case, planning = data["case"], data.get("planning")
@@ -82,6 +83,7 @@ class ResultWriter:
             record["density_table"] = self.site.density_table()
             facts["Density table"] = record["density_table"]["note"]
         elif case.cbct.is_dicom:
+            record.pop("contours", None)
             record["notes"].append("No DICOM was written." + ("" if case.mismatch else " --insist writes it anyway."))
         if not case.cbct.is_dicom:
             record["input"] = str(case.cbct.path.resolve())
@@ -94,6 +96,7 @@ class ResultWriter:
                 sct=data["sct"],
                 source=data.get("source"),
                 ct=planning and (planning.ct, planning.rigid),
+                changes=data.get("dvh_changes", ()),
             )
             outputs = data["outputs"] | {"sct": as_whole_numbers(data["outputs"]["sct"])}
             for name, image in outputs.items():
@@ -104,9 +107,10 @@ class ResultWriter:
         return record
 
     def _write_dicom(self, sct: sitk.Image, folder: Path, data: Mapping[str, Any], record: Mapping[str, Any]) -> None:
-        from cbct2ct.io.dicom.writer import write_ct_series  # Loads pydicom.
+        from cbct2ct.io.dicom.structure_writer import write_structure_set  # Loads pydicom.
+        from cbct2ct.io.dicom.writer import write_ct_series
 
-        write_ct_series(
+        series = write_ct_series(
             sct,
             folder / "dicom",
             source=data["case"].cbct,
@@ -115,3 +119,5 @@ class ResultWriter:
             site=self.site,
             failed=record["verdict"] == "fail",
         )
+        if "contours" in data:
+            write_structure_set(data["contours"], series, folder / "rtstruct.dcm")

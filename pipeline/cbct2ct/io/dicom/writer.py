@@ -4,7 +4,7 @@ import datetime
 import io
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import SimpleITK as sitk
@@ -23,6 +23,13 @@ from cbct2ct.io.site import Site
 _STORED = np.iinfo(np.int16)
 
 
+class WrittenSeries(NamedTuple):
+    inherited: Dataset  # The patient and the study.
+    attributes: Dataset
+    grid: sitk.Image
+    slice_uids: list[str]
+
+
 def write_ct_series(
     image: sitk.Image,
     folder: Path,
@@ -32,7 +39,7 @@ def write_ct_series(
     site: Site,
     frame_of: Scan | None = None,
     failed: bool = False,
-) -> None:
+) -> WrittenSeries:
     """Write `image`, in HU, into `folder`, which is absent or empty, for the patient of the DICOM scan `source`.
 
     It lies in the frame of `source`, or else in that of `frame_of`. A series that `failed` its checks says so.
@@ -46,14 +53,15 @@ def write_ct_series(
     if not np.isfinite(sitk.GetArrayViewFromImage(image)).all():
         raise Cbct2ctError("The synthetic CT has NaN or infinite voxels, so it is not exported. Check the weights.")
     axial = to_axial(image)
-    dataset = inherited_attributes(source.series)
+    inherited = inherited_attributes(source.series)
+    dataset = Dataset(dict(inherited))
     provenance = _provenance(source.series, dataset.StudyInstanceUID, weights_sha256)
-    dataset.update(_item(**_series_attributes(site), **provenance, **_pixel_attributes(axial)))
+    dataset.update(item(**_series_attributes(site), **provenance, **_pixel_attributes(axial)))
     if frame_of and frame_of.series:
         dataset["FrameOfReferenceUID"] = inherited_attributes(frame_of.series)["FrameOfReferenceUID"]
     if failed:
         dataset.SeriesDescription = f"FAILED CHECKS {dataset.SeriesDescription}"
-    _write_slices(dataset, axial, folder)
+    return WrittenSeries(inherited, dataset, axial, _write_slices(dataset, axial, folder))
 
 
 def write_generated_series(image: sitk.Image, folder: Path, *, patient: str, description: str) -> None:
@@ -62,20 +70,21 @@ def write_generated_series(image: sitk.Image, folder: Path, *, patient: str, des
     empty = dict.fromkeys(REQUIRED_ATTRIBUTES)
     person = {"PatientName": patient, "PatientID": patient, "PatientPosition": "HFS", "SeriesDescription": description}
     uids = {"StudyInstanceUID": uid.generate_uid(entropy_srcs=[patient]), "FrameOfReferenceUID": uid.generate_uid(None)}
-    _write_slices(_item(**empty | person | uids | _series_attributes(site) | _pixel_attributes(axial)), axial, folder)
+    _write_slices(item(**empty | person | uids | _series_attributes(site) | _pixel_attributes(axial)), axial, folder)
 
 
-def _write_slices(dataset: Dataset, axial: sitk.Image, folder: Path) -> None:
+def _write_slices(dataset: Dataset, axial: sitk.Image, folder: Path) -> list[str]:
+    slice_uids: list[str] = [uid.generate_uid(prefix=None) for _ in range(axial.GetDepth())]
     dataset.file_meta = FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     try:
         with atomic_folder(folder) as partial:
             for number, hu in enumerate(sitk.GetArrayViewFromImage(axial)):
                 position_mm = axial.TransformIndexToPhysicalPoint((0, 0, number))
-                dataset.SOPInstanceUID = dataset.file_meta.MediaStorageSOPInstanceUID = uid.generate_uid(prefix=None)
+                dataset.SOPInstanceUID = dataset.file_meta.MediaStorageSOPInstanceUID = slice_uids[number]
                 dataset.InstanceNumber = number + 1
-                dataset.ImagePositionPatient = _decimals(position_mm)
-                dataset.SliceLocation = _decimals(position_mm[2:])
+                dataset.ImagePositionPatient = decimals(position_mm)
+                dataset.SliceLocation = decimals(position_mm[2:])
                 stored = np.rint(hu, dtype=np.float32).clip(_STORED.min, _STORED.max).astype("<i2")
                 dataset.add_new("PixelData", "OW", stored.tobytes())
                 content = io.BytesIO()  # pydicom would turn a full disk's error into one without its number.
@@ -87,14 +96,15 @@ def _write_slices(dataset: Dataset, axial: sitk.Image, folder: Path) -> None:
         raise Cbct2ctError(
             f"The DICOM series could not be written ({error.strerror}). Check the free disk space and permissions."
         ) from error
+    return slice_uids
 
 
-def _decimals(numbers: Iterable[float]) -> list[str]:
+def decimals(numbers: Iterable[float]) -> list[str]:
     """Nine significant digits: a micrometre at any position, and at most 16 characters with sign and exponent."""
     return [f"{round(number, 9) + 0.0:.9g}" for number in numbers]
 
 
-def _item(**attributes: Any) -> Dataset:
+def item(**attributes: Any) -> Dataset:
     item = Dataset()
     for keyword, value in attributes.items():
         setattr(item, keyword, value)
@@ -102,7 +112,7 @@ def _item(**attributes: Any) -> Dataset:
 
 
 def _code(value: str, meaning: str) -> list[Dataset]:
-    return [_item(CodeValue=value, CodingSchemeDesignator="DCM", CodeMeaning=meaning)]
+    return [item(CodeValue=value, CodingSchemeDesignator="DCM", CodeMeaning=meaning)]
 
 
 def _series_attributes(site: Site) -> dict[str, Any]:
@@ -120,7 +130,7 @@ def _series_attributes(site: Site) -> dict[str, Any]:
         "Manufacturer": site.manufacturer,
         "ManufacturerModelName": site.model,
         "StationName": site.station,
-        "KVP": _decimals([site.kvp]) if site.kvp else None,
+        "KVP": decimals([site.kvp]) if site.kvp else None,
     }
 
 
@@ -136,10 +146,10 @@ def _provenance(source: Series, study_uid: str, weights_sha256: str) -> dict[str
             f"with weights of SHA-256 {weights_sha256}"
         ),
         "RelatedSeriesSequence": [
-            _item(StudyInstanceUID=study_uid, SeriesInstanceUID=source_uid, PurposeOfReferenceCodeSequence=[])
+            item(StudyInstanceUID=study_uid, SeriesInstanceUID=source_uid, PurposeOfReferenceCodeSequence=[])
         ],
         "ContributingEquipmentSequence": [
-            _item(
+            item(
                 Manufacturer="cbct2ct",
                 SoftwareVersions=__version__,
                 PurposeOfReferenceCodeSequence=_code("109102", "Processing Equipment"),
@@ -152,9 +162,9 @@ def _pixel_attributes(axial: sitk.Image) -> dict[str, Any]:
     columns, rows, _ = axial.GetSize()
     column_mm, row_mm, slice_mm = axial.GetSpacing()
     return {
-        "ImageOrientationPatient": _decimals(np.reshape(axial.GetDirection(), (3, 3)).T[:2].ravel()),
-        "PixelSpacing": _decimals([row_mm, column_mm]),
-        "SliceThickness": _decimals([slice_mm]),
+        "ImageOrientationPatient": decimals(np.reshape(axial.GetDirection(), (3, 3)).T[:2].ravel()),
+        "PixelSpacing": decimals([row_mm, column_mm]),
+        "SliceThickness": decimals([slice_mm]),
         "Rows": rows,
         "Columns": columns,
         "SamplesPerPixel": 1,

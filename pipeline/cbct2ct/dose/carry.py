@@ -1,0 +1,89 @@
+"""Planning contours, carried onto the slices of a synthetic CT."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import contourpy
+import numpy as np
+import SimpleITK as sitk
+from scipy import ndimage
+
+from cbct2ct.dose.geometry import axial_grid, corners_mm
+from cbct2ct.dose.regions import contour_region, source_box_mm
+from cbct2ct.radiotherapy import Structure
+
+# The outline comes from the day's scan, and the couch belongs to the room.
+NOT_CARRIED = ("EXTERNAL", "SUPPORT")
+_RIGID_TYPES = ("BOLUS", "FIXATION")
+_SAMPLES, _COARSEST_MM = 4e5, 1.0
+_SMOOTHING_PIXELS = 0.6
+# A point is dropped if it lies this close to the line between its neighbours.
+_STRAIGHT_MM = 0.02
+
+
+def moves_rigidly(structure: Structure, *, deform_targets: bool) -> bool:
+    return structure.interpreted_type in _RIGID_TYPES or (structure.is_target and not deform_targets)
+
+
+def carried(
+    structure: Structure, slices: sitk.Image, *, to_ct: sitk.Transform, rigid: sitk.Transform, slice_mm: float
+) -> Structure:
+    """On the axial `slices`, whose points `to_ct` takes to the planning CT's. `rigid` is the rigid part of that."""
+    region = contour_region(structure.contours_mm, slice_mm=slice_mm, coarsest_mm=_COARSEST_MM, samples=_SAMPLES)
+    grid = _box_of(slices, *source_box_mm(structure.contours_mm, to_ct, rigid), max(region.GetSpacing()[:2]))
+    if grid is None:
+        return replace(structure, contours_mm=())
+    padded = sitk.ConstantPad(region, [1] * 3, [1] * 3)
+    return replace(
+        structure, contours_mm=_traced(sitk.Resample(padded, grid, to_ct, sitk.sitkLinear, 0, sitk.sitkFloat32))
+    )
+
+
+def outline(body: sitk.Image, slices: sitk.Image, planned: Sequence[Structure]) -> Structure:
+    """The mask `body` as an External, under the name of the planning CT's own."""
+    corners = corners_mm(slices)
+    grid = _box_of(slices, corners.min(axis=0), corners.max(axis=0), max(min(slices.GetSpacing()), _COARSEST_MM))
+    assert grid is not None
+    own = next((one for one in planned if one.interpreted_type == "EXTERNAL"), None)
+    taken = {one.name.casefold() for one in planned}
+    name = next(
+        name for name in ("External", *(f"External {n}" for n in range(len(taken)))) if name.casefold() not in taken
+    )
+    new = Structure(name, max((one.number for one in planned), default=0) + 1, "EXTERNAL", (0, 160, 0), None, ())
+    contours_mm = _traced(sitk.Resample(body, grid, sitk.Transform(), sitk.sitkLinear, 0, sitk.sitkFloat32))
+    return replace(own or new, contours_mm=contours_mm)
+
+
+def _box_of(slices: sitk.Image, low_mm: np.ndarray, high_mm: np.ndarray, pixel_mm: float) -> sitk.Image | None:
+    """The slices' planes within a box, with pixels of their own."""
+    corners, slice_mm = corners_mm(slices), slices.GetSpacing()[2]
+    first_mm, last_mm = corners.min(axis=0), corners.max(axis=0)
+    low_mm, high_mm = np.maximum(low_mm, first_mm), np.minimum(high_mm, last_mm)
+    spacing_mm = np.array([pixel_mm, pixel_mm, slice_mm])
+    low_mm[2] = first_mm[2] + np.floor((low_mm[2] - first_mm[2]) / slice_mm + 1e-3) * slice_mm
+    size = np.ceil((high_mm - low_mm) / spacing_mm - 1e-3)
+    return axial_grid(low_mm + spacing_mm / 2, size, spacing_mm) if size.min() > 0 else None
+
+
+def _traced(shares: sitk.Image) -> tuple[np.ndarray, ...]:
+    contours = []
+    for index, plane in enumerate(sitk.GetArrayViewFromImage(shares)):
+        if plane.max() < 0.5:
+            continue
+        smooth = ndimage.gaussian_filter(np.pad(plane, 2), _SMOOTHING_PIXELS)
+        origin_mm = np.array(shares.TransformIndexToPhysicalPoint((-2, -2, index)))
+        for line in contourpy.contour_generator(z=smooth, line_type="Separate").lines(0.5):
+            points_mm = _thinned(np.asarray(line)[:-1] * shares.GetSpacing()[:2])
+            contours.append(origin_mm + np.pad(points_mm, ((0, 0), (0, 1))))
+    return tuple(contour for contour in contours if len(contour) >= 3)
+
+
+def _thinned(points_mm: np.ndarray) -> np.ndarray:
+    """Without every other point of its straight parts, twice over."""
+    for _ in range(2 if len(points_mm) > 24 else 0):
+        before, after = np.roll(points_mm, 1, axis=0), np.roll(points_mm, -1, axis=0)
+        (run_x, run_y), (off_x, off_y) = (after - before).T, (points_mm - before).T
+        keep = np.abs(run_x * off_y - run_y * off_x) > _STRAIGHT_MM * np.hypot(run_x, run_y)
+        keep[::2] = True
+        points_mm = points_mm[keep]
+    return points_mm

@@ -1,0 +1,85 @@
+"""A structure as a mask on a lattice of its own, which is finer than any voxel of the dose."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import SimpleITK as sitk
+
+from cbct2ct.dose.geometry import applied, axial_grid, matrix_of
+from cbct2ct.masks.axial import index_ranges
+from cbct2ct.masks.contours import END_CORRECTION, PLANE_TOLERANCE_MM, rasterise
+
+# Small structures get about this many samples, and none gets more than the second number.
+USUAL_SAMPLES, MOST_SAMPLES = 1e6, 4e7
+_INVERSION_STEPS, _INVERSION_POINTS, _INVERSION_MARGIN_MM = 12, 300, 6.0
+
+
+def _step_mm(sides_mm: np.ndarray, coarsest_mm: float, samples: float) -> float:
+    box_mm3 = float(np.maximum(sides_mm, 0.5).prod())
+    return max(min((box_mm3 / samples) ** (1 / 3), coarsest_mm), (box_mm3 / MOST_SAMPLES) ** (1 / 3))
+
+
+def contour_region(
+    contours_mm: Sequence[np.ndarray], *, slice_mm: float, coarsest_mm: float, samples: float = USUAL_SAMPLES
+) -> sitk.Image:
+    """Each contour stands for a slab, half a slice to either side. `slice_mm` is for a structure in one plane."""
+    points_mm = np.concatenate(contours_mm)
+    low_mm, high_mm = points_mm.min(axis=0), points_mm.max(axis=0)
+    slice_mm = slice_spacing_mm([contours_mm]) or slice_mm
+    low_mm[2], high_mm[2] = low_mm[2] - slice_mm / 2, high_mm[2] + slice_mm / 2
+    if np.ptp(contours_mm[0][:, 2]) > 2 * PLANE_TOLERANCE_MM:  # Tilted slices reach out sideways too.
+        low_mm[:2], high_mm[:2] = low_mm[:2] - slice_mm, high_mm[:2] + slice_mm
+    step_mm = _step_mm(high_mm - low_mm, coarsest_mm, samples)
+    layers = np.ceil(slice_mm / step_mm)
+    layers = (
+        layers if layers < 5 else np.ceil(layers * END_CORRECTION) / END_CORRECTION
+    )  # So that slabs end between two.
+    spacing_mm = np.array([step_mm, step_mm, slice_mm / layers])
+    size = np.maximum(np.ceil((high_mm - low_mm) / spacing_mm - 1e-3), 1)
+    spacing_mm[:2] = np.maximum((high_mm - low_mm)[:2], step_mm) / size[:2]  # So that a box's sides are met exactly.
+    return rasterise(contours_mm, axial_grid(low_mm + spacing_mm / 2, size, spacing_mm), lone_mm=slice_mm)
+
+
+def slice_spacing_mm(structures: Sequence[Sequence[np.ndarray]]) -> float | None:
+    """The usual gap between neighbouring contour planes; None if each structure has one plane."""
+    gaps_mm = np.concatenate([np.diff(sorted(one[:, 2].mean() for one in contours)) for contours in structures])
+    gaps_mm = gaps_mm[gaps_mm > PLANE_TOLERANCE_MM]
+    return float(np.quantile(gaps_mm, 0.5, method="lower")) if gaps_mm.size else None
+
+
+def mask_region(mask: sitk.Image, *, coarsest_mm: float) -> sitk.Image:
+    """Each voxel of a mask that is not empty counts whole, and is divided."""
+    first, last = np.transpose(index_ranges(sitk.GetArrayViewFromImage(mask))[::-1]).tolist()
+    box = mask[tuple(slice(a, b + 1) for a, b in zip(first, last, strict=True))]
+    spacing_mm = np.array(box.GetSpacing())
+    step_mm = _step_mm(spacing_mm * box.GetSize(), coarsest_mm, USUAL_SAMPLES / 2)
+    return sitk.Expand(box, np.ceil(spacing_mm / step_mm).astype(int).tolist(), sitk.sitkNearestNeighbor)
+
+
+def source_box_mm(
+    contours_mm: Sequence[np.ndarray], transform: sitk.Transform, rigid: sitk.Transform
+) -> tuple[np.ndarray, np.ndarray]:
+    """A box round the points that `transform` takes into the contours. `rigid` is its rigid part."""
+    points_mm = np.concatenate(contours_mm)
+    extremes = [*points_mm.argmin(axis=0), *points_mm.argmax(axis=0)]
+    goals_mm = points_mm[[*extremes, *range(0, len(points_mm), len(points_mm) // _INVERSION_POINTS + 1)]]
+    back = np.linalg.inv(matrix_of(rigid))
+    found_mm = applied(back, goals_mm)
+    for _ in range(0 if transform.IsLinear() else _INVERSION_STEPS):
+        found_mm += 0.6 * (goals_mm - [transform.TransformPoint(at) for at in found_mm.tolist()]) @ back[:3, :3].T
+    return found_mm.min(axis=0) - _INVERSION_MARGIN_MM, found_mm.max(axis=0) + _INVERSION_MARGIN_MM
+
+
+def deformed_region(region: sitk.Image, contours_mm: Sequence[np.ndarray], transform: sitk.Transform) -> sitk.Image:
+    """The points that `transform` takes into `region`, on its lattice: so no deformation gives no change at all."""
+    spacing_mm, origin_mm = np.array(region.GetSpacing()), np.array(region.GetOrigin())
+    low_mm, high_mm = source_box_mm(contours_mm, transform, sitk.Transform())
+    first, last = np.floor((low_mm - origin_mm) / spacing_mm), np.ceil((high_mm - origin_mm) / spacing_mm)
+    grid = axial_grid(origin_mm + first * spacing_mm, last - first + 1, spacing_mm)
+    return sitk.Resample(region, grid, transform, sitk.sitkNearestNeighbor)
+
+
+def share_inside(region: sitk.Image, mask: sitk.Image, to_mask: sitk.Transform) -> float:
+    inside = sitk.Resample(mask, region, to_mask, sitk.sitkNearestNeighbor)
+    chosen = sitk.GetArrayViewFromImage(region).view(bool)
+    return np.count_nonzero(sitk.GetArrayViewFromImage(inside)[chosen]) / max(np.count_nonzero(chosen), 1)

@@ -1,0 +1,103 @@
+"""RT Dose (DICOM PS3.3 C.8.8.3), in Gy on an even grid."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import SimpleITK as sitk
+
+from cbct2ct.errors import InputError
+from cbct2ct.io.dicom.objects import items, read_object, referenced_uid, text
+from cbct2ct.io.files import File
+from cbct2ct.io.grid import checked_grid
+
+_EVEN_MM = 0.02
+
+
+@dataclass(frozen=True, eq=False)
+class Dose:
+    """A plane is an image of one slice. A dose that is not DICOM has nothing but its `image` and `file`."""
+
+    image: sitk.Image
+    file: File
+    frame_uid: str | None = None
+    patient_id: str = field(default="", repr=False)
+    plan_uid: str = ""
+    beams: tuple[int, ...] | None = None  # The numbers of its beams, unless it is a whole plan's.
+
+
+@dataclass(frozen=True)
+class DoseLabel:
+    """What a dose file belongs to."""
+
+    file: File
+    uid: str
+    plan_uid: str
+    beams: tuple[int, ...] | None
+
+
+def read_dose_label(file: File) -> DoseLabel:
+    return read_object(file, "RTDOSE", _label)
+
+
+def read_dose_file(file: File) -> Dose:
+    return read_object(file, "RTDOSE", _dose)
+
+
+def _label(dataset: Any, file: File) -> DoseLabel:
+    beams = tuple(
+        int(beam.ReferencedBeamNumber)
+        for plan in items(dataset, "ReferencedRTPlanSequence")
+        for group in items(plan, "ReferencedFractionGroupSequence")
+        for beam in items(group, "ReferencedBeamSequence")
+    )
+    is_part = text(dataset, "DoseSummationType").startswith(("BEAM", "CONTROL"))
+    plan_uid = referenced_uid(dataset, "ReferencedRTPlanSequence")
+    return DoseLabel(file, text(dataset, "SOPInstanceUID"), plan_uid, beams if is_part else None)
+
+
+def _dose(dataset: Any, file: File) -> Dose:
+    from pydicom import uid
+
+    if text(dataset, "DoseUnits").upper() != "GY" or text(dataset, "DoseType") == "ERROR":
+        raise InputError(f"{file} holds relative doses or differences. Export the dose in Gy.")
+    if not dataset.get("Rows"):
+        raise InputError(f"{file} holds no dose grid, only DVHs or points. Export it with the dose volume.")
+    row, column = np.reshape(np.array(dataset.ImageOrientationPatient, float), (2, 3))
+    origin_mm, normal = np.array(dataset.ImagePositionPatient, float), np.cross(row, column)
+    offsets_mm = _frame_offsets_mm(dataset, origin_mm, normal, file)
+    order, gaps_mm = np.argsort(offsets_mm), np.diff(np.sort(offsets_mm))
+    if (gaps_mm < _EVEN_MM).any():
+        raise InputError(f"The dose {file} has two frames at one position. Export it again.")
+    length_mm = np.ptp(offsets_mm)
+    is_even = not gaps_mm.size or np.ptp(gaps_mm) <= _EVEN_MM
+    count = len(order) if is_even else round(length_mm / gaps_mm.min()) + 1
+    row_mm, column_mm = map(float, dataset.PixelSpacing)
+    steps_mm = np.column_stack([row * column_mm, column * row_mm, normal * (length_mm / max(count - 1, 1) or row_mm)])
+    size = dataset.Columns, dataset.Rows, max(count, 2)  # A plane is allowed here.
+    grid = checked_grid(size, steps_mm, origin_mm + normal * offsets_mm.min(), name=f"The dose {file}")
+
+    dataset.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian)
+    stored = dataset.pixel_array.reshape(len(order), dataset.Rows, dataset.Columns)[order]
+    gy = np.multiply(stored, float(dataset.DoseGridScaling), dtype=np.float32)
+    if not np.isfinite(gy).all():
+        raise ValueError
+    if not is_even:
+        places = np.interp(np.linspace(0, length_mm, count), np.r_[0, gaps_mm.cumsum()], range(len(gy)))
+        below = np.minimum(places.astype(int), len(gy) - 2)
+        gy = gy[below] + (gy[below + 1] - gy[below]) * (places - below).astype(np.float32)[:, None, None]
+    label = _label(dataset, file)
+    frame_uid, patient_id = text(dataset, "FrameOfReferenceUID") or None, text(dataset, "PatientID")
+    return Dose(grid.place(sitk.GetImageFromArray(gy)), file, frame_uid, patient_id, label.plan_uid, label.beams)
+
+
+def _frame_offsets_mm(dataset: Any, origin_mm: np.ndarray, normal: np.ndarray, file: File) -> np.ndarray:
+    """Along the normal, from the first frame. The file gives these, or else each frame's z (C.8.8.3.2)."""
+    if int(dataset.get("NumberOfFrames") or 1) == 1:
+        return np.zeros(1)
+    given_mm = np.array(dataset.GridFrameOffsetVector, float)
+    if abs(given_mm[0]) < _EVEN_MM:
+        return given_mm - given_mm[0]
+    if abs(given_mm[0] - origin_mm[2]) < 5 * _EVEN_MM and abs(normal[2]) > 0.999:
+        return (given_mm - given_mm[0]) * np.sign(normal[2])
+    raise InputError(f"The frames of the dose {file} start neither at 0 nor at its position. Export it again.")

@@ -1,0 +1,52 @@
+"""Reading a whole RT object, with one kind of error for any damage."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from cbct2ct.errors import InputError
+from cbct2ct.io import limits
+from cbct2ct.io.files import File, Opener
+
+Parsed = TypeVar("Parsed")
+
+NAMES = {"RTSTRUCT": "structure set", "RTPLAN": "plan", "RTDOSE": "dose"}
+_UNDEFINED_LENGTH = 0xFFFFFFFF
+
+
+def read_object(file: File, modality: str, parse: Callable[[Any, File], Parsed]) -> Parsed:
+    import pydicom  # Here, so that cases of NIfTI files can name these types without the cost.
+
+    import cbct2ct.io.dicom.header  # noqa: F401 (it silences pydicom's warnings, which can quote a patient's name)
+
+    if file.size > limits.MAX_DICOM_FILE_BYTES:
+        raise InputError(f"{file} is past the limit of {limits.MAX_DICOM_FILE_BYTES / 1e9:g} GB a file. Check it.")
+    try:
+        with Opener() as opener, opener.open(file) as stream:
+            dataset = pydicom.dcmread(stream, force=True)  # type: ignore[arg-type]
+        if dataset.get("Modality") == modality:
+            _require_whole(dataset)
+            return parse(dataset, file)
+    except InputError:
+        raise
+    except Exception as error:  # pydicom raises a dozen unrelated types on damaged bytes.
+        raise InputError(f"The {NAMES[modality]} {file} is truncated or damaged. Export it again.") from error
+    raise InputError(f"{file} is not a DICOM {NAMES[modality]}. Give the {modality} file.")
+
+
+def _require_whole(dataset: Any) -> None:
+    """pydicom reads a sequence that is cut short as a shorter one, which would lose its end in silence."""
+    for element in dataset.elements():
+        if element.is_raw and len(element.value or b"") < element.length < _UNDEFINED_LENGTH:
+            raise EOFError
+
+
+def text(dataset: Any, keyword: str) -> str:
+    return str(dataset.get(keyword) or "").strip()
+
+
+def items(dataset: Any, keyword: str) -> list[Any]:
+    return list(dataset.get(keyword) or [])
+
+
+def referenced_uid(dataset: Any, keyword: str) -> str:
+    return next((text(item, "ReferencedSOPInstanceUID") for item in items(dataset, keyword)), "")

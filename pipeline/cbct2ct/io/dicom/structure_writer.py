@@ -1,0 +1,108 @@
+"""Structures on a written CT series, as an unapproved RT Structure Set."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydicom import uid
+from pydicom.dataelem import RawDataElement
+from pydicom.dataset import Dataset, FileMetaDataset
+from pydicom.tag import Tag
+
+from cbct2ct import __version__
+from cbct2ct.io.atomic import atomic_file
+from cbct2ct.io.dicom.writer import WrittenSeries, decimals, item
+from cbct2ct.radiotherapy import Structure
+
+_STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"  # Retired, but what planning systems expect here.
+_CONTOUR_DATA = Tag("ContourData")
+
+
+def write_structure_set(structures: Sequence[Structure], series: WrittenSeries, path: Path) -> None:
+    """Each contour must lie in one of the series' slices."""
+    ct, dataset = series.attributes, Dataset(dict(series.inherited))
+    for keyword in ("PatientPosition", "AcquisitionDate", "AcquisitionTime"):
+        dataset.pop(keyword, None)
+    if not all(structure.name.isascii() for structure in structures):
+        dataset.SpecificCharacterSet = "ISO_IR 192"
+    dataset["FrameOfReferenceUID"] = ct["FrameOfReferenceUID"]
+    images = [item(ReferencedSOPClassUID=uid.CTImageStorage, ReferencedSOPInstanceUID=one) for one in series.slice_uids]
+    study = item(
+        ReferencedSOPClassUID=_STUDY_CLASS,
+        ReferencedSOPInstanceUID=ct.StudyInstanceUID,
+        RTReferencedSeriesSequence=[item(SeriesInstanceUID=ct.SeriesInstanceUID, ContourImageSequence=images)],
+    )
+    frame = item(FrameOfReferenceUID=ct.FrameOfReferenceUID, RTReferencedStudySequence=[study])
+    attributes = item(
+        SOPClassUID=uid.RTStructureSetStorage,
+        SOPInstanceUID=uid.generate_uid(prefix=None),
+        Modality="RTSTRUCT",
+        SeriesInstanceUID=uid.generate_uid(prefix=None),
+        SeriesNumber=9002,
+        SeriesDescription="Carried from the planning CT, to be reviewed",
+        OperatorsName=None,
+        Manufacturer="cbct2ct",
+        SoftwareVersions=f"cbct2ct {__version__}",
+        StructureSetLabel="sCT unapproved",
+        StructureSetDate=ct.SeriesDate,
+        StructureSetTime=ct.SeriesTime,
+        ApprovalStatus="UNAPPROVED",
+        ReferencedFrameOfReferenceSequence=[frame],
+        StructureSetROISequence=[_roi(one, ct.FrameOfReferenceUID) for one in structures],
+        ROIContourSequence=[_drawing(one, series, images) for one in structures],
+        RTROIObservationsSequence=[_observation(one) for one in structures],
+    )
+    dataset.update(attributes)
+    dataset.file_meta = FileMetaDataset()
+    dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian  # An explicit length ends at 64 kB a contour.
+    content = io.BytesIO()
+    dataset.save_as(content, enforce_file_format=True)
+    with atomic_file(path) as partial:
+        partial.write_bytes(content.getbuffer())
+
+
+def _roi(structure: Structure, frame_uid: str) -> Dataset:
+    return item(
+        ROINumber=structure.number,
+        ReferencedFrameOfReferenceUID=frame_uid,
+        ROIName=structure.name[:64],
+        ROIGenerationAlgorithm="AUTOMATIC",
+    )
+
+
+def _drawing(structure: Structure, series: WrittenSeries, images: list[Dataset]) -> Dataset:
+    contours = []
+    for points_mm in structure.contours_mm:
+        index = series.grid.TransformPhysicalPointToIndex(points_mm[0].tolist())[2]
+        (z,) = decimals(series.grid.TransformIndexToPhysicalPoint((0, 0, index))[2:])
+        contour = item(
+            ContourImageSequence=[images[index]],
+            ContourGeometricType="CLOSED_PLANAR",
+            NumberOfContourPoints=len(points_mm),
+        )
+        # As ready bytes, which spares pydicom an object a number.
+        numbers = "\\".join([f"%.2f\\%.2f\\{z}"] * len(points_mm)) % tuple(points_mm[:, :2].ravel().tolist())
+        data = (numbers + " " * (len(numbers) % 2)).encode()
+        contour[_CONTOUR_DATA] = RawDataElement(_CONTOUR_DATA, "DS", len(data), data, 0, True, True)
+        contour.set_original_encoding(True, True, contour._character_set)
+        contours.append(contour)
+    colour = np.clip(structure.colour_rgb or (255, 255, 0), 0, 255).tolist()
+    return item(ReferencedROINumber=structure.number, ROIDisplayColor=colour, ContourSequence=contours)
+
+
+def _observation(structure: Structure) -> Dataset:
+    properties = [
+        item(ROIPhysicalProperty=name, ROIPhysicalPropertyValue=decimals([value]))
+        for name, value in structure.physical_properties.items()
+        if name != "ELEM_FRACTION"  # It would need its table of elements.
+    ]
+    optional: dict[str, Any] = {"ROIPhysicalPropertiesSequence": properties} if properties else {}
+    return item(
+        ObservationNumber=structure.number,
+        ReferencedROINumber=structure.number,
+        RTROIInterpretedType=structure.interpreted_type,
+        ROIInterpreter=None,
+        **optional,
+    )
