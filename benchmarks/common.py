@@ -47,6 +47,16 @@ def run_module(*arguments: object) -> str:
     return result.stdout
 
 
+def peak_mb(*arguments: object) -> float:
+    """Of a `cbct2ct` command. Linux only."""
+    command = [sys.executable, "-m", "cbct2ct", *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"Failed: {command}")
+    return usage.ru_maxrss / 1024
+
+
 def body_mae_hu(case: Path, image: Path) -> float:
     """Against the case's known answer."""
     found, truth, labels = (

@@ -4,24 +4,12 @@ python benchmarks/memory.py
 """
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from cbct2ct.io.manifest import write_manifest
-from common import run_module
-
-
-def peak_mb(*arguments: object) -> float:
-    command = [sys.executable, "-m", "cbct2ct", *map(str, arguments)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"Failed: {command}")
-    return usage.ru_maxrss / 1024
+from common import peak_mb, run_module
 
 
 def report(job: str, peaks: dict[int, float]) -> None:
@@ -39,7 +27,10 @@ def main(scratch: Path) -> None:
 
     def manifest(count: int) -> Path:
         scans = [{role: str(pairs[n % len(pairs)] / f"{role}.nii.gz") for role in ("cbct", "ct")} for n in range(count)]
-        rows = [{"case": f"c{n}", **scan, "aligned": "yes", "split": "train"} for n, scan in enumerate(scans)]
+        rows = [
+            {"case": f"c{n}", **scan, "aligned": "yes", "simulated": "yes", "split": "train"}
+            for n, scan in enumerate(scans)
+        ]
         write_manifest(scratch / f"{count}.csv", rows)
         return scratch / f"{count}.csv"
 

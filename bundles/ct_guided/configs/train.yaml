@@ -89,7 +89,7 @@ cosine_decay: true
 freeze_norms_from: 0.5
 loss_weights: [1, 0, 0]  # MAE, MS-SSIM, gradient difference
 loss_unit_hu: 100
-change_weight: 2.0
+change_weight: 1.5
 patch_size: 160
 scanners: []
 initial_run: null

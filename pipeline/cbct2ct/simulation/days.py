@@ -3,6 +3,7 @@
 Arrays are three neighbouring slices of attenuation, and `NO_DATA` marks what a scan lacks.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -132,7 +133,7 @@ def _scan(
     scanner = RandomScanner(rng, field_radius_mm=radius_mm, rough=rng.random() < 0.35)
     y_mm, x_mm = ((steps_mm + mm).astype(np.float32) for mm in place_mm)
     veiled = rng.random() < 0.35
-    seen = today + _veil(today, rng) if veiled else today
+    seen = (today + _veil(today, rng) if veiled else today) + _blotches(today[1], rng, pixel_mm)
     cbct, field = scanner.image(seen, y_mm, x_mm, coarse=np.minimum(coarse, 3), pixel_mm=pixel_mm)
     # On the couch's side, the mask ends close to the skin.
     reach_mm = rng.uniform(2, 6) if rng.random() < (0.6 if veiled else 0.15) else SHELL_REACH_MM
@@ -144,6 +145,24 @@ def _veil(today: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """The scatter that fills gas deep in a large body, and the gap between the skin and the couch."""
     level = np.linspace(rng.uniform(0, 0.36), rng.uniform(0, 0.36), today.shape[1], dtype=np.float32)
     return (level if rng.random() < 0.5 else level[:, None]) * np.clip(1 - today / 0.85, 0, 1)
+
+
+def _blotches(section: np.ndarray, rng: np.random.Generator, pixel_mm: float) -> np.ndarray:
+    """Scatter's light and dark patches and bands, often beside bone or gas. Unlike organs, they have no edge."""
+    y_mm, x_mm = (np.float32(pixel_mm) * axis.astype(np.float32) for axis in np.indices(section.shape, sparse=True))
+    total, beside = np.zeros_like(section), np.argwhere(np.abs(section[::4, ::4] - 0.85) > 0.4) * 4
+    for _ in range(rng.poisson(rng.choice([0.0, 1.5, 4.0]))):
+        place = beside[rng.integers(len(beside))] if len(beside) and rng.random() < 0.5 else rng.integers(section.shape)
+        dy_mm, dx_mm = (
+            axis - float(at * pixel_mm + rng.normal(0, 8)) for axis, at in zip((y_mm, x_mm), place, strict=True)
+        )
+        angle, across_mm, along_mm = rng.normal(0, 0.9), rng.uniform(7, 28), rng.uniform(15, 70)
+        across, along = (
+            dy_mm * math.cos(angle) - dx_mm * math.sin(angle),
+            dy_mm * math.sin(angle) + dx_mm * math.cos(angle),
+        )
+        total += rng.normal(0, 0.05) * np.exp(-((across / across_mm) ** 2) - (along / along_mm) ** 2)
+    return total * np.minimum(section + 0.1, 1)
 
 
 def _leave_out_parts(planned: np.ndarray, rng: np.random.Generator) -> None:

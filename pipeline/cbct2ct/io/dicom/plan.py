@@ -17,9 +17,7 @@ _ACCESSORIES = {
     "ApplicatorSequence": "a cone or applicator",
 }
 _TILTS = ("GantryPitchAngle", "TableTopPitchAngle", "TableTopRollAngle", "TableTopEccentricAngle")
-_DEVICE_AXES = dict.fromkeys(("X", "ASYMX", "MLCX", "MLCX1", "MLCX2"), "X") | dict.fromkeys(
-    ("Y", "ASYMY", "MLCY"), "Y"
-)
+_DEVICE_AXES = dict.fromkeys(("X", "ASYMX", "MLCX", "MLCX1", "MLCX2"), "X") | dict.fromkeys(("Y", "ASYMY", "MLCY"), "Y")
 
 
 @dataclass(frozen=True, eq=False)

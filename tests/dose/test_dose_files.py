@@ -1,0 +1,142 @@
+import numpy as np
+import pytest
+import SimpleITK as sitk
+
+import dicom_files
+import rt_files as rt
+from cbct2ct.dose.fluence import directions
+from cbct2ct.errors import InputError
+from cbct2ct.io.dicom.plan import read_plan
+from cbct2ct.io.files import File
+from cbct2ct.io.rt_files import read_dose
+from dicom_files import item
+
+SLOPES = rt.dose_image(lambda x, y, z: 30 + 0.1 * x + 0.2 * y + 0.3 * z, spacing=(2.0, 2.5, 3.0), centre=(7, -90, 40))
+
+
+def largest_error_gy(dose):
+    return np.abs(sitk.GetArrayFromImage(sitk.Resample(dose.image, SLOPES) - SLOPES)).max()
+
+
+@pytest.mark.parametrize("position", dicom_files.ORIENTATIONS)
+@pytest.mark.parametrize("absolute", [False, True])
+@pytest.mark.parametrize("frames", [None, range(16, -1, -1), [0, 2, 4, 5, 6, 7, 8, 10, 12, 14, 16]])
+def test_a_dose_is_the_same_however_it_is_stored(tmp_path, position, absolute, frames):
+    dataset = rt.dose(dicom_files.as_position(SLOPES, position), frames=frames, absolute=absolute)
+    assert largest_error_gy(read_dose(rt.saved(dataset, tmp_path / "dose"))) < 1e-4
+
+
+def test_beams_are_summed_and_never_added_to_their_plan(tmp_path):
+    for number, share in (1, 0.25), (2, 0.75):
+        rt.saved(rt.dose(SLOPES * share, name=f"beam{number}", beam=number), tmp_path / f"{number}.dcm")
+    rt.saved(rt.dose(SLOPES * 0.25, name="beam1", beam=1), tmp_path / "copy.dcm")
+    assert largest_error_gy(read_dose(tmp_path)) < 1e-4 and read_dose(tmp_path).beams == (1, 2)
+    rt.saved(rt.dose(SLOPES[1:], name="beam3", beam=3), tmp_path / "3.dcm")
+    with pytest.raises(InputError, match="grid of its own"):
+        read_dose(tmp_path)
+    rt.saved(rt.dose(SLOPES), tmp_path / "plan.dcm")
+    assert largest_error_gy(read_dose(tmp_path)) < 1e-4
+    rt.saved(rt.dose(SLOPES, name="other", plan="other"), tmp_path / "other.dcm")
+    with pytest.raises(InputError, match="2 doses"):
+        read_dose(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"DoseUnits": "RELATIVE"}, "dose in Gy"),
+        ({"Rows": None}, "no dose grid"),
+        ({"GridFrameOffsetVector": list(range(5, 22))}, "neither at 0"),
+        ({"GridFrameOffsetVector": [0, *range(16)]}, "two frames"),
+        ({"Rows": 60000, "Columns": 60000}, "past the limit"),
+        ({"Rows": 30}, "damaged"),
+        ({"Modality": "RTPLAN"}, "not a DICOM dose"),
+    ],
+)
+def test_bad_doses_are_refused(tmp_path, change, message):
+    dataset = rt.dose(SLOPES)
+    dataset.update(item(**change))
+    with pytest.raises(InputError, match=message):
+        read_dose(rt.saved(dataset, tmp_path / "dose.dcm"))
+
+
+def test_a_huge_file_and_an_empty_folder_are_refused(tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="holds no DICOM dose"):
+        read_dose(tmp_path)
+    monkeypatch.setattr("cbct2ct.io.limits.MAX_DICOM_FILE_BYTES", 1000)
+    with pytest.raises(InputError, match="past the limit"):
+        read_dose(rt.saved(rt.dose(SLOPES), tmp_path / "dose.dcm"))
+
+
+def plan_of(tmp_path, *beams, **options):
+    return read_plan(File(str(rt.saved(rt.plan(list(beams), **options), tmp_path / "plan.dcm")), 0))
+
+
+def test_no_cut_of_a_plan_or_dose_is_read_as_a_smaller_one(tmp_path):
+    whole = rt.saved(rt.plan([rt.beam(0), rt.beam(90, leaves=[(-5, 5), (0, 9)])]), tmp_path / "whole").read_bytes()
+    dose = rt.saved(rt.dose(SLOPES), tmp_path / "whole").read_bytes()
+    for share in np.random.default_rng(0).uniform(0, 1, 60):
+        (tmp_path / "cut").write_bytes(dose[: int(share * len(dose))])
+        with pytest.raises(InputError):
+            read_dose(tmp_path / "cut")
+        (tmp_path / "cut").write_bytes(whole[: int(share * len(whole))])
+        try:
+            plan = read_plan(File(str(tmp_path / "cut"), 0))
+        except InputError:
+            continue
+        assert plan.unmodelled or len(plan.beams) == 2
+
+
+@pytest.mark.parametrize(
+    ("angles", "direction", "expected"),
+    [
+        ([181, 179], "CW", (181, 539)),
+        ([179, 181], "CC", (179, -179)),
+        ([350, 0, 10], "CW", (350, 370)),
+        ([180, 180], "CW", (180, 540)),
+        ([90], "NONE", (90, 90)),
+    ],
+)
+def test_arcs_turn_the_way_that_the_plan_says(tmp_path, angles, direction, expected):
+    (beam,) = plan_of(tmp_path, rt.beam(angles, direction=direction), rt.beam(TreatmentDeliveryType="SETUP")).beams
+    assert tuple(beam.gantry_deg[[0, -1]]) == expected
+    assert sum(one.monitor_units.sum() for one in directions(beam)) == pytest.approx(100)
+
+
+def test_a_sliding_window_gives_each_place_its_share(tmp_path):
+    (beam,) = plan_of(tmp_path, rt.beam(leaves=[(-50, -40), (40, 50)], y=(-10, 30))).beams
+    (direction,) = directions(beam)
+    fluence, axis_mm = direction.fluence(1.0)
+    inside = np.ix_((axis_mm > -10) & (axis_mm < 30), np.abs(axis_mm) < 36)
+    assert fluence[inside].mean() == pytest.approx(100 * (1 / 9 + 0.015 * 8 / 9), rel=0.01)
+    assert not fluence[axis_mm < -10].any() and not fluence[:, np.abs(axis_mm) > 40].any()
+
+
+@pytest.mark.parametrize(
+    ("beam", "options", "named"),
+    [
+        ({"RadiationType": "ELECTRON"}, {}, "beam 1 has the radiation type ELECTRON"),
+        ({"WedgeSequence": [item(WedgeNumber=1)]}, {}, "a wedge"),
+        ({"BlockSequence": [item(BlockNumber=1)]}, {}, "a block"),
+        ({"first": {"TableTopPitchAngle": 3.0}}, {}, "tilted couch"),
+        ({"first": {"IsocenterPosition": None}}, {}, "no energy or isocentre"),
+        ({"BeamLimitingDeviceSequence": [item(RTBeamLimitingDeviceType="IRIS")]}, {}, "the type IRIS"),
+        ({"BeamLimitingDeviceSequence": []}, {}, "no jaws"),
+        ({"TreatmentDeliveryType": "SETUP"}, {}, "no treatment beams"),
+        ({}, {"position": "HFDR"}, "position HFDR"),
+        ({}, {"units": 0}, "no monitor units"),
+        ({}, {"IonBeamSequence": [item(BeamNumber=1)]}, "proton"),
+    ],
+)
+def test_what_the_engine_lacks_is_named(tmp_path, beam, options, named):
+    plan = plan_of(tmp_path, rt.beam(**beam), **options)
+    assert named in plan.unmodelled and not plan.beams
+
+
+@pytest.mark.parametrize(
+    ("later", "named"), [({"IsocenterPosition": [0, 0, 9]}, "helical"), ({"NominalBeamEnergy": 10}, "energy")]
+)
+def test_a_beam_that_travels_or_changes_its_energy_is_named(tmp_path, later, named):
+    beam = rt.beam()
+    beam.ControlPointSequence[1].update(item(**later))
+    assert named in plan_of(tmp_path, beam).unmodelled

@@ -1,0 +1,218 @@
+"""From a clinic's export to carried contours and the day's dose."""
+
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pydicom
+import pytest
+import SimpleITK as sitk
+from matplotlib.path import Path as Polygon
+
+import dicom_files
+import rt_files as rt
+from cbct2ct.dose.densities import density_grid, planned_density
+from cbct2ct.dose.engine import calculate_doses
+from cbct2ct.dose.geometry import matrix_of
+from cbct2ct.io.cases import find_cases
+from cbct2ct.io.dicom.plan import read_plan
+from cbct2ct.io.files import File
+from cbct2ct.io.treatment import planning_structures, treated_place
+from cbct2ct.simulation.pairs import simulate_pair
+from cbct2ct.simulation.phantoms import generate_patient
+from small_jobs import ball, lopsided
+from structure_files import ellipse, structure_set
+
+
+class Export:
+    def __init__(self, folder):
+        self.ct = sitk.Round(lopsided(generate_patient("pelvis", 5, spacing_mm=(2.5, 2.5, 4.0), length_mm=130)))
+        self.ct.SetOrigin(np.add(self.ct.GetOrigin(), (30, -120, 500)))
+        self.day = simulate_pair(self.ct, 12, pixel_mm=2.5, length_mm=80, severity=0.4, field_radius_mm=215)
+        self.folder, self.isocentre = folder, self.day.cbct_to_ct.TransformPoint((0, 0, 0))
+        dicom_files.write_series(folder / "cbct", self.day.cbct)
+        dicom_files.write_series(folder / "ct", self.ct, kind="ct")
+        self.balls = {"PTV": ((0, 0, 0), 22), "Blase ü 膀胱": ((45, -10, 5), 18)}
+        ring = [*self.ball((-60, 0, 0), 20), *self.ball((-60, 0, 0), 12)]
+        self.structures = [
+            (name, "PTV" if name == "PTV" else "ORGAN", self.ball(*one)) for name, one in self.balls.items()
+        ]
+        self.structures += [("<b>ring", "ORGAN", ring), ("Body", "", self.ball((0, 0, 0), 60))]
+        self.structures += [("Couch", "SUPPORT", self.ball((0, 150, 0), 9))]
+        self.save_structures("rs")
+        beams = [rt.beam(angle, isocentre=self.isocentre, x=(-30, 30), y=(-30, 30)) for angle in (0, 90, 180, 270)]
+        plan = read_plan(File(str(rt.saved(rt.plan(beams, units=2000), folder / "rt" / "rp")), 0))
+        grid = rt.dose_image(lambda *_: 0, size=(70, 50, 25), spacing=(4, 4, 4), centre=self.isocentre)
+        (self.dose,) = calculate_doses(plan.beams, [planned_density(self.ct, [], density_grid(self.ct, []))], grid)
+        rt.saved(rt.dose(self.dose), folder / "rt" / "rd")
+
+    def ball(self, offset_mm, radius_mm):
+        x, y, z = np.add(self.isocentre, offset_mm)
+        planes = self.ct.GetOrigin()[2] + 4 * np.arange(self.ct.GetDepth())
+        return [
+            ellipse(at, np.sqrt(radius_mm**2 - (at - z) ** 2), centre=(x, y))
+            for at in planes
+            if abs(at - z) < radius_mm
+        ]
+
+    def save_structures(self, name, folder=None, **options):
+        dataset = structure_set(self.structures, **{"frame": "ct", "drawn_on": "ct", "name": name} | options)
+        dataset.SpecificCharacterSet = "ISO_IR 192"
+        return rt.saved(dataset, (folder or self.folder) / "rt" / name)
+
+    def registration(self, error_mm=0, name="reg"):
+        matrix = matrix_of(self.day.cbct_to_ct)
+        matrix[0, 3] += error_mm
+        dataset = dicom_files.registration({"cbct": matrix, "ct": np.eye(4)}, registered="ct")
+        dataset.SOPInstanceUID = dicom_files.uid_of(name)
+        return dataset
+
+
+@pytest.fixture(scope="module")
+def export(tmp_path_factory):
+    return Export(tmp_path_factory.mktemp("export"))
+
+
+@pytest.fixture
+def copy(export, tmp_path):
+    return shutil.copytree(export.folder, tmp_path / "in")
+
+
+def only_case(out):
+    (record,) = out.glob("*/result.json")
+    return record.parent, json.loads(record.read_text())
+
+
+def masks_by_matplotlib(path, grid):
+    dataset, masks = pydicom.dcmread(path), {}
+    places = np.argwhere(np.ones(grid.GetSize()[1::-1]))[:, ::-1] * grid.GetSpacing()[:2] + grid.GetOrigin()[:2]
+    for roi, drawing in zip(dataset.StructureSetROISequence, dataset.ROIContourSequence, strict=True):
+        mask = masks[roi.ROIName] = np.zeros(grid.GetSize()[::-1], bool)
+        for contour in drawing.ContourSequence:
+            points = np.reshape(contour.ContourData, (-1, 3))
+            z = grid.TransformPhysicalPointToIndex(points[0].tolist())[2]
+            mask[z] ^= Polygon(points[:, :2]).contains_points(places).reshape(mask[z].shape)
+    return masks
+
+
+def dice(one, other):
+    return 2 * (one & other).sum() / (one.sum() + other.sum())
+
+
+@pytest.mark.parametrize("frame", ["cbct", "ct"])
+def test_contours_are_carried_into_a_valid_structure_set(cli, export, tmp_path, frame):
+    assert cli("convert", export.folder, "--out", tmp_path, "--frame", frame).status == 0
+    folder, record = only_case(tmp_path)
+    written, sct = pydicom.dcmread(folder / "rtstruct.dcm"), sitk.ReadImage(folder / "sct.nii.gz")
+    slices = {one.SOPInstanceUID: one for one in map(pydicom.dcmread, folder.glob("dicom/*"))}
+    first, (in_frame,) = next(iter(slices.values())), written.ReferencedFrameOfReferenceSequence
+    assert (
+        in_frame.RTReferencedStudySequence[0].RTReferencedSeriesSequence[0].SeriesInstanceUID == first.SeriesInstanceUID
+    )
+    assert (written.ApprovalStatus, written.PatientID) == ("UNAPPROVED", "ID-4711")
+    assert in_frame.FrameOfReferenceUID == first.FrameOfReferenceUID == dicom_files.uid_of("ID-4711", frame, "frame")
+    for contour in (one for drawing in written.ROIContourSequence for one in drawing.ContourSequence):
+        assert (
+            contour.ContourData[2]
+            == slices[contour.ContourImageSequence[0].ReferencedSOPInstanceUID].ImagePositionPatient[2]
+        )
+    masks, back = masks_by_matplotlib(folder / "rtstruct.dcm", sct), export.day.cbct_to_ct.GetInverse()
+
+    def expected(offset_mm, radius_mm):
+        centre_mm = np.add(export.isocentre, offset_mm).tolist()
+        return ball(sct, back.TransformPoint(centre_mm) if frame == "cbct" else centre_mm, radius_mm)
+
+    assert all(dice(masks[name], expected(*one)) > 0.92 for name, one in export.balls.items())
+    assert dice(masks["<b>ring"], expected((-60, 0, 0), 20) & ~expected((-60, 0, 0), 12)) > 0.88
+    assert dice(masks["Body"], sitk.GetArrayFromImage(sct) > -400) > 0.98
+    moved = {one["name"]: one["moved"] for one in record["contours"]["carried"]}
+    assert (moved["PTV"], moved["<b>ring"], record["contours"]["left_out"]) == ("rigidly", "deformed", ["Couch"])
+    assert "<b>ring" not in (folder / "report.html").read_text()
+    if shutil.which("dciodvfy"):
+        verdict = subprocess.run(["dciodvfy", folder / "rtstruct.dcm"], capture_output=True, errors="replace").stderr
+        assert "RTStructureSet" in verdict and "Error" not in verdict, verdict
+
+
+def test_the_treatments_registration_shows_the_set_up_error_that_our_fit_hides(cli, export, copy, tmp_path):
+    result = cli("dose", copy, "--out", tmp_path / "out", "--deform-targets")
+    folder, record = only_case(tmp_path / "out")
+    assert result.status == 0 and "no reason to replan" in result.out and "hides the day's set-up error" in result.err
+    assert record["dose"]["placed_by"] == "fit" and record["contours"]["carried"][0]["moved"] == "deformed"
+    assert max(abs(one) for one in record["dose"]["structures"][0]["change_percent"].values()) < 1
+    estimate = sitk.ReadImage(folder / "dose_estimate.nii.gz")
+    assert estimate.EvaluateAtPhysicalPoint((0, 0, 0)) == pytest.approx(
+        export.dose.EvaluateAtPhysicalPoint(export.isocentre), rel=0.02
+    )
+    assert "skipped" in cli("dose", copy, "--out", tmp_path / "out", "--deform-targets").out
+
+    rt.saved(export.registration(error_mm=18), copy / "reg")
+    (tmp_path / "site.yaml").write_text("Target limit percent: 2,5 %\norgan_limit_percent: 1")
+    (row,) = json.loads(cli("dose", copy, "--out", tmp_path / "out", "--site", tmp_path / "site.yaml", "--json").out)
+    (target, *organs), page = row["dose"]["structures"], (folder / "report.html").read_text()
+    checks = {check["name"]: check for check in only_case(tmp_path / "out")[1]["checks"]}
+    assert checks["isocentre"]["value"] == pytest.approx(18, abs=1) and row["dose"]["target_limit_percent"] == 2.5
+    assert target["over_limit"] == ["d95_gy"] and [bool(one["over_limit"]) for one in organs] == [False, True]
+    assert "Replanning deserves a look" in page and "an estimate" in page and "Blase" not in row["message"]
+
+
+def test_the_isocentre_comes_from_the_best_source(export, copy):
+    def place():
+        return treated_place(find_cases(copy, need_ct=True)[0])
+
+    points = [("Laser", "INITLASERISO", [np.ones((1, 3))]), ("Acq", "ACQ_ISOCENTER", [np.array([[3.0, 4, 5]])])]
+    rt.saved(structure_set(points, name="own"), copy / "own")
+    assert place()[0] == "cbct_isocentre" and place()[1].tolist() == [3, 4, 5]
+    assert planning_structures(find_cases(copy, need_ct=True)[0]).file.path.endswith("rs")
+    rt.saved(export.registration(), copy / "reg")
+    assert place()[0] == "registration"
+
+
+def test_a_given_isocentre_and_a_short_cbct(cli, export, copy, tmp_path):
+    sitk.WriteImage(export.day.cbct[:, :, export.day.cbct.GetDepth() // 2 - 3 :], tmp_path / "cbct.nii")
+    named = [word for kind in ("plan", "dose", "struct") for word in (f"--rt{kind}", copy / "rt")]
+    result = cli(
+        "dose", tmp_path / "cbct.nii", "--ct", copy / "ct", *named, "--isocentre", "0,-4,0", "--out", tmp_path / "out"
+    )
+    assert result.status == 0, result.err
+    checks = {check["name"]: check for check in only_case(tmp_path / "out")[1]["checks"]}
+    assert checks["isocentre"]["value"] == pytest.approx(4, abs=1) and checks["targets_seen"]["verdict"] == "warn"
+
+
+def test_two_structure_sets_need_a_plan_or_a_choice(cli, export, copy, tmp_path):
+    second = export.save_structures("second", copy)
+    assert planning_structures(find_cases(copy, need_ct=True)[0]).file.path.endswith("rs")
+    (copy / "rt" / "rp").unlink()
+    result = cli("convert", copy, "--out", tmp_path / "out")
+    assert (
+        result.status == 0 and "Choose with --rtstruct" in result.err and not list(tmp_path.glob("out/*/rtstruct.dcm"))
+    )
+    assert cli("convert", copy, "--out", tmp_path / "out", "--rtstruct", second).status == 0
+    assert list(tmp_path.glob("out/*/rtstruct.dcm"))
+
+
+def test_what_cannot_be_estimated_is_refused_by_name(cli, export, copy, tmp_path):
+    def refused(message, *options, **files):
+        paths = [rt.saved(dataset, tmp_path / name) for name, dataset in files.items()]
+        named = [word for path in paths for word in (f"--{path.name}", path)]
+        result = cli("dose", copy, "--out", tmp_path / "out", *options, *named)
+        assert result.status == 2 and message in result.err and not list(tmp_path.glob("out/*/result.json")), result.err
+
+    refused("beam 1 has a wedge", rtplan=rt.plan([rt.beam(WedgeSequence=[dicom_files.item(WedgeNumber=1)])]))
+    refused("different patient IDs", rtplan=rt.plan([rt.beam()], patient="B"))
+    refused("not in the planning CT's frame", rtdose=rt.dose(export.dose, frame="other"))
+    refused("No dose belongs", rtdose=rt.dose(export.dose, plan="other"))
+    refused("lacks some beams", rtdose=rt.dose(export.dose, beam=1))
+    refused("structure set of the plan", rtplan=rt.plan([rt.beam()], structures="other"))
+    refused("holds no contours", rtstruct=structure_set([("iso", "ISOCENTER", [np.zeros((1, 3))])]))
+    refused("X,Y,Z", "--isocentre", "1,2")
+    refused("X,Y,Z", "--isocentre", "middle")
+    refused("differs from the plan's", rtplan=rt.plan([rt.beam(isocentre=np.add(export.isocentre, (40, 0, 45)))]))
+    for number in (1, 2):
+        rt.saved(export.registration(number, name=number), copy / f"reg{number}")
+    refused("2 different registrations")
+    rt.saved(rt.plan([rt.beam()], name="boost"), copy / "rt" / "boost")
+    rt.saved(rt.dose(export.dose, name="boost dose", plan="boost"), copy / "rt" / "boost dose")
+    refused("2 plans")
+    shutil.rmtree(copy / "rt")
+    refused("has no plan")
