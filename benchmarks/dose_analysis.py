@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -79,7 +80,7 @@ def speed(scratch: Path) -> None:
 
 def dvh(scratch: Path) -> None:
     # dicompyler-core 0.5.6 imports names that pydicom 3 has dropped.
-    pydicom.dicomio.read_file = pydicom.dcmread
+    import_module("pydicom.dicomio").read_file = pydicom.dcmread
     from dicompylercore import dvhcalc
 
     folder, errors = unpack_dicom("rt", scratch), {"cbct2ct": [], "dicompyler-core": []}

@@ -4,3 +4,6 @@ manufacturer: Philips
 model: Brilliance Big Bore
 station: CTSIM1
 kvp: 120
+# Replanning deserves a look past these changes in dose.
+target_limit_percent: 3
+organ_limit_percent: 5

@@ -27,7 +27,8 @@ SIDE_MARGIN_MM, END_SHIFT_MM = 15.0, 20.0
 RIM_MM = 3.0
 # That ring is much wider where at least CUT_OFF_MM of tissue lies outside the field.
 CUT_OFF_MM, CUT_RIM_MM, TISSUE_ABOVE_HU = 8.0, 16.0, -400.0
-SEAM_MM, LARGEST_SEAM_STEP_HU, SOFT_HU = 8.0, 80.0, 200.0
+RING_RUNS_ON_MM = 70.0
+SEAM_MM, LARGEST_SEAM_STEP_HU, SOFT_HU = (20.0, 7.0), 120.0, 200.0
 
 Box = tuple[slice, ...]
 
@@ -102,7 +103,7 @@ def extend(sct: sitk.Image, cbct: sitk.Image, field: sitk.Image, placed: PlacedC
     """`sct` inside its `field` of view and the planning CT round it, and the mask of where each voxel came from."""
     values, today, box = sitk.GetArrayFromImage(placed.image), sitk.GetArrayViewFromImage(sct), placed.cbct_box
     _complete_slices(np.moveaxis(values, axial_axis(placed.image), 0), placed.whole_slices)
-    rimless, sound = _usable_fields(cbct, field, placed)
+    rimless, sound = _usable_fields(cbct, field, like((values > TISSUE_ABOVE_HU).view(np.uint8), placed.image), box)
     seen = np.where(np.isnan(values[box]), sitk.GetArrayViewFromImage(rimless), sitk.GetArrayViewFromImage(sound)) > 0
     np.fmax(values, AIR_HU, out=values)
     source = (values > AIR_HU).view(np.uint8) * np.uint8(FROM_CT)
@@ -121,20 +122,23 @@ def _complete_slices(slices: np.ndarray, whole: range) -> None:
             np.copyto(here, before, where=np.isnan(here))
 
 
-def _usable_fields(cbct: sitk.Image, field: sitk.Image, placed: PlacedCT) -> tuple[sitk.Image, sitk.Image]:
-    """The field without its outermost ring, and the part of that which is better than the planning CT."""
-    stack, near = AxialStack.of(field), AxialStack.of(placed.image)
+def _usable_fields(cbct: sitk.Image, field: sitk.Image, tissue: sitk.Image, box: Box) -> tuple[sitk.Image, sitk.Image]:
+    """The field without its outermost ring, and the part of that which is better than the planning CT's `tissue`."""
+    stack, near = AxialStack.of(field), AxialStack.of(tissue)
     inside, spacing_mm = stack.values > 0, stack.spacing_mm
     # The scan's matrix may end where its field does, so the tissue beyond is looked for on the grown grid.
-    grown = np.zeros(placed.image.GetSize()[::-1], np.uint8)
-    grown[placed.cbct_box] = sitk.GetArrayViewFromImage(field)
-    wide = near.read(like(grown, placed.image)) > 0
+    grown = np.zeros(tissue.GetSize()[::-1], np.uint8)
+    grown[box] = sitk.GetArrayViewFromImage(field)
+    wide = near.read(like(grown, tissue)) > 0
     filled = wide.any(axis=(1, 2))
-    beyond = (near.values[filled] > TISSUE_ABOVE_HU) & ~dilate(wide[filled], CUT_OFF_MM, spacing_mm)
+    beyond = (near.values[filled] > 0) & ~dilate(wide[filled], CUT_OFF_MM, spacing_mm)
     wide[filled] = erode(wide[filled], RIM_MM, spacing_mm, border=False)
-    rimless = near.to_mask(wide)[placed.cbct_box[::-1]]
-    wide[filled] &= ~dilate(beyond, CUT_OFF_MM + CUT_RIM_MM, spacing_mm)
-    sound = stack.read(near.to_mask(wide)[placed.cbct_box[::-1]]) > 0
+    rimless = near.to_mask(wide)[box[::-1]]
+    distorted = dilate(beyond, CUT_OFF_MM + CUT_RIM_MM, spacing_mm)
+    # Under the planning CT's skin, the ring runs on for a way round the field.
+    deep = erode(near.values[filled] > 0, RIM_MM, spacing_mm) & ~erode(wide[filled], CUT_RIM_MM - RIM_MM, spacing_mm)
+    wide[filled] &= ~(distorted | deep & dilate(beyond, RING_RUNS_ON_MM, spacing_mm))
+    sound = stack.read(near.to_mask(wide)[box[::-1]]) > 0
     values, sparse = stack.read(cbct), np.s_[:, ::4, ::4]
     levels = measure_levels(values, inside, spacing_mm).widened()
     # Resampling blends end slices with the fill.
@@ -148,7 +152,7 @@ def _is_soft(hu: np.ndarray) -> np.ndarray:
 
 def _level_seam(planned: np.ndarray, box: Box, today: np.ndarray, spacing_mm: tuple[float, ...]) -> None:
     """Carry today's soft-tissue level a little way into the planning CT, so that today's anatomy is not blended."""
-    margins = [round(2 * SEAM_MM / mm) for mm in spacing_mm]
+    margins = [round(2 * max(SEAM_MM) / mm) for mm in spacing_mm]
     wider = tuple(
         slice(max(part.start - margin, 0), part.stop + margin) for part, margin in zip(box, margins, strict=True)
     )
@@ -158,9 +162,12 @@ def _level_seam(planned: np.ndarray, box: Box, today: np.ndarray, spacing_mm: tu
     near, soft = planned[wider], _is_soft(planned[wider])
     step = torch.full(near.shape, torch.nan)
     step[inner] = torch.from_numpy(np.where(soft[inner], today - near[inner], np.nan))
-    around = Neighbourhoods([torch.arange(n) * mm for n, mm in zip(near.shape, spacing_mm, strict=True)], SEAM_MM)
-    known, total = around.means(step.isfinite().float()), around.means(step.nan_to_num_())
-    level = around.spread((total / known.clamp(min=0.1)).clamp(-LARGEST_SEAM_STEP_HU, LARGEST_SEAM_STEP_HU))
+    axes_mm = [torch.arange(n) * mm for n, mm in zip(near.shape, spacing_mm, strict=True)]
+    known, level = step.isfinite().float(), torch.zeros(near.shape)
+    step.nan_to_num_().clamp_(-LARGEST_SEAM_STEP_HU, LARGEST_SEAM_STEP_HU)
+    for step_mm in SEAM_MM:  # The wide round fades slowly, and the narrow one closes what it leaves.
+        around = Neighbourhoods(axes_mm, step_mm)
+        level += around.spread(around.means((step - level).mul_(known)) / around.means(known).clamp(min=0.05))
     near += level.numpy() * soft
 
 

@@ -34,11 +34,14 @@ def shading_gain(
         functional.avg_pool2d(torch.where(each < 0, torch.nan, each), block, ceil_mode=True) for each in (cbct, ct)
     )
     field, guided = scanned.isfinite(), planned.isfinite()
+    # A sliver of the CT's slanted end must not set a whole slice's gain.
+    tissue = scanned > 0.35
+    guided &= 2 * (guided & tissue).sum((1, 2), keepdim=True) >= tissue.sum((1, 2), keepdim=True)
     scanned = scanned.nan_to_num()
-    weights = torch.where(
-        guided, (planned > SOFT_TISSUE[0]) & (planned < SOFT_TISSUE[1]), UNGUIDED_WEIGHT * (scanned > 0.35)
-    ) * (scanned > 0)
-    target = planned.nan_to_num(USUAL_TISSUE).clamp(SOFT_TISSUE[0], DENSEST_TISSUE)
+    weights = torch.where(guided, (planned > SOFT_TISSUE[0]) & (planned < SOFT_TISSUE[1]), UNGUIDED_WEIGHT * tissue) * (
+        scanned > 0
+    )
+    target = torch.where(guided, planned, USUAL_TISSUE).clamp(SOFT_TISSUE[0], DENSEST_TISSUE)
     ratios, gain = scanned / target, torch.ones_like(scanned)
 
     def refined(gain: torch.Tensor, smooth: Smoother, outlier: float) -> torch.Tensor:
