@@ -1,4 +1,4 @@
-"""The size of each term of the cervical paper's loss, and of its gradient, for several choices of `loss_unit_hu`.
+"""The size of each term of the cervical paper's loss, and of its gradient, for several choices of units.
 
 python benchmarks/loss_terms.py RUN PREPARED
 """
@@ -24,15 +24,14 @@ def main(run: Path, prepared: Path) -> None:
             "trained": network_of(run).eval()(batch["image"]),
         }
     print("Weighted value, and share of the gradient's length at the image, of MAE, MS-SSIM and gradient difference")
-    for unit_hu in (1, 100, 250, 1000):
-        loss = SynthesisLoss(
-            weights=[1, 3, 2], window_hu=settings["window_hu"], unit_hu=unit_hu, dense_hu=500, other_weight=5
-        )
+    for units_hu in ((1, 1), (1000, 1000), (1000, 200)):
+        units = dict(zip(("unit_hu", "gradient_unit_hu"), units_hu, strict=True))
+        loss = SynthesisLoss(weights=[1, 3, 2], window_hu=settings["window_hu"], dense_hu=500, other_weight=5, **units)
         for name, image in images.items():
             terms = loss.terms(image.requires_grad_(), batch["label"], batch["valid"]).values()
             lengths = [torch.autograd.grad(term, image, retain_graph=True)[0].norm() for term in terms]
             cells = (f"{term:10.3f} {length / sum(lengths):4.0%}" for term, length in zip(terms, lengths, strict=True))
-            print(f"{unit_hu:5} HU {name:8}", *cells)
+            print(f"{units_hu!s:12} HU {name:8}", *cells)
 
 
 if __name__ == "__main__":

@@ -34,6 +34,7 @@ def files(tmp_path):
         ("half out", "ORGAN", [square(z, 36.5, 56.5) for z in planes]),
         ("far", "ORGAN", [square(z, 300, 310) for z in planes]),
         ("one plane", "ORGAN", [square(1, -10, 10)]),
+        ("two clips", "ORGAN", [square(z, -10, 10) for z in (-9, 9)]),
         ("point", "MARKER", [np.zeros((1, 3))]),
     ]
     return rt.saved(rt.dose(RAMP), tmp_path / "rd"), rt.saved(structure_set(structures, frame="ct"), tmp_path / "rs")
@@ -47,6 +48,7 @@ def test_shapes_in_a_ramp_have_their_known_figures(cli, files, tmp_path):
     assert found["ring"]["volume_cc"] == pytest.approx(np.pi * 64 * 0.02, rel=0.01)
     assert found["ball"]["volume_cc"] == pytest.approx(4 / 3 * np.pi, rel=0.03)
     assert found["one plane"]["volume_cc"] == pytest.approx(0.8, rel=0.01) and found["one plane"]["d2cc_gy"] is None
+    assert found["two clips"]["volume_cc"] == pytest.approx(1.6, rel=0.01)
     assert found["half out"]["in_grid_percent"] == pytest.approx(50, abs=1)
     assert (found["far"]["in_grid_percent"], found["far"]["dmean_gy"]) == (0, None) and "point" not in found
     curve = [row for row in csv.DictReader((tmp_path / "c.csv").open()) if row["name"] == "'=box"]

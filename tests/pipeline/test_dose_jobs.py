@@ -187,7 +187,10 @@ def test_two_structure_sets_need_a_plan_or_a_choice(cli, export, copy, tmp_path)
     assert (
         result.status == 0 and "Choose with --rtstruct" in result.err and not list(tmp_path.glob("out/*/rtstruct.dcm"))
     )
-    assert cli("convert", copy, "--out", tmp_path / "out", "--rtstruct", second).status == 0
+    warped = [("warped", "ORGAN", [ellipse(0, 20) + np.linspace(0, 1, 90)[:, None] ** 4 * (0, 0, 9)])]
+    rt.saved(structure_set(warped, frame="ct"), second)
+    result = cli("convert", copy, "--out", tmp_path / "out", "--rtstruct", second)
+    assert result.status == 0 and "number 5 was not carried" in result.err
     assert list(tmp_path.glob("out/*/rtstruct.dcm"))
 
 

@@ -35,6 +35,8 @@ def test_mae_and_gradient_terms_match_the_papers_formulas():
     terms = SynthesisLoss(**PAPER).terms(pred, target, valid)
     assert float(terms["mae"]) == pytest.approx(mae, rel=1e-4)
     assert float(terms["gradient"]) == pytest.approx(2 * gradient, rel=1e-4)
+    finer = SynthesisLoss(**PAPER, gradient_unit_hu=50).terms(pred, target, valid)
+    assert (float(finer["mae"]), float(finer["gradient"])) == pytest.approx((mae, 8 * gradient), rel=1e-4)
     assert float(SynthesisLoss(**PAPER)(pred, target, valid)) == pytest.approx(float(sum(terms.values())))
     plain = SynthesisLoss(weights=[1, 0, 0], window_hu=[-1000, 3071], unit_hu=100)
     assert float(plain(pred, target, valid)) == pytest.approx(error[inside].mean(), rel=1e-4)

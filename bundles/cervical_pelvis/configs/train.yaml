@@ -89,7 +89,8 @@ learning_rate: 0.001
 cosine_decay: false
 freeze_norms_from: null
 loss_weights: [1, 3, 2]  # MAE, MS-SSIM, gradient difference
-loss_unit_hu: 250
+loss_unit_hu: 1000
+gradient_unit_hu: 200
 patch_size: null
 simulated_share: 0.0
 mirror: false
@@ -116,6 +117,7 @@ loss:
   weights: "@loss_weights"
   window_hu: "@window_hu"
   unit_hu: "@loss_unit_hu"
+  gradient_unit_hu: "@gradient_unit_hu"
   dense_hu: 500
   other_weight: 5
 optimizer: {_target_: torch.optim.Adam, params: $@network.parameters(), lr: $@schedule.learning_rate, fused: true}

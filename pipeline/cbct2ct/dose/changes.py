@@ -85,7 +85,7 @@ def replanning_check(changes: Sequence[Change]) -> Check:
     targets, organs = (sum(bool(one.over_limit) for one in judged if one.is_target == kind) for kind in (True, False))
     if targets or organs:
         message = (
-            f"Replanning deserves a look: the estimate passes a limit for {targets} target(s) and {organs} organ(s)."
+            f"Replanning deserves a look: the estimate exceeds a limit for {targets} target(s) and {organs} organ(s)."
         )
         return Check("replanning", "warn", message, targets + organs)
     if not any(change.is_target for change in judged):

@@ -35,7 +35,7 @@ def overrides_in_use(structures: Sequence[Structure], beams: Sequence[Beam]) -> 
 
 
 def _volume_mm3(structure: Structure) -> float:
-    region = contour_region(structure.contours_mm, slice_mm=1, coarsest_mm=5, samples=1e5)
+    region = contour_region(structure.contours_mm, slice_mm=3, coarsest_mm=5, samples=1e5)
     return float(np.count_nonzero(sitk.GetArrayViewFromImage(region)) * np.prod(region.GetSpacing()))
 
 

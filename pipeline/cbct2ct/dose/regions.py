@@ -22,10 +22,10 @@ def _step_mm(sides_mm: np.ndarray, coarsest_mm: float, samples: float) -> float:
 def contour_region(
     contours_mm: Sequence[np.ndarray], *, slice_mm: float, coarsest_mm: float, samples: float = USUAL_SAMPLES
 ) -> sitk.Image:
-    """Each contour stands for a slab, half a slice to either side. `slice_mm` is for a structure in one plane."""
+    """Each contour stands for a slab, half a slice to either side. `slice_mm` is the whole structure set's."""
     points_mm = np.concatenate(contours_mm)
     low_mm, high_mm = points_mm.min(axis=0), points_mm.max(axis=0)
-    slice_mm = slice_spacing_mm([contours_mm]) or slice_mm
+    slice_mm = min(slice_spacing_mm([contours_mm]) or slice_mm, slice_mm)
     low_mm[2], high_mm[2] = low_mm[2] - slice_mm / 2, high_mm[2] + slice_mm / 2
     if np.ptp(contours_mm[0][:, 2]) > 2 * PLANE_TOLERANCE_MM:  # Tilted slices reach out sideways too.
         low_mm[:2], high_mm[:2] = low_mm[:2] - slice_mm, high_mm[:2] + slice_mm
@@ -37,7 +37,7 @@ def contour_region(
     spacing_mm = np.array([step_mm, step_mm, slice_mm / layers])
     size = np.maximum(np.ceil((high_mm - low_mm) / spacing_mm - 1e-3), 1)
     spacing_mm[:2] = np.maximum((high_mm - low_mm)[:2], step_mm) / size[:2]  # So that a box's sides are met exactly.
-    return rasterise(contours_mm, axial_grid(low_mm + spacing_mm / 2, size, spacing_mm), lone_mm=slice_mm)
+    return rasterise(contours_mm, axial_grid(low_mm + spacing_mm / 2, size, spacing_mm), slice_mm=slice_mm)
 
 
 def slice_spacing_mm(structures: Sequence[Sequence[np.ndarray]]) -> float | None:

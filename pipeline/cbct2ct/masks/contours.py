@@ -18,11 +18,12 @@ END_CORRECTION = 1 / 12
 TIE_MM = 1e-4
 
 
-def rasterise(contours_mm: Sequence[np.ndarray], grid: sitk.Image, *, lone_mm: float | None = None) -> sitk.Image:
+def rasterise(contours_mm: Sequence[np.ndarray], grid: sitk.Image, *, slice_mm: float | None = None) -> sitk.Image:
     """1 at the voxel centres of `grid` that the contours enclose. Each contour is (points, 3) in LPS.
 
     A plane's contours reach half-way to the next plane, and as far past the last one. Within a plane the even-odd rule
-    holds, so nested and keyhole contours make rings. A lone plane is `lone_mm` thick, or else one slice of the grid.
+    holds, so nested and keyhole contours make rings. `slice_mm`, of the scan that they were drawn on, keeps
+    lone planes thin; without it a single plane is one slice of the grid thick.
     """
     steps_mm = (np.reshape(grid.GetDirection(), (3, 3)) * grid.GetSpacing())[:, ::-1]
     voxels = np.zeros(grid.GetSize()[::-1], bool)
@@ -32,7 +33,7 @@ def rasterise(contours_mm: Sequence[np.ndarray], grid: sitk.Image, *, lone_mm: f
         # Work in slices of the grid that lie most nearly in the contours' planes.
         order = np.argsort(-np.abs(normal @ steps_mm) / grid.GetSpacing()[::-1], kind="stable")
         order[1:].sort()
-        _draw(contours, normal, steps_mm[:, order], voxels.transpose(order), lone_mm)
+        _draw(contours, normal, steps_mm[:, order], voxels.transpose(order), slice_mm)
     return like(voxels.view(np.uint8), grid)
 
 
@@ -50,7 +51,7 @@ def _normal(contours: list[np.ndarray]) -> np.ndarray | None:
 
 
 def _draw(
-    contours: list[np.ndarray], normal: np.ndarray, steps_mm: np.ndarray, voxels: np.ndarray, lone_mm: float | None
+    contours: list[np.ndarray], normal: np.ndarray, steps_mm: np.ndarray, voxels: np.ndarray, slice_mm: float | None
 ) -> None:
     to_index = np.linalg.inv(steps_mm)
     rise_mm, across = normal @ steps_mm, to_index @ normal
@@ -58,7 +59,7 @@ def _draw(
     tilt_mm = rows * rise_mm[1] + columns * rise_mm[2]
     slices_mm = np.arange(len(voxels)) * rise_mm[0]
     lowest_mm, highest_mm = slices_mm + tilt_mm.min(), slices_mm + tilt_mm.max()
-    for plane, low_mm, high_mm in _slabs(contours, normal, lone_mm=lone_mm or abs(rise_mm[0])):
+    for plane, low_mm, high_mm in _slabs(contours, normal, lone_mm=slice_mm or abs(rise_mm[0]), most_mm=slice_mm or np.inf):
         starts = np.concatenate(plane) @ to_index.T
         stops = np.concatenate([np.roll(contour, -1, axis=0) for contour in plane]) @ to_index.T
         for index in np.flatnonzero((highest_mm >= low_mm) & (lowest_mm < high_mm)):
@@ -71,7 +72,7 @@ def _draw(
 
 
 def _slabs(
-    contours: list[np.ndarray], normal: np.ndarray, *, lone_mm: float
+    contours: list[np.ndarray], normal: np.ndarray, *, lone_mm: float, most_mm: float
 ) -> Iterator[tuple[list[np.ndarray], float, float]]:
     """Each plane's contours, and the heights between which they hold. A lone plane is `lone_mm` thick."""
     heights_mm = np.array([(contour @ normal).mean() for contour in contours])
@@ -79,7 +80,7 @@ def _slabs(
     planes = np.split(order, np.flatnonzero(np.diff(heights_mm[order]) > PLANE_TOLERANCE_MM) + 1)
     levels_mm = np.array([heights_mm[plane].mean() for plane in planes])
     gaps_mm = np.diff(levels_mm)
-    usual_mm = np.quantile(gaps_mm, 0.5, method="lower") if gaps_mm.size else lone_mm
+    usual_mm = min(np.quantile(gaps_mm, 0.5, method="lower"), most_mm) if gaps_mm.size else lone_mm
     like_next = np.abs(np.diff(gaps_mm)) < PLANE_TOLERANCE_MM
     joined = (gaps_mm < BREAK_RATIO * usual_mm) | np.r_[like_next, False] | np.r_[False, like_next]
     middles_mm = levels_mm[:-1] + gaps_mm / 2

@@ -104,7 +104,7 @@ def _stored_start(fit: RigidFit) -> list[Check]:
     if fit.moved_mm is None:
         return []
     finding = f"The bones fit {fit.moved_mm:.1f} mm from the alignment that the DICOM files store."
-    advice = "The fit of the bones is used; look at the pictures."
+    advice = "The images are paired by the fit of the bones; look at the pictures."
     return [
         graded("stored_alignment", fit.moved_mm, warn=SHIFT_WORTH_A_NOTE_MM, fail=None, finding=finding, advice=advice)
     ]

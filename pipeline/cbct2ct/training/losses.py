@@ -22,7 +22,8 @@ class SynthesisLoss(nn.Module):
 
     Args:
         weights: those of weighted MAE, MS-SSIM and gradient difference. A term of weight 0 is not computed.
-        unit_hu: the HU that count as 1 in the MAE and the gradient difference.
+        unit_hu: the HU that count as 1 in the MAE.
+        gradient_unit_hu: the same for the gradient difference, which is squared; by default `unit_hu`.
         dense_hu: the target's value above which pixels have a mean of their own; None gives a plain MAE.
         other_weight: the weight of the mean over the other pixels.
     """
@@ -33,13 +34,16 @@ class SynthesisLoss(nn.Module):
         weights: Sequence[float],
         window_hu: Sequence[float],
         unit_hu: float,
+        gradient_unit_hu: float | None = None,
         dense_hu: float | None = None,
         other_weight: float = 1.0,
     ) -> None:
         super().__init__()
-        if len(weights) != 3 or min(weights) < 0 or not any(weights) or unit_hu <= 0:
-            raise InputError("loss_weights must be three numbers of 0 or more, not all 0, and loss_unit_hu above 0.")
+        gradient_unit_hu = unit_hu if gradient_unit_hu is None else gradient_unit_hu
+        if len(weights) != 3 or min(weights) < 0 or not any(weights) or min(unit_hu, gradient_unit_hu) <= 0:
+            raise InputError("loss_weights must be three numbers of 0 or more, not all 0, and the units above 0.")
         self.weights, self.other_weight, self.scale = weights, other_weight, HU_PER_ATTENUATION / unit_hu
+        self.gradient_scale = (HU_PER_ATTENUATION / gradient_unit_hu) ** 2
         self.dense = None if dense_hu is None else to_attenuation(dense_hu)
         self.data_range = (window_hu[1] - window_hu[0]) / HU_PER_ATTENUATION
 
@@ -53,7 +57,7 @@ class SynthesisLoss(nn.Module):
             if self.weights[1]:
                 terms["ms_ssim"] = self.weights[1] * (1 - ms_ssim(target + error, target, self.data_range).mean())
             if self.weights[2]:
-                terms["gradient"] = self.weights[2] * self.scale**2 * _gradient_difference(error, valid)
+                terms["gradient"] = self.weights[2] * self.gradient_scale * _gradient_difference(error, valid)
             return terms
 
     def forward(self, pred: torch.Tensor, target: torch.Tensor, valid: torch.Tensor) -> torch.Tensor:

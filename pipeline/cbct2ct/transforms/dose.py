@@ -80,7 +80,13 @@ class CarryContoursd(Transform):
         contours = [outline(body_mask(sct, sct > -np.inf), slices, planned)]
         for structure in (one for one in planned if one.interpreted_type not in NOT_CARRIED):
             is_rigid = moves_rigidly(structure, deform_targets=self.deform_targets)
-            moved = carried(structure, slices, to_ct=rigid if is_rigid else deformed, rigid=rigid, slice_mm=slice_mm)
+            to_ct = rigid if is_rigid else deformed
+            try:
+                moved = carried(structure, slices, to_ct=to_ct, rigid=rigid, slice_mm=slice_mm)
+            except InputError as error:
+                message = f"Structure number {structure.number} was not carried. {error}"
+                data = with_findings(data, checks=[Check("contours", "warn", message)])
+                continue
             if moved.contours_mm:
                 region = contour_region(moved.contours_mm, slice_mm=slices.GetSpacing()[2], coarsest_mm=4, samples=3e4)
                 share = round(100 * share_inside(region, seen, to_cbct), 1)
