@@ -17,7 +17,7 @@ def simulated_rows(cts: Path, out: Path, pairs: int) -> list[dict[str, str]]:
     return [row | {role: f"simulated/{row[role]}" for role in ("cbct", "ct")} for row in rows]
 
 
-def main(site: str, out: Path, minutes: str = "14") -> None:
+def main(site: str, out: Path, minutes: str = "10") -> None:
     cases = data_folder() / "cases"
     if site == "pelvis":
         bundle, case, ct = "cervical_pelvis", cases / "pelvis_a", unpack_dicom("pelvis_b_planning", out)

@@ -1,6 +1,6 @@
 """Train the `ct_guided` weights: first without pelvis_a's patient, and then on with it.
 
-CBCT2CT_DATA=FOLDER python benchmarks/guided_weights.py OUT [FIRST_MINUTES SECOND_MINUTES]
+CBCT2CT_DATA=FOLDER python benchmarks/guided_weights.py OUT
 
 OUT/left_out gives the published pelvis figure. OUT/shipped/models/model.pt is the file that the bundle ships.
 """
@@ -15,6 +15,7 @@ from common import data_folder, run_module, unpack_dicom
 
 LEFT_OUT = "pelvis_a_planning"
 PHANTOMS, VALIDATION_HEADS = 2, 2
+FIRST_EPOCHS, SECOND_EPOCHS = 22, 25
 
 
 def prepare(out: Path) -> None:
@@ -34,18 +35,20 @@ def prepare(out: Path) -> None:
         run_module("cbct2ct", "prepare", out / f"{name}.csv", "--bundle", "ct_guided", "--out", out / f"{name}_data")
 
 
-def train(out: Path, name: str, minutes: str, *options: object) -> None:
-    data = out / f"{name}_data"
-    run_module("cbct2ct", "train", "ct_guided", "--data", data, "--out", out / name, "--minutes", minutes, *options)
+def train(out: Path, name: str, epochs: int, *options: object) -> None:
+    places = "--data", out / f"{name}_data", "--out", out / name
+    run_module("cbct2ct", "train", "ct_guided", *places, "--stage_epochs", [epochs], "--workers", 1, *options)
 
 
-def main(out: Path, first_minutes: str = "30", second_minutes: str = "30") -> None:
+def main(out: Path) -> None:
+    out.mkdir(parents=True, exist_ok=True)
     prepare(out)
-    train(out, "left_out", first_minutes)
-    train(out, "shipped", second_minutes, "--overlay", "finetune", "--initial_run", out / "left_out", "--seed", 1)
+    train(out, "left_out", FIRST_EPOCHS)
+    further = "--overlay", "finetune", "--initial_run", out / "left_out", "--seed", 1, "--val_interval", SECOND_EPOCHS
+    train(out, "shipped", SECOND_EPOCHS, *further)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) not in (2, 4):
+    if len(sys.argv) != 2:
         sys.exit(__doc__)
-    main(Path(sys.argv[1]).resolve(), *sys.argv[2:])
+    main(Path(sys.argv[1]).resolve())

@@ -66,7 +66,8 @@ def _angles_deg(beam: Beam, moments: np.ndarray) -> np.ndarray:
 
 def _transmission(collimator: Collimator, moment: float, edges_mm: np.ndarray) -> np.ndarray:
     before, after = collimator.positions_mm[int(moment) : int(moment) + 2]
-    opening = _covered(*(before + (after - before) * (moment % 1)), edges_mm)
+    low_mm, high_mm = before + (after - before) * (moment % 1)
+    opening = _covered(low_mm, high_mm, edges_mm)
     if (boundaries_mm := collimator.boundaries_mm) is not None:
         rows = _covered(boundaries_mm[:-1], boundaries_mm[1:], edges_mm)
         opening = rows.T @ (LEAF_TRANSMISSION + (1 - LEAF_TRANSMISSION) * opening)

@@ -82,4 +82,4 @@ def deformed_region(region: sitk.Image, contours_mm: Sequence[np.ndarray], trans
 def share_inside(region: sitk.Image, mask: sitk.Image, to_mask: sitk.Transform) -> float:
     inside = sitk.Resample(mask, region, to_mask, sitk.sitkNearestNeighbor)
     chosen = sitk.GetArrayViewFromImage(region).view(bool)
-    return np.count_nonzero(sitk.GetArrayViewFromImage(inside)[chosen]) / max(np.count_nonzero(chosen), 1)
+    return float((sitk.GetArrayViewFromImage(inside)[chosen] > 0).mean()) if chosen.any() else 0.0

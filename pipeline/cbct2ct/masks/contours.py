@@ -59,7 +59,9 @@ def _draw(
     tilt_mm = rows * rise_mm[1] + columns * rise_mm[2]
     slices_mm = np.arange(len(voxels)) * rise_mm[0]
     lowest_mm, highest_mm = slices_mm + tilt_mm.min(), slices_mm + tilt_mm.max()
-    for plane, low_mm, high_mm in _slabs(contours, normal, lone_mm=slice_mm or abs(rise_mm[0]), most_mm=slice_mm or np.inf):
+    for plane, low_mm, high_mm in _slabs(
+        contours, normal, lone_mm=slice_mm or abs(rise_mm[0]), most_mm=slice_mm or np.inf
+    ):
         starts = np.concatenate(plane) @ to_index.T
         stops = np.concatenate([np.roll(contour, -1, axis=0) for contour in plane]) @ to_index.T
         for index in np.flatnonzero((highest_mm >= low_mm) & (lowest_mm < high_mm)):

@@ -27,7 +27,8 @@ def gamma_table(cases: Sequence[Comparison]) -> tuple[list[str], list[list[str]]
 
 def differences(cases: Sequence[Comparison]) -> dict[str, list[float]]:
     """Percent differences over the cohort, by structure and figure. `PTV_70` and `ptv70` are one structure."""
-    labels, found = {}, defaultdict(list)
+    labels: dict[tuple[str, str], str] = {}
+    found = defaultdict(list)
     for row in sorted((row for case in cases for row in case.rows()), key=lambda row: row["kind"] != "target"):
         if row["difference_percent"] is not None:
             key = re.sub(r"[\s_]", "", row["name"].casefold()), row["figure"]

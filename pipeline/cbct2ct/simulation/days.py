@@ -149,7 +149,8 @@ def _veil(today: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def _blotches(section: np.ndarray, rng: np.random.Generator, pixel_mm: float) -> np.ndarray:
     """Scatter's light and dark patches and bands, often beside bone or gas. Unlike organs, they have no edge."""
-    y_mm, x_mm = (np.float32(pixel_mm) * axis.astype(np.float32) for axis in np.indices(section.shape, sparse=True))
+    x_mm = np.arange(len(section), dtype=np.float32) * np.float32(pixel_mm)
+    y_mm = x_mm[:, None]
     total, beside = np.zeros_like(section), np.argwhere(np.abs(section[::4, ::4] - 0.85) > 0.4) * 4
     for _ in range(rng.poisson(rng.choice([0.0, 1.5, 4.0]))):
         place = beside[rng.integers(len(beside))] if len(beside) and rng.random() < 0.5 else rng.integers(section.shape)

@@ -151,7 +151,8 @@ def _gantry_deg(points: list[Any]) -> np.ndarray:
 def _collimators(item: Any, points: list[Any]) -> tuple[Collimator, ...]:
     collimators = []
     for device in items(item, "BeamLimitingDeviceSequence"):
-        kind, rows = text(device, "RTBeamLimitingDeviceType"), []
+        kind = text(device, "RTBeamLimitingDeviceType")
+        rows: list[np.ndarray] = []
         if kind not in _DEVICE_AXES:
             raise _UnmodelledError(f"a collimator of the type {kind}")
         for point in points:

@@ -27,7 +27,7 @@ class WrittenSeries(NamedTuple):
     inherited: Dataset  # The patient and the study.
     attributes: Dataset
     grid: sitk.Image
-    slice_uids: list[str]
+    slice_uids: list[uid.UID]
 
 
 def write_ct_series(
@@ -73,8 +73,8 @@ def write_generated_series(image: sitk.Image, folder: Path, *, patient: str, des
     _write_slices(item(**empty | person | uids | _series_attributes(site) | _pixel_attributes(axial)), axial, folder)
 
 
-def _write_slices(dataset: Dataset, axial: sitk.Image, folder: Path) -> list[str]:
-    slice_uids: list[str] = [uid.generate_uid(prefix=None) for _ in range(axial.GetDepth())]
+def _write_slices(dataset: Dataset, axial: sitk.Image, folder: Path) -> list[uid.UID]:
+    slice_uids = [uid.generate_uid(prefix=None) for _ in range(axial.GetDepth())]
     dataset.file_meta = FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     try:
