@@ -72,9 +72,8 @@ def speed(scratch: Path) -> None:
     started = time.perf_counter()
     rate = peer_pass_percent(reference, evaluated, 2, 2, lower_percent_dose_cutoff=10, max_gamma=2)
     peer_s = time.perf_counter() - started
-    print(
-        f"{ours['points']} points, 2%/2 mm: {ours['pass_percent']:.2f}% in {ours_s:.1f} s and {peak_mb(*command):.0f} MB"
-    )
+    memory_mb = peak_mb(*command)
+    print(f"{ours['points']} points, 2%/2 mm: {ours['pass_percent']:.2f}% in {ours_s:.1f} s and {memory_mb:.0f} MB")
     print(f"pymedphys, without its files: {rate:.2f}% in {peer_s:.0f} s, or {peer_s / ours_s:.0f} times as long")
 
 

@@ -25,7 +25,7 @@ def test_a_file_is_replaced_only_on_request(cli, scan, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("scan.mha", "is the scan itself"), ("body.png", "cannot be written as an image")]
+    ("name", "message"), [("scan.mha", "one of the inputs"), ("body.png", "cannot be written as an image")]
 )
 def test_a_wrong_output_is_refused(cli, scan, tmp_path, name, message):
     result = cli("mask", scan, "--out", tmp_path / name, "--overwrite")

@@ -92,7 +92,7 @@ def test_an_external_that_nothing_vouches_for_must_fit_the_body(cli, scene, tmp_
         ("treshold", "is not a mask method"),
         ("file", "Give the mask's file itself"),
         ("lost.nii.gz", "does not exist"),
-        ("body.mha", "is the given mask"),
+        ("body.mha", "one of the inputs"),
     ],
 )
 def test_a_wrong_choice_is_refused(cli, scene, tmp_path, monkeypatch, choice, message):

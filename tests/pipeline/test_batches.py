@@ -133,10 +133,11 @@ def test_a_failure_while_writing_leaves_nothing(cli, identity, tmp_path, monkeyp
 
 def test_the_next_case_loads_while_this_one_computes(tmp_path):
     cases = find_cases(write_scans(tmp_path / "in", "ABC"), need_ct=False)
+    passed = {"verdict": "pass", "reasons": [], "notes": []}
     batch = Batch(cases, tmp_path / "out", record_name="result.json", settings={}, uses_ct=False, uses_external=False)
     loaded = [threading.Event() for _ in cases]
     jobs = batch.jobs(lambda index: loaded[index].set())
-    batch.finish(next(jobs), lambda *_: {"ahead": [loaded[1].wait(30), loaded[2].is_set()]})
+    batch.finish(next(jobs), lambda *_: passed | {"ahead": [loaded[1].wait(30), loaded[2].is_set()]})
     assert batch.outcomes[0].record["ahead"] == [True, False]
 
 

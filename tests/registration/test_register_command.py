@@ -51,7 +51,7 @@ def test_nothing_is_overwritten_unasked_and_a_scan_never_is(cli, scans, tmp_path
     for arguments, message in [
         ((*scans, "--out", tmp_path), "already exists"),
         ((*scans, "--out", earlier), "is a file"),
-        ((scans[0], earlier, "--out", tmp_path, "--overwrite"), "is one of the scans"),
+        ((scans[0], earlier, "--out", tmp_path, "--overwrite"), "one of the inputs"),
     ]:
         result = cli("register", *arguments)
         assert (result.status, earlier.read_text()) == (2, "earlier")

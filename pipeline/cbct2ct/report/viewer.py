@@ -30,9 +30,10 @@ class Viewer:
 
 def slice_viewer(*, cbct: sitk.Image, sct: sitk.Image, ct: tuple[sitk.Image, sitk.Transform] | None) -> Viewer:
     """Over the CBCT's length and the synthetic CT's width there. The planning CT is shown as its rigid fit puts it."""
-    beside_cbct, axis = [slice(None)] * 3, axial_axis(cbct)
-    first = round(sct.TransformPhysicalPointToContinuousIndex(cbct.GetOrigin())[2 - axis])
-    beside_cbct[2 - axis] = slice(first, first + cbct.GetSize()[2 - axis])
+    beside_cbct, axis = [slice(None)] * 3, 2 - axial_axis(sct)
+    ends_mm = cbct.GetOrigin(), cbct.TransformIndexToPhysicalPoint([count - 1 for count in cbct.GetSize()])
+    first, last = sorted(sct.TransformPhysicalPointToIndex(end)[axis] for end in ends_mm)
+    beside_cbct[axis] = slice(max(first, 0), last + 1)
     sct = sct[beside_cbct]
     low_mm, high_mm = _box_mm(sct, sitk.GetArrayViewFromImage(sct) > _TISSUE_ABOVE_HU)
     low_mm, high_mm = low_mm - _MARGIN_MM, high_mm + _MARGIN_MM
