@@ -75,10 +75,12 @@ inferer:
   context_slices: "@context_slices"
   batch_size: "@inference_batch_size"
   skip_air: "@skip_air"
-planning_transforms:
+first_transforms:
   - {_target_: cbct2ct.transforms.LoadTreatmentd, dose: "@dose", isocentre: "@isocentre"}
+  - {_target_: cbct2ct.transforms.StartPlanningCTd}
+planning_transforms:
   - {_target_: cbct2ct.transforms.PlacePlanningCTd, deformable: true, device: "@device", extend_mm: "@extend_mm"}
-preprocessing: {_target_: Compose, transforms: $@scan_transforms + @planning_transforms + @grid_transforms}
+preprocessing: {_target_: Compose, transforms: $@first_transforms + @scan_transforms + @planning_transforms + @grid_transforms}
 postprocessing:
   _target_: Compose
   transforms:

@@ -77,15 +77,17 @@ inferer:
   context_slices: "@context_slices"
   batch_size: "@inference_batch_size"
   skip_air: "@skip_air"
-planning_transforms:
+first_transforms:
   - {_target_: cbct2ct.transforms.LoadTreatmentd, dose: "@dose", isocentre: "@isocentre"}
+  - {_target_: cbct2ct.transforms.StartPlanningCTd}
+planning_transforms:
   - {_target_: cbct2ct.transforms.PlacePlanningCTd, deformable: true, device: "@device", extend_mm: "@extend_mm"}
   - {_target_: cbct2ct.transforms.GuideAsLabeld}
 network_transforms:
   - {_target_: cbct2ct.transforms.StackGuided, window_hu: "@window_hu"}
 preprocessing:
   _target_: Compose
-  transforms: $@scan_transforms + @planning_transforms + @grid_transforms + @network_transforms
+  transforms: $@first_transforms + @scan_transforms + @planning_transforms + @grid_transforms + @network_transforms
 postprocessing:
   _target_: Compose
   transforms:

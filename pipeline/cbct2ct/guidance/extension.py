@@ -6,6 +6,7 @@ from itertools import pairwise, product
 import numpy as np
 import SimpleITK as sitk
 import torch
+from torch.nn import functional
 
 from cbct2ct.errors import InputError
 from cbct2ct.guidance.sources import FROM_CBCT, FROM_CT
@@ -29,6 +30,8 @@ RIM_MM = 3.0
 CUT_OFF_MM, CUT_RIM_MM, TISSUE_ABOVE_HU = 8.0, 16.0, -400.0
 RING_RUNS_ON_MM = 70.0
 SEAM_MM, LARGEST_SEAM_STEP_HU, SOFT_HU = (20.0, 7.0), 120.0, 200.0
+
+_PROBE_MM, _SEAM_SAMPLE_MM = 6.0, 3.0
 
 Box = tuple[slice, ...]
 
@@ -93,10 +96,30 @@ def place_ct(
         )
     origin_mm = cbct.TransformContinuousIndexToPhysicalPoint(first.tolist())
     grid = origin_mm, cbct.GetSpacing(), cbct.GetDirection()
-    image = sitk.Resample(ct, (last - first + 1).tolist(), cbct_to_ct, sitk.sitkLinear, *grid, np.nan)
+    image = sitk.Resample(ct, (last - first + 1).tolist(), rigid, sitk.sitkLinear, *grid, np.nan)
+    if box := _deformed_box(image, cbct_to_ct, rigid):  # Deforming takes several times as long, so air is spared it.
+        image[box] = sitk.Resample(ct, image[box], cbct_to_ct, sitk.sitkLinear, np.nan)
     cbct_box = tuple(slice(int(-a), int(n - a)) for a, n in zip(first[::-1], size[::-1], strict=True))
     ends = corners[3:5, axis] - first[axis] + np.array([1, -1]) * END_SHIFT_MM / spacing_mm[axis]
     return PlacedCT(image, cbct_box, range(*np.sort(np.clip(ends, 0, image.GetSize()[axis])).astype(int)))
+
+
+def _deformed_box(image: sitk.Image, cbct_to_ct: sitk.Transform, rigid: sitk.Transform) -> Box | None:
+    """The part of the rigidly placed `image`, in (x, y, z), that the deformation changes."""
+    size, spacing_mm = np.array(image.GetSize()), np.array(image.GetSpacing())
+    steps = np.clip(_PROBE_MM // spacing_mm, 1, size).astype(int)
+    probes = image[tuple(slice(None, None, int(step)) for step in steps)]
+    grid = probes.GetSize(), probes.GetOrigin(), probes.GetSpacing(), probes.GetDirection()
+    bent, straight = (
+        sitk.GetArrayFromImage(sitk.TransformToDisplacementField(one, sitk.sitkVectorFloat64, *grid))
+        for one in (cbct_to_ct, rigid)
+    )
+    shifts_mm = np.linalg.norm(bent - straight, axis=-1)
+    if not (moves := (shifts_mm > 0.01) & (sitk.GetArrayViewFromImage(probes) > AIR_HU)).any():
+        return None
+    margins = np.ceil((shifts_mm.max() + 2 * _PROBE_MM) / spacing_mm)
+    ranges = zip(index_ranges(moves)[::-1], steps, margins, strict=True)
+    return tuple(slice(int(max(a * step - margin, 0)), int(b * step + margin + 1)) for (a, b), step, margin in ranges)
 
 
 def extend(sct: sitk.Image, cbct: sitk.Image, field: sitk.Image, placed: PlacedCT) -> tuple[sitk.Image, sitk.Image]:
@@ -160,15 +183,17 @@ def _level_seam(planned: np.ndarray, box: Box, today: np.ndarray, spacing_mm: tu
         slice(part.start - outer.start, part.stop - outer.start) for part, outer in zip(box, wider, strict=True)
     )
     near, soft = planned[wider], _is_soft(planned[wider])
-    step = torch.full(near.shape, torch.nan)
-    step[inner] = torch.from_numpy(np.where(soft[inner], today - near[inner], np.nan))
-    axes_mm = [torch.arange(n) * mm for n, mm in zip(near.shape, spacing_mm, strict=True)]
-    known, level = step.isfinite().float(), torch.zeros(near.shape)
+    steps_hu = np.full(near.shape, np.nan, np.float32)
+    np.subtract(today, near[inner], out=steps_hu[inner], where=soft[inner])
+    strides = [max(int(_SEAM_SAMPLE_MM / mm), 1) for mm in spacing_mm]
+    step = torch.tensor(steps_hu[tuple(slice(None, None, stride) for stride in strides)])
+    axes_mm = [torch.arange(n) * mm * stride for n, mm, stride in zip(step.shape, spacing_mm, strides, strict=True)]
+    known, level = step.isfinite().float(), torch.zeros(step.shape)
     step.nan_to_num_().clamp_(-LARGEST_SEAM_STEP_HU, LARGEST_SEAM_STEP_HU)
     for step_mm in SEAM_MM:  # The wide round fades slowly, and the narrow one closes what it leaves.
         around = Neighbourhoods(axes_mm, step_mm)
         level += around.spread(around.means((step - level).mul_(known)) / around.means(known).clamp(min=0.05))
-    near += level.numpy() * soft
+    np.add(near, functional.interpolate(level[None, None], near.shape)[0, 0].numpy(), out=near, where=soft)
 
 
 def in_ct_frame(image: sitk.Image, rigid: sitk.Transform, *, interpolator: int, fill: float) -> sitk.Image:

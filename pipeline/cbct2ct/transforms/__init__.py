@@ -13,6 +13,7 @@ from cbct2ct.transforms.guide import (
     GuideAsLabeld,
     PlacePlanningCTd,
     StackGuided,
+    StartPlanningCTd,
     SurroundBodyd,
 )
 from cbct2ct.transforms.pair import CTAloned, MaskDifferencesd, RegisterCTd, ReplaceImplantsd
@@ -43,6 +44,7 @@ __all__ = [
     "ResampleSlicesd",
     "SetAirOutsided",
     "StackGuided",
+    "StartPlanningCTd",
     "SurroundBodyd",
     "ToAttenuationd",
     "Windowd",

@@ -45,6 +45,19 @@ class SurroundBodyd(Transform):
         return {**data, "outline": data["body"], "body": to_meta_tensor(wider)}
 
 
+class StartPlanningCTd(Transform):
+    """Starts reading `planning_ct` and taking its couch away, beside the steps that follow. Adds `ct_futures`."""
+
+    def __call__(self, data: Mapping) -> Data:
+        if "planning_ct" not in data or data["case"].mismatch:
+            return dict(data)
+        beside = ThreadPoolExecutor(1)
+        ct = beside.submit(read_image, data["planning_ct"])
+        patient = beside.submit(lambda: without_couch(ct.result()))
+        beside.shutdown(wait=False)
+        return {**data, "ct_futures": (ct, patient)}
+
+
 class PlacePlanningCTd(Transform):
     """Registers the case's `planning_ct`, if it has one, and adds `planning` unless the pair fails its checks."""
 
@@ -59,11 +72,10 @@ class PlacePlanningCTd(Transform):
         identity = _identity(data)
         if identity.verdict == "fail":
             return with_findings(data, checks=[identity])
-        ct, cbct = read_image(data["planning_ct"]), on_input_grid(data["image"], data)
-        with ThreadPoolExecutor(1) as beside:
-            patient = beside.submit(without_couch, ct)
-            field = on_input_grid(data["field"], data)
-            alignment = align_case(data["case"], cbct, ct, field, deformable=self.deformable, device=self.device)
+        data = dict(data) if "ct_futures" in data else StartPlanningCTd()(data)
+        ct, patient = data.pop("ct_futures")
+        cbct, field = (on_input_grid(data[key], data) for key in ("image", "field"))
+        alignment = align_case(data["case"], cbct, ct.result(), field, deformable=self.deformable, device=self.device)
         data = with_findings(data, checks=[identity, *alignment.checks], registration=alignment.facts)
         if worst(alignment.checks) == "fail":
             return data
