@@ -48,13 +48,13 @@ def run_module(*arguments: object) -> str:
 
 
 def peak_mb(*arguments: object) -> float:
-    """Of a `cbct2ct` command. Linux only."""
-    command = [sys.executable, "-m", "cbct2ct", *map(str, arguments)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"Failed: {command}")
-    return usage.ru_maxrss / 1024
+    """Of a `cbct2ct` command, on Linux. A small process starts it, since a child inherits its parent's peak."""
+    starter = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, capture_output=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    command = [sys.executable, "-c", starter, sys.executable, "-m", "cbct2ct", *map(str, arguments)]
+    return int(subprocess.check_output(command)) / 1024
 
 
 def body_mae_hu(case: Path, image: Path) -> float:
