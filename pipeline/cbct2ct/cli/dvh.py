@@ -28,9 +28,8 @@ def dvh(
         dict.fromkeys(map(metric_key, [*USUAL_METRICS, *(one for word in metric or () for one in word.split(","))]))
     )
     found = dvh(dose, structures, transform=transform, curves_file=curves, overwrite=overwrite)
-    rows = [{"name": name, **curve.figures(keys)} for name, curve in found]
     if as_json:
-        print_json(rows)
+        print_json([{"name": name, **curve.figures(keys)} for name, curve in found])
     else:
         cells = [
             [name, *("-" if value is None else f"{value:.2f}" for value in curve.figures(keys).values())]

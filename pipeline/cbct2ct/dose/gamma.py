@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.dose.geometry import index_to_index
+from cbct2ct.dose.geometry import applied, index_to_index
 from cbct2ct.dose.nearest import nearest_squared
 from cbct2ct.errors import InputError
 from cbct2ct.images import like
@@ -76,7 +76,7 @@ def gamma_index(
     last, cell = np.array(evaluated_gy.shape) - 1, spacing_mm / criterion.distance_mm
 
     def measure(part: np.ndarray) -> tuple[np.ndarray, int]:
-        places = np.column_stack(np.unravel_index(part, reference_gy.shape)) @ matrix[:, :3].T + matrix[:, 3]
+        places = applied(matrix, np.column_stack(np.unravel_index(part, reference_gy.shape)))
         wanted_gy = reference_gy.ravel()[part].astype(float)
         tolerance_gy = criterion.percent / 100 * (wanted_gy if local else np.full(len(part), normalisation_gy))
         squared = np.full(len(part), LARGEST_GAMMA**2)

@@ -29,7 +29,7 @@ PREPARATION_IDS = (
     "grid_transforms",
 )
 # The settings that describe a machine or a place on it. They change no result, and are never published.
-LOCAL_IDS: tuple[str, ...] = (
+LOCAL_IDS = (
     "bundle_root",
     "device",
     "source",
@@ -39,8 +39,10 @@ LOCAL_IDS: tuple[str, ...] = (
     "series",
     "ct",
     "workers",
+    "rtstruct",
+    "rtplan",
+    "rtdose",
 )
-LOCAL_IDS += ("rtstruct", "rtplan", "rtdose")
 
 
 def stock_bundles() -> dict[str, Path]:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import SimpleITK as sitk
@@ -11,13 +12,15 @@ import SimpleITK as sitk
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.dose import Dose, DoseLabel, read_dose_file, read_dose_label
 from cbct2ct.io.dicom.objects import NAMES
-from cbct2ct.io.dicom.plan import read_plan
+from cbct2ct.io.dicom.plan import Plan, read_plan
 from cbct2ct.io.dicom.structures import StructureSet, read_structure_set
 from cbct2ct.io.files import READ_ERRORS, File, Opener, image_suffix, is_zip, list_files, require_exists
 from cbct2ct.io.images import read_image
 from cbct2ct.radiotherapy import Structure
 
 _MOST_LABELS = 200
+
+RTObject = TypeVar("RTObject", StructureSet, Plan, DoseLabel)
 
 
 def files_of(modality: str, files: Iterable[File], *, patient_id: str = "") -> list[File]:
@@ -58,7 +61,7 @@ def read_dose(path: Path) -> Dose:
 
 def dose_of_one_plan(labels: Sequence[DoseLabel]) -> Dose:
     """The plan's dose if there is one, and otherwise the sum of its beams'. The two kinds are never added."""
-    labels = list({label.uid or label.file: label for label in labels}.values())
+    labels = distinct(labels)
     labels = [label for label in labels if label.beams is None] or labels
     numbers = [number for label in labels for number in label.beams or ()]
     are_beams = all(label.beams for label in labels) and len(set(numbers)) == len(numbers)
@@ -103,8 +106,9 @@ def read_structures(path: Path, dose: Dose) -> Structures:
     return Structures(sets[0].structures, patient_id=sets[0].patient_id, skipped=sets[0].skipped)
 
 
-def distinct(sets: Iterable[StructureSet]) -> list[StructureSet]:
-    return list({one.uid or one.file: one for one in sets}.values())
+def distinct(objects: Iterable[RTObject]) -> list[RTObject]:
+    """Without the copies that an export can hold."""
+    return list({one.uid or one.file: one for one in objects}.values())
 
 
 def _masks(path: Path, images: list[Path]) -> Structures:

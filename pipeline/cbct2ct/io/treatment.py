@@ -70,7 +70,7 @@ def planning_structures(case: Case, plan: Plan | None = None) -> StructureSet | 
 
 def read_treatment(case: Case) -> Treatment:
     frame_uid, labels = case.ct.frame_uid if case.ct else None, [read_dose_label(one) for one in _files(case, "RTDOSE")]
-    plans = list({plan.uid or plan.file: plan for plan in map(read_plan, _files(case, "RTPLAN"))}.values())
+    plans = distinct(map(read_plan, _files(case, "RTPLAN")))
     plans = [plan for plan in plans if plan.frame_uid in (frame_uid, None)] or plans
     plans = [plan for plan in plans if any(label.plan_uid == plan.uid for label in labels)] or plans
     if not plans:
