@@ -18,7 +18,7 @@ from cbct2ct.dose.densities import density_grid, overrides_in_use, planned_densi
 from cbct2ct.dose.engine import calculate_doses
 from cbct2ct.dose.gamma import Criterion, gamma_index
 from cbct2ct.dose.geometry import axial_grid
-from cbct2ct.guidance.extension import without_couch
+from cbct2ct.guidance.patient import patient_alone
 from cbct2ct.io.dicom.plan import read_plan
 from cbct2ct.io.images import read_image
 from cbct2ct.io.rt_files import files_at, read_dose, read_structures
@@ -55,10 +55,10 @@ def pelvis(scratch: Path, bundle: str = "ct_guided") -> None:
     ct = read_image(ct_path)
     rigid = register_rigid(cbct, ct).cbct_to_ct
     images = {
-        "truth": without_couch(truth),
+        "truth": patient_alone(truth),
         "ct_guided": read_image(outcome.folder / "sct.nii.gz"),
-        "raw CBCT": without_couch(cbct),
-        "rigid planning CT": sitk.Resample(without_couch(ct), cbct, rigid, sitk.sitkLinear, -1000),
+        "raw CBCT": patient_alone(cbct),
+        "rigid planning CT": sitk.Resample(patient_alone(ct), cbct, rigid, sitk.sitkLinear, -1000),
     }
     lattice = density_grid(images["truth"], [])
     densities = [planned_density(image, [], lattice) for image in images.values()]

@@ -13,6 +13,10 @@ class InputError(Cbct2ctError):
     exit_status = 2
 
 
+class LimitError(InputError):
+    """The input is larger than the stated limit."""
+
+
 def user_error(error: BaseException | None) -> Cbct2ctError | None:
     """The error to show a user, dug out of the RuntimeErrors that MONAI wraps round it; None for a bug."""
     while error is not None:

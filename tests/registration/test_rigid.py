@@ -6,7 +6,8 @@ import SimpleITK as sitk
 
 from cbct2ct.errors import InputError
 from cbct2ct.registration.alignment import align
-from cbct2ct.registration.rigid import register_rigid, resample_ct
+from cbct2ct.registration.resampling import resample_ct
+from cbct2ct.registration.rigid import register_rigid
 from cbct2ct.simulation.pairs import simulate_pair
 
 POINTS_MM = [(70, 0, 30), (-70, 30, -30), (0, -60, 0)]

@@ -1,9 +1,6 @@
 """The `cbct2ct` command."""
 
-import atexit
-import gc
 import logging
-import os
 import sys
 from typing import Annotated
 
@@ -24,6 +21,7 @@ from cbct2ct.cli.inspect import inspect
 from cbct2ct.cli.mask import mask
 from cbct2ct.cli.options import TAKES_OVERRIDES
 from cbct2ct.cli.prepare import prepare
+from cbct2ct.cli.process import tune_process
 from cbct2ct.cli.register import register
 from cbct2ct.cli.simulate import simulate
 from cbct2ct.cli.train import train
@@ -59,10 +57,7 @@ app.command()(export)
 
 
 def main() -> None:
-    # Together these save a tenth of a conversion: page faults, and the collector's walks through torch's modules.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    tune_process()
     logger = logging.getLogger("cbct2ct")
     handler = MessageHandler()
     logger.handlers, logger.propagate = [handler], False

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from cbct2ct.cli import options
 from cbct2ct.cli.console import print_outcomes, print_table, prints_results
+from cbct2ct.cli.process import import_monai_lightly
 from cbct2ct.errors import InputError
 
 Source = Annotated[Path, Argument(metavar="INPUT", help="A CBCT, a folder, a zip or a manifest.")]
@@ -78,9 +79,14 @@ def dose(
 
 def _run(words: list[str], *, as_json: bool, **given: Any) -> None:
     from cbct2ct.io.batch import raise_failures
-    from cbct2ct.workflows.convert import convert
+    from cbct2ct.workflows.head_start import before_converting
 
-    outcomes = convert(overrides=options.parse_overrides(words), **{name: one for name, one in given.items() if one})
+    given = {name: one for name, one in given.items() if one} | {"overrides": options.parse_overrides(words)}
+    with before_converting(**given):
+        import_monai_lightly()
+        from cbct2ct.workflows.convert import convert
+
+        outcomes = convert(**given)
     rows = [outcome.row() | {"folder": "" if outcome.error else str(outcome.folder)} for outcome in outcomes]
     estimates = [outcome.record.get("dose") for outcome in outcomes]
     if as_json:

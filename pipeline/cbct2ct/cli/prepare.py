@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,19 +22,14 @@ def prepare(
 
     Any setting of the bundle can follow as `--name value`.
     """
-    from cbct2ct.workflows.prepare import prepare
+    from cbct2ct.workflows.head_start import before_preparing
 
-    overrides = options.parse_overrides(context.args)
-    result = prepare(
-        source,
-        bundle=bundle,
-        out=out,
-        mask=mask,
-        series=series or (),
-        overwrite=overwrite,
-        overlays=overlays or (),
-        overrides=overrides,
-    )
+    given: dict[str, Any] = {"bundle": bundle, "series": series or (), "overlays": overlays or ()}
+    given["overrides"] = options.parse_overrides(context.args)
+    with before_preparing(source, **given):
+        from cbct2ct.workflows.prepare import prepare
+
+        result = prepare(source, out=out, mask=mask, overwrite=overwrite, **given)
     print_outcomes(
         [outcome.row() | {"split": result.splits.get(outcome.case, "left out")} for outcome in result.outcomes], as_json
     )

@@ -13,6 +13,7 @@ from cbct2ct.errors import InputError
 from cbct2ct.io.records import check_format_version, read_json
 
 FORMAT_VERSION = 1
+DEFAULT_BUNDLE = "ct_guided"
 WEIGHTS = Path("models", "model.pt")
 CHECKPOINT = Path("models", "last.pt")
 METADATA = Path("configs", "metadata.json")

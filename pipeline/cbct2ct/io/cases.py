@@ -2,7 +2,9 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,13 +23,16 @@ from cbct2ct.io.names import require_unique
 from cbct2ct.io.patients import group_by_patient
 from cbct2ct.io.scan import Scan
 
-__all__ = ["Case", "find_cases", "find_images", "manifest_of", "search"]
+__all__ = ["Case", "cases_kept", "find_cases", "find_images", "manifest_of", "search"]
 
 logger = logging.getLogger(__name__)
+_kept: ContextVar[tuple[tuple, list[Case]] | None] = ContextVar("kept", default=None)
 
 
 def find_cases(source: Path, *, need_ct: bool, ct: Path | None = None, series: Sequence[str] = ()) -> list[Case]:
     """A case for each CBCT in `source`. A fault of one case is its `problem`; a fault of them all is raised."""
+    if (kept := _kept.get()) and kept[0] == _question(source, need_ct, ct, series):
+        return kept[1]
     catalog = Catalog(need_ct=need_ct, series=series)
     cases = search(source, catalog, ct=ct)
     if need_ct and not any(case.ct or case.problem for case in cases):
@@ -41,6 +46,23 @@ def find_cases(source: Path, *, need_ct: bool, ct: Path | None = None, series: S
         else case
         for case in cases
     ]
+
+
+@contextmanager
+def cases_kept(
+    source: Path, *, need_ct: bool, ct: Path | None = None, series: Sequence[str] = ()
+) -> Iterator[list[Case]]:
+    """`find_cases`, which within the block gives the same answer without searching or warning again."""
+    cases = find_cases(source, need_ct=need_ct, ct=ct, series=series)
+    token = _kept.set((_question(source, need_ct, ct, series), cases))
+    try:
+        yield cases
+    finally:
+        _kept.reset(token)
+
+
+def _question(source: Path, need_ct: bool, ct: Path | None, series: Sequence[str]) -> tuple:
+    return Path(source).absolute(), need_ct, ct and Path(ct).absolute(), tuple(series)
 
 
 def search(source: Path, catalog: Catalog, *, ct: Path | None = None) -> list[Case]:

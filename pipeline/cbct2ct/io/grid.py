@@ -1,41 +1,17 @@
 """A voxel grid that has passed the checks which every image format shares."""
 
-import ctypes
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.errors import InputError
+from cbct2ct.errors import InputError, LimitError
+from cbct2ct.images import Grid
 from cbct2ct.io import limits
 
 # The cosine between two axes up to which they count as perpendicular; four decimals in a header stay well below it.
 MAX_SKEW = 1e-3
-
-
-@dataclass(frozen=True)
-class Grid:
-    """Voxel centres in LPS, in SimpleITK's terms."""
-
-    size: tuple[int, ...]
-    spacing_mm: tuple[float, ...]
-    origin_mm: tuple[float, ...]
-    direction: tuple[float, ...]
-
-    def place(self, image: sitk.Image) -> sitk.Image:
-        image.SetSpacing(self.spacing_mm)
-        image.SetOrigin(self.origin_mm)
-        image.SetDirection(self.direction)
-        return image
-
-    def allocate(self) -> tuple[sitk.Image, np.ndarray]:
-        """A float32 image, and its own (z, y, x) memory to fill while the image is held. This saves a whole copy."""
-        image = self.place(sitk.Image(self.size, sitk.sitkFloat32))
-        view = sitk.GetArrayViewFromImage(image)
-        memory = (ctypes.c_float * view.size).from_address(view.ctypes.data)
-        return image, np.frombuffer(memory, np.float32).reshape(view.shape)  # type: ignore[call-overload]
 
 
 def volume_size(shape: Sequence[int], *, name: object) -> tuple[int, ...]:
@@ -47,7 +23,7 @@ def volume_size(shape: Sequence[int], *, name: object) -> tuple[int, ...]:
     if len(size) < 3 or min(size[:3]) < 2:
         raise InputError(f"{name} is a single slice ({sides}), not a volume. Give the whole scan.")
     if math.prod(size) > limits.MAX_VOXELS:
-        raise InputError(f"{name} has {sides} voxels, past the limit of {limits.MAX_VOXELS:,}. Crop or downsample it.")
+        raise LimitError(f"{name} has {sides} voxels, past the limit of {limits.MAX_VOXELS:,}. Crop or downsample it.")
     return size[:3]
 
 
@@ -58,7 +34,7 @@ def checked_grid(shape: Sequence[int], steps_mm: np.ndarray, origin_mm: np.ndarr
     if not (np.isfinite(spacing_mm).all() and np.isfinite(origin_mm).all() and spacing_mm.min() > 0):
         raise InputError(f"{name} has a voxel size or position that is zero or not a number. Export it again.")
     if (side_mm := (spacing_mm * size).max()) > limits.MAX_SIDE_MM:
-        raise InputError(
+        raise LimitError(
             f"{name} is {side_mm:,.0f} mm across, past the limit of {limits.MAX_SIDE_MM:,.0f} mm. "
             "Check the units of its voxel size."
         )
@@ -72,7 +48,7 @@ def checked_grid(shape: Sequence[int], steps_mm: np.ndarray, origin_mm: np.ndarr
     if skew > 1e-12:
         left, _, right = np.linalg.svd(direction)
         direction = left @ right
-    return Grid(size, *(tuple((values.ravel() + 0.0).tolist()) for values in (spacing_mm, origin_mm, direction)))
+    return Grid(size, *(tuple((values.ravel() + 0.0).tolist()) for values in (origin_mm, spacing_mm, direction)))
 
 
 def steps_mm(image: sitk.Image) -> np.ndarray:

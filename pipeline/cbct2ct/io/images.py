@@ -4,14 +4,14 @@ from pathlib import Path
 
 import SimpleITK as sitk
 
-from cbct2ct.errors import Cbct2ctError, InputError
+from cbct2ct.errors import Cbct2ctError, InputError, LimitError
 from cbct2ct.io.atomic import atomic_file
 from cbct2ct.io.files import image_suffix, require_exists
-from cbct2ct.io.itk_formats import read_with_itk, write_with_itk
-from cbct2ct.io.nifti import read_nifti, write_nifti
+from cbct2ct.io.itk_formats import itk_grid, read_with_itk, write_with_itk
+from cbct2ct.io.nifti import nifti_grid, read_nifti, write_nifti
 from cbct2ct.io.scan import Scan
 
-__all__ = ["Scan", "read_image", "write_image"]
+__all__ = ["Scan", "read_image", "size_error", "write_image"]
 
 _NIFTI = (".nii", ".nii.gz")
 
@@ -29,6 +29,18 @@ def read_image(source: Scan | Path) -> sitk.Image:
         return read_nifti(scan.path) if suffix in _NIFTI else read_with_itk(scan.path)
     except OSError as error:
         raise InputError(f"{scan} could not be read ({error.strerror}). Check the file and its permissions.") from error
+
+
+def size_error(scan: Scan) -> LimitError | None:
+    """From the header alone. Any other fault is left for `read_image` to find."""
+    if scan.series:
+        return LimitError(f"{scan.path}: {scan.series.fault}") if scan.series.oversized else None
+    try:
+        if suffix := scan.path.is_file() and image_suffix(scan.path.name):
+            (nifti_grid if suffix in _NIFTI else itk_grid)(scan.path)
+    except (InputError, OSError) as error:
+        return error if isinstance(error, LimitError) else None
+    return None
 
 
 def write_image(image: sitk.Image, path: Path) -> None:

@@ -1,6 +1,8 @@
 """MetaImage and NRRD, through ITK, with the checks that ITK leaves out."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +10,9 @@ import SimpleITK as sitk
 from isal import igzip_lib
 
 from cbct2ct.errors import Cbct2ctError, InputError
+from cbct2ct.images import Grid
 from cbct2ct.io.files import DEFLATE_ERROR, GZIP_MAGIC
-from cbct2ct.io.grid import Grid, checked_grid, require_finite, volume_size
+from cbct2ct.io.grid import checked_grid, require_finite, volume_size
 
 _META_SUFFIXES = (".mha", ".mhd")
 _MAX_HEADER_BYTES = 1 << 20
@@ -21,44 +24,60 @@ _DATA_FILE = re.compile(r"^(?:ElementDataFile\s*=|data ?file:)[ \t]*(.*?)\s*$", 
 
 
 def read_with_itk(path: Path) -> sitk.Image:
-    is_meta = path.suffix.lower() in _META_SUFFIXES
-    reader = sitk.ImageFileReader()
-    reader.SetImageIO("MetaImageIO" if is_meta else "NrrdImageIO")
-    reader.SetFileName(str(path))
-    reader.SetOutputPixelType(sitk.sitkFloat32)
     header, detached = _header(path), data_files(path)
     for file in detached:
         if not file.is_file():
             raise InputError(f"{path} keeps its voxels in {file}, which does not exist. Copy both files.")
-    try:
-        reader.ReadImageInformation()
-        if reader.GetNumberOfComponents() != 1:
-            raise InputError(f"{path} is 4D, or has several values a voxel. Save one as a 3D image.")
-        size, rank = volume_size(reader.GetSize(), name=path), reader.GetDimension()
-        if not is_meta and b"space directions:" not in header:
-            raise InputError(
-                f"{path} has no orientation (no space directions), so left cannot be told from right. "
-                "Convert it from DICOM again."
-            )
-        steps_mm = (np.reshape(reader.GetDirection(), (rank, rank)) * reader.GetSpacing())[:3, :3]
-        grid = checked_grid(size, steps_mm, np.array(reader.GetOrigin()[:3]), name=path)
-        if rank > 3:
-            reader.SetExtractSize([*size] + [0] * (rank - 3))
+    with _opened(path) as reader:
+        grid = _grid(reader, path)
         if _DEFLATED.search(header) and not _SKIPS_BYTES.search(header) and len(detached) < 2:
             stored = sitk.GetArrayFromImage(sitk.Image([1, 1], reader.GetPixelID())).dtype
             stored = stored.newbyteorder(">" if _BIG_ENDIAN.search(header) else "<")
             image = _inflate(*((detached[0], 0) if detached else (path, len(header))), stored, grid)
         else:
+            if (rank := reader.GetDimension()) > 3:
+                reader.SetExtractSize([*grid.size] + [0] * (rank - 3))
             image = grid.place(reader.Execute())
+        if reader.GetPixelID() in (sitk.sitkFloat32, sitk.sitkFloat64):
+            require_finite(sitk.GetArrayViewFromImage(image), name=path)
+    for key in image.GetMetaDataKeys():  # They may name the patient, and writers would pass them on.
+        image.EraseMetaData(key)
+    return image
+
+
+def itk_grid(path: Path) -> Grid:
+    with _opened(path) as reader:
+        return _grid(reader, path)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[sitk.ImageFileReader]:
+    is_meta = path.suffix.lower() in _META_SUFFIXES
+    reader = sitk.ImageFileReader()
+    reader.SetImageIO("MetaImageIO" if is_meta else "NrrdImageIO")
+    reader.SetFileName(str(path))
+    reader.SetOutputPixelType(sitk.sitkFloat32)
+    try:
+        reader.ReadImageInformation()
+        yield reader
     except (RuntimeError, ValueError, EOFError, DEFLATE_ERROR) as error:
         kind = "MetaImage" if is_meta else "NRRD"
         raise InputError(
             f"{path} is truncated or damaged, or is not a {kind} file. Copy or export it again."
         ) from error
-    for key in image.GetMetaDataKeys():  # They may name the patient, and writers would pass them on.
-        image.EraseMetaData(key)
-    require_finite(sitk.GetArrayViewFromImage(image), name=path)
-    return image
+
+
+def _grid(reader: sitk.ImageFileReader, path: Path) -> Grid:
+    if reader.GetNumberOfComponents() != 1:
+        raise InputError(f"{path} is 4D, or has several values a voxel. Save one as a 3D image.")
+    size, rank = volume_size(reader.GetSize(), name=path), reader.GetDimension()
+    if path.suffix.lower() not in _META_SUFFIXES and b"space directions:" not in _header(path):
+        raise InputError(
+            f"{path} has no orientation (no space directions), so left cannot be told from right. "
+            "Convert it from DICOM again."
+        )
+    steps_mm = (np.reshape(reader.GetDirection(), (rank, rank)) * reader.GetSpacing())[:3, :3]
+    return checked_grid(size, steps_mm, np.array(reader.GetOrigin()[:3]), name=path)
 
 
 def _header(path: Path) -> bytes:

@@ -1,6 +1,8 @@
 """Single-file NIfTI. Not through ITK, which reads NaN and a cut-off file as zeros, and can write half a file."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -9,8 +11,9 @@ import SimpleITK as sitk
 from isal import igzip
 
 from cbct2ct.errors import InputError
+from cbct2ct.images import Grid
 from cbct2ct.io.files import DEFLATE_ERROR, GZIP_MAGIC
-from cbct2ct.io.grid import Grid, checked_grid, require_finite, steps_mm, volume_size
+from cbct2ct.io.grid import checked_grid, require_finite, steps_mm, volume_size
 
 logger = logging.getLogger(__name__)
 
@@ -44,26 +47,39 @@ _SWAP_RAS_LPS = np.diag([-1.0, -1.0, 1.0])
 
 
 def read_nifti(path: Path) -> sitk.Image:
+    with _opened(path) as stream:
+        header, byte_order = _read_header(stream, path)
+        grid, stored = _grid(header, path), np.dtype(byte_order + _TYPES[int(header["datatype"])])
+        _report_conflict(header, grid.size, path)
+        most_bytes = path.stat().st_size * (_MAX_GZIP_RATIO if isinstance(stream, igzip.IGzipFile) else 1)
+        if np.prod(grid.size) * stored.itemsize > most_bytes:
+            raise EOFError  # Before memory is spent on voxels that the file cannot hold.
+        image, voxels = grid.allocate()
+        stream.seek(max(int(header["vox_offset"]), header["sizeof_hdr"] + 4))
+        slope, intercept = float(header["scl_slope"]), float(np.nan_to_num(header["scl_inter"]))
+        scaled = np.isfinite(slope) and slope != 0 and (slope, intercept) != (1, 0)
+        with np.errstate(all="ignore"):
+            for plane in voxels:
+                values = np.frombuffer(stream.read(plane.size * stored.itemsize), stored).reshape(plane.shape)
+                plane[...] = values * slope + intercept if scaled else values
+        stream.read(1)  # Reaching the end is what checks the gzip checksum.
+    if scaled or stored.kind == "f":
+        require_finite(voxels, name=path)
+    return image
+
+
+def nifti_grid(path: Path) -> Grid:
+    with _opened(path) as stream:
+        return _grid(_read_header(stream, path)[0], path)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with path.open("rb") as file:
-            stream: Any = igzip.IGzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MAGIC) else file
-            header, byte_order = _read_header(stream, path)
-            grid, stored = _grid(header, path), np.dtype(byte_order + _TYPES[int(header["datatype"])])
-            if np.prod(grid.size) * stored.itemsize > path.stat().st_size * (1 if stream is file else _MAX_GZIP_RATIO):
-                raise EOFError  # Before memory is spent on voxels that the file cannot hold.
-            image, voxels = grid.allocate()
-            stream.seek(max(int(header["vox_offset"]), header["sizeof_hdr"] + 4))
-            slope, intercept = float(header["scl_slope"]), float(np.nan_to_num(header["scl_inter"]))
-            scaled = np.isfinite(slope) and slope != 0 and (slope, intercept) != (1, 0)
-            with np.errstate(all="ignore"):
-                for plane in voxels:
-                    values = np.frombuffer(stream.read(plane.size * stored.itemsize), stored).reshape(plane.shape)
-                    plane[...] = values * slope + intercept if scaled else values
-            stream.read(1)  # Reaching the end is what checks the gzip checksum.
+            yield igzip.IGzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MAGIC) else file
     except (EOFError, ValueError, OverflowError, igzip.BadGzipFile, DEFLATE_ERROR) as error:
         raise InputError(f"{path} is truncated or damaged. Copy or export it again.") from error
-    require_finite(voxels, name=path)
-    return image
 
 
 def _read_header(stream: IO[bytes], path: Path) -> tuple[Any, str]:
@@ -82,19 +98,14 @@ def _read_header(stream: IO[bytes], path: Path) -> tuple[Any, str]:
 
 def _grid(header: Any, path: Path) -> Grid:
     size = volume_size(header["dim"][1 : header["dim"][0] + 1], name=path)
-    sform = header["srow"].astype(float) if header["sform_code"] > 0 else None
-    qform = _qform(header) if header["qform_code"] > 0 else None
-    affine = qform if sform is None else sform
-    if affine is None:
+    if max(header["sform_code"], header["qform_code"]) <= 0:
         raise InputError(
             f"{path} has no orientation (its qform and sform codes are 0), so left cannot be told from right. "
             "Convert it from DICOM again."
         )
+    affine = header["srow"].astype(float) if header["sform_code"] > 0 else _qform(header)
     lps_mm = _SWAP_RAS_LPS @ affine * _MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
-    grid = checked_grid(size, lps_mm[:, :3], lps_mm[:, 3], name=path)
-    if sform is not None and qform is not None:
-        _report_conflict(sform, qform, size, path)
-    return grid
+    return checked_grid(size, lps_mm[:, :3], lps_mm[:, 3], name=path)
 
 
 def _qform(header: Any) -> np.ndarray:
@@ -106,7 +117,10 @@ def _qform(header: Any) -> np.ndarray:
     return np.column_stack([rotation * spacing, header["qoffset"]])
 
 
-def _report_conflict(sform: np.ndarray, qform: np.ndarray, size: tuple[int, ...], path: Path) -> None:
+def _report_conflict(header: Any, size: tuple[int, ...], path: Path) -> None:
+    if min(header["sform_code"], header["qform_code"]) <= 0:
+        return
+    sform, qform = header["srow"].astype(float), _qform(header)
     # Relative to a voxel's size; a float32 quaternion near half a turn is itself only good to about 1e-3.
     axes_differ = np.abs((sform - qform)[:, :3] / np.linalg.norm(sform[:, :3], axis=0)).max()
     if axes_differ > 0.5:

@@ -3,11 +3,13 @@
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.images import like
+from cbct2ct.images import Grid
 
 
 def as_whole_numbers(image: sitk.Image) -> sitk.Image:
     """Rounded, in 16 bits wherever the values fit. Nothing is clipped."""
-    values = np.rint(sitk.GetArrayViewFromImage(image))
-    fits = np.iinfo(np.int16).min <= values.min() and values.max() <= np.iinfo(np.int16).max
-    return like(values.astype(np.int16 if fits else np.int32), image)
+    values = sitk.GetArrayViewFromImage(image)
+    fits = np.iinfo(np.int16).min <= np.rint(values.min()) and np.rint(values.max()) <= np.iinfo(np.int16).max
+    rounded, voxels = Grid.of(image).allocate(sitk.sitkInt16 if fits else sitk.sitkInt32)
+    np.rint(values, out=voxels, casting="unsafe")
+    return rounded

@@ -16,6 +16,10 @@ def orientation(image: sitk.Image) -> str:
     return sitk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(image.GetDirection())
 
 
+def oriented(image: sitk.Image, letters: str) -> sitk.Image:
+    return image if orientation(image) == letters else sitk.DICOMOrient(image, letters)
+
+
 def axial_axis(image: sitk.Image) -> int:
     """The axis of the image's numpy array that runs from foot to head, or the other way."""
     return orientation(image)[::-1].replace("I", "S").index("S")
@@ -23,8 +27,7 @@ def axial_axis(image: sitk.Image) -> int:
 
 def on_grid_of(reference: sitk.Image, image: sitk.Image, *, names: tuple[str, str]) -> sitk.Image:
     """`image` in the axis order of `reference`, whose voxels it must share. `names` calls the two, in that order."""
-    if orientation(image) != orientation(reference):
-        image = sitk.DICOMOrient(image, orientation(reference))
+    image = oriented(image, orientation(reference))
     if image.GetSize() != reference.GetSize():
         fault = f"it has {_size(image)} voxels against {_size(reference)}"
     elif (offset_mm := _largest_offset_mm(reference, image)) > GRID_TOLERANCE_MM:

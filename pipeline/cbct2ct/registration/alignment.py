@@ -7,8 +7,10 @@ import numpy as np
 import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
+from cbct2ct.images import Grid
 from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.field_of_view import field_of_view
+from cbct2ct.registration.moving import MovingCT
 from cbct2ct.registration.rigid import LEAST_OVERLAP, LEAST_SIMILARITY, RigidFit, register_rigid
 from cbct2ct.verdicts import Check, Verdict, graded, worst
 
@@ -35,7 +37,7 @@ class Alignment:
 
 def align(
     cbct: sitk.Image,
-    ct: sitk.Image,
+    ct: sitk.Image | MovingCT,
     *,
     deformable: bool,
     field: sitk.Image | None = None,
@@ -47,7 +49,7 @@ def align(
 
     A pair whose bones do not fit is never deformed, since that could make any two patients look alike.
     """
-    field = field_of_view(cbct) if field is None else field
+    field, ct = field_of_view(cbct) if field is None else field, MovingCT.of(ct)
     if given is None:
         fit = register_rigid(cbct, ct, field=field, start=start)
         rigid, checks = fit.cbct_to_ct, [*_judge(fit), *_stored_start(fit)]
@@ -137,16 +139,13 @@ def _survey(transform: sitk.Transform, body: sitk.Image) -> tuple[sitk.Image, np
     coarse = sitk.Shrink(
         body, [max(min(round(5 / mm), n // 2), 1) for mm, n in zip(body.GetSpacing(), body.GetSize(), strict=True)]
     )
-    grid = coarse.GetSize(), coarse.GetOrigin(), coarse.GetSpacing(), coarse.GetDirection()
-    return sitk.TransformToDisplacementField(transform, sitk.sitkVectorFloat64, *grid), sitk.GetArrayFromImage(
-        coarse
-    ) > 0
+    shifts = sitk.TransformToDisplacementField(transform, sitk.sitkVectorFloat64, *Grid.of(coarse))
+    return shifts, sitk.GetArrayFromImage(coarse) > 0
 
 
 def _nearest_rigid(transform: sitk.Transform, body: sitk.Image) -> np.ndarray:
     shifts, inside = _survey(transform, body)
-    grid = shifts.GetSize(), shifts.GetOrigin(), shifts.GetSpacing(), shifts.GetDirection()
-    points_mm = sitk.GetArrayFromImage(sitk.PhysicalPointSource(sitk.sitkVectorFloat64, *grid))[inside]
+    points_mm = sitk.GetArrayFromImage(sitk.PhysicalPointSource(sitk.sitkVectorFloat64, *Grid.of(shifts)))[inside]
     mapped_mm = points_mm + sitk.GetArrayViewFromImage(shifts)[inside]
     centres = points_mm.mean(axis=0), mapped_mm.mean(axis=0)
     matrix = np.eye(4)

@@ -9,9 +9,11 @@ import torch
 from torch.nn import functional
 
 from cbct2ct.devices import choose_device
-from cbct2ct.masks.field_of_view import field_of_view
+from cbct2ct.masks.morphology import grown_in_3d
+from cbct2ct.registration.moving import MovingCT
 from cbct2ct.registration.overlap import Densities, on_common_grid
 from cbct2ct.registration.refine import BONE_DENSITY
+from cbct2ct.registration.sampling import sample
 from cbct2ct.registration.separable import Neighbourhoods, along_axes, transposed
 from cbct2ct.registration.waves import Waves, newton_step, volume_ratios
 
@@ -25,10 +27,12 @@ class Level(NamedTuple):
 
 
 # Coarse levels are stiff: they see little but the skin, along which a soft field would slide.
-LEVELS = (Level(8, 16, 24, 1000, 6), Level(4, 10, 14, 100, 8), Level(2, 8, 9, 8, 8))
+LEVELS = (Level(8, 16, 24, 1000, 6), Level(4, 10, 14, 100, 8), Level(2, 8, 9, 8, 6))
 # Beyond the CBCT, the field fades to the rigid fit over this distance.
 FADE_MM = 60.0
 STORED_MM = 5.0
+# Reweighting makes the steps fall short, so they are lengthened.
+STRIDE = 1.4
 BONE_STIFFNESS = 12.0
 # Where a cell shrinks or swells past the first factor it is stiffened. No step may take it past the second.
 STRAINED_RATIO, LEAST_RATIO = 0.4, 0.15
@@ -52,14 +56,13 @@ class Deformation:
 @torch.no_grad()
 def register_deformable(
     cbct: sitk.Image,
-    ct: sitk.Image,
+    ct: MovingCT,
     rigid: sitk.Transform,
     *,
-    field: sitk.Image | None = None,
-    device: torch.device | str | None = "cpu",
+    field: sitk.Image,
+    device: torch.device | str | None,
 ) -> Deformation:
     """Follow the soft tissue, from the `rigid` fit of the bones. `field` is the CBCT's field of view."""
-    field = field_of_view(cbct) if field is None else field
     fixed, moving, grid = on_common_grid(
         cbct, ct, rigid, field=field, device=choose_device(None if device is None else str(device))
     )
@@ -88,18 +91,18 @@ class _Fit:
 
     def descend(self, amplitudes: torch.Tensor) -> torch.Tensor:
         step_mm, voxel_mm3 = self.level.node_mm, float(np.prod(self.fixed.spacing_mm))
-        values, body = self._warped(amplitudes, self.moving.values, self.moving.body)
+        values, body = (self._warped(amplitudes, each) for each in (self.moving.values, self.moving.body))
         usable = self.known & ~self._changed_gas(values, body)
         bone = self.nodes.means((values > BONE_DENSITY).float())
         stiffness = BONE_STIFFNESS * (2 * functional.avg_pool3d(bone[None], 2, 1)[0]).clamp(max=1).square()
         weights = usable.float()
         for step in range(self.level.steps):
             if step:
-                (values,) = self._warped(amplitudes, self.moving.values)
+                values = self._warped(amplitudes, self.moving.values)
             residual, gradient, weights = self._compare(values, usable, weights)
             weighted = gradient * (weights * voxel_mm3)
             products = {(i, j): self.nodes.sums(weighted[i] * gradient[j]) for i in range(3) for j in range(i, 3)}
-            change = newton_step(
+            change = STRIDE * newton_step(
                 amplitudes,
                 along_axes(weighted.mul_(residual), transposed(self.at_voxels)),
                 curvature=torch.stack([products[min(i, j), max(i, j)] for i, j in np.ndindex(3, 3)]).unflatten(
@@ -120,27 +123,23 @@ class _Fit:
                 change /= 2
         return amplitudes
 
-    def _warped(self, amplitudes: torch.Tensor, *volumes: torch.Tensor) -> torch.Tensor:
-        points = along_axes(amplitudes, self.at_voxels)
+    def _warped(self, amplitudes: torch.Tensor, volume: torch.Tensor) -> torch.Tensor:
+        spacing_mm = self.moving.spacing_mm
+        places = along_axes(amplitudes / amplitudes.new_tensor(spacing_mm).view(3, 1, 1, 1), self.at_voxels)
         for axis, (here_mm, there_mm) in enumerate(zip(self.fixed.axes_mm, self.moving.axes_mm, strict=True)):
-            points[axis] += (here_mm - (there_mm[0] + there_mm[-1]) / 2).view(-1, *[1] * (2 - axis))
-            points[axis] *= 2 / (there_mm[-1] - there_mm[0])
-        flat = torch.stack([points[2], points[1], points[0]], -1).view(-1, 3)
-        # On a CPU, each item of a batch gets a thread of its own.
-        parts = torch.get_num_threads()
-        grid = functional.pad(flat, (0, 0, 0, -len(flat) % parts)).view(parts, 1, 1, -1, 3)
-        source = torch.stack(volumes).expand(parts, -1, -1, -1, -1)
-        sampled = functional.grid_sample(source, grid, padding_mode="border", align_corners=True)
-        return sampled.transpose(0, 1).flatten(1)[:, : len(flat)].unflatten(1, self.target.shape)
+            places[axis] += ((here_mm - there_mm[0]) / spacing_mm[axis]).view(-1, *[1] * (2 - axis))
+        return sample(volume, places)
 
     def _changed_gas(self, values: torch.Tensor, body: torch.Tensor) -> torch.Tensor:
         """The surroundings of gas that only one scan shows. Lungs do not come and go."""
         nearby, widely = (Neighbourhoods(self.fixed.axes_mm, step_mm) for step_mm in (GAS_MM, LUNG_MM))
-        under_skin = _grown((self.fixed.body < 0.99) | (body < 0.99)).logical_not_() & self.known & values.isfinite()
+        under_skin = (
+            grown_in_3d((self.fixed.body < 0.99) | (body < 0.99)).logical_not_() & self.known & values.isfinite()
+        )
         today, planned = ((each < GAS_DENSITY) & under_skin for each in (self.target, values))
         changed, either = (nearby.blur(each.float()) for each in (today ^ planned, today | planned))
         lung = widely.blur(((values > LUNG_DENSITIES[0]) & (values < LUNG_DENSITIES[1]) & under_skin).float()) > 0.2
-        return _grown((today | planned) & (changed > 0.5 * either) & ~lung)
+        return grown_in_3d((today | planned) & (changed > 0.5 * either) & ~lung)
 
     def _compare(
         self, values: torch.Tensor, usable: torch.Tensor, weights: torch.Tensor
@@ -174,15 +173,6 @@ class _Fit:
         contrast = (ct_cbct - ct * cbct + FLAT_VARIANCE * gain) / (ct_ct - ct * ct + FLAT_VARIANCE)
         contrast = contrast.clamp(gain / 1.5, gain * 1.5).clamp(0.3, 3)
         return (self.target - self.shading.spread(cbct - contrast * ct)).div_(self.shading.spread(contrast))
-
-
-def _grown(mask: torch.Tensor) -> torch.Tensor:
-    for axis in range(3):
-        before, mask = mask.movedim(axis, 0), mask.clone()
-        along = mask.movedim(axis, 0)
-        along[1:] |= before[:-1]
-        along[:-1] |= before[1:]
-    return mask
 
 
 def _deformation(

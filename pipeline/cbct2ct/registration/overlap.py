@@ -12,10 +12,12 @@ from cbct2ct.masks.axial import block_shape, index_ranges
 from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.masks.morphology import dilate, erode
-from cbct2ct.registration.rigid import RIM_MM, resample_ct
+from cbct2ct.metrics.grids import oriented
+from cbct2ct.registration.moving import DEFORMABLE_MM, MovingCT, shrunk
+from cbct2ct.registration.resampling import resample_ct
+from cbct2ct.registration.rigid import RIM_MM
 from cbct2ct.registration.volumes import HIGHEST_DENSITY
 
-FINEST_MM = 2.0
 AIR_MARGIN_MM, SEARCH_MARGIN_MM = 20.0, 24.0
 
 
@@ -45,10 +47,10 @@ class Densities:
 
 
 def on_common_grid(
-    cbct: sitk.Image, ct: sitk.Image, rigid: sitk.Transform, *, field: sitk.Image, device: torch.device | str
+    cbct: sitk.Image, ct: MovingCT, rigid: sitk.Transform, *, field: sitk.Image, device: torch.device | str
 ) -> tuple[Densities, Densities, sitk.Image]:
     """The CBCT's body, the CT round it, and the grid from whose origin both count their millimetres."""
-    small, inside = (_shrunk(sitk.DICOMOrient(sitk.Cast(each, sitk.sitkFloat32), "LPS")) for each in (cbct, field))
+    small, inside = (shrunk(oriented(each, "LPS")) for each in (cbct, field))
     inside = inside > 0.99
     body, spacing_mm = body_mask(small, inside), np.array(small.GetSpacing())
     first, last = np.transpose(index_ranges(sitk.GetArrayViewFromImage(body))[::-1])
@@ -59,7 +61,7 @@ def on_common_grid(
 
     margin = np.ceil(SEARCH_MARGIN_MM / spacing_mm).astype(int)
     grid = small[box]
-    around, covered = resample_ct(_shrunk(ct), sitk.ConstantPad(grid, margin.tolist(), margin.tolist()), rigid)
+    around, covered = resample_ct(ct.for_deformable, sitk.ConstantPad(grid, margin.tolist(), margin.tolist()), rigid)
     moving = _densities(around, covered, body_mask(around, field_of_view(around)), rim_mm=0)
 
     def placed(arrays: list[np.ndarray], start: np.ndarray) -> Densities:
@@ -70,16 +72,11 @@ def on_common_grid(
     return placed([each[box[::-1]] for each in fixed], 0 * margin), placed(moving, -margin), grid
 
 
-def _shrunk(image: sitk.Image) -> sitk.Image:
-    block = np.minimum(block_shape(np.array(image.GetSpacing()), FINEST_MM), image.GetSize())
-    return sitk.BinShrink(sitk.Cast(image, sitk.sitkFloat32), block.tolist())
-
-
 def _densities(image: sitk.Image, field: sitk.Image, body: sitk.Image, *, rim_mm: float) -> list[np.ndarray]:
     values, spacing_mm = sitk.GetArrayViewFromImage(image), np.array(image.GetSpacing()[::-1])
     inside, within = (sitk.GetArrayViewFromImage(mask) > 0 for mask in (field, body))
     levels = measure_levels(values, inside, spacing_mm).widened()
     density = np.clip((values - np.float32(levels.air)) / np.float32(levels.contrast), 0, HIGHEST_DENSITY)
-    density *= dilate(within, FINEST_MM, spacing_mm)  # The skin's blurred edge tells where it is.
+    density *= dilate(within, DEFORMABLE_MM, spacing_mm)  # The skin's blurred edge tells where it is.
     density[~erode(inside, rim_mm, spacing_mm)] = np.nan
     return [density, within]

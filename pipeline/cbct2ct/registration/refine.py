@@ -6,6 +6,7 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
+from cbct2ct.masks.morphology import grown_in_3d
 from cbct2ct.registration.volumes import MATTER_DENSITY, Volume
 
 FEWEST_POINTS = 200
@@ -48,7 +49,7 @@ class Matcher:
     def refine_on_bone(self, cbct_to_ct: np.ndarray) -> Pose:
         """Skin, gas and organs move between the days. The skeleton does not, and it tells one patient from another."""
         density = self._ct.density
-        near_bone = _spread(density > BONE_DENSITY) & ~_spread(density < MATTER_DENSITY)
+        near_bone = grown_in_3d(density > BONE_DENSITY) & ~grown_in_3d(density < MATTER_DENSITY)
         chosen = self._candidates[self._sample(near_bone.astype(np.float32), self._candidates, cbct_to_ct) > 0.5]
         indices = _thin_out(chosen, self._points) if len(chosen) >= FEWEST_BONE_POINTS else self._indices
         return self._pose(indices, self._descend(indices, cbct_to_ct))
@@ -94,10 +95,6 @@ class Matcher:
             if np.linalg.norm(move) < SETTLED_VOXELS * step_mm:
                 break
         return cbct_to_ct
-
-
-def _spread(mask: np.ndarray) -> np.ndarray:
-    return ndimage.maximum_filter(mask, 3)
 
 
 def _about(centre_mm: np.ndarray, rotation_vector: np.ndarray, shift_mm: np.ndarray) -> np.ndarray:

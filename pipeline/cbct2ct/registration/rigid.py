@@ -9,14 +9,13 @@ import SimpleITK as sitk
 
 from cbct2ct.errors import InputError
 from cbct2ct.masks.field_of_view import field_of_view
+from cbct2ct.registration.moving import RIGID_MM, MovingCT
 from cbct2ct.registration.refine import Matcher, Pose
 from cbct2ct.registration.search import best_translations_mm
 from cbct2ct.registration.volumes import MATTER_DENSITY, Volume
-from cbct2ct.units import AIR_HU
 
 Origin = Literal["given", "search"]
 
-FINE_MM = 3.0
 COARSE_POINTS, FINE_POINTS = 10_000, 30_000
 # A CBCT's outermost ring is too bright or too dark wherever the field cuts the body.
 RIM_MM = 9.0
@@ -59,7 +58,7 @@ class _Fitter:
 
 def register_rigid(
     cbct: sitk.Image,
-    ct: sitk.Image,
+    ct: sitk.Image | MovingCT,
     *,
     field: sitk.Image | None = None,
     start: np.ndarray | None = None,
@@ -71,11 +70,10 @@ def register_rigid(
     does not promise that the scans are aligned.
     """
     given = None if start is None else _rigid_matrix(start)
+    fixed = Volume.of(cbct, field_of_view(cbct) if field is None else field, step_mm=RIGID_MM, rim_mm=RIM_MM)
+    moving, coarse_fixed = MovingCT.of(ct).for_rigid, fixed.halved()
+    mirror = _Fitter(fixed, coarse_fixed, moving.mirrored())
     with ThreadPoolExecutor(1) as beside:
-        loading = beside.submit(lambda: Volume.of(ct, field_of_view(ct), step_mm=FINE_MM))
-        fixed = Volume.of(cbct, field_of_view(cbct) if field is None else field, step_mm=FINE_MM, rim_mm=RIM_MM)
-        moving, coarse_fixed = loading.result(), fixed.halved()
-        mirror = _Fitter(fixed, coarse_fixed, moving.mirrored())
         mirror_similarity = beside.submit(lambda: mirror.finish(mirror.search(MIRROR_PEAKS)).similarity)
         pose, origin = _best_pose(_Fitter(fixed, coarse_fixed, moving), given, search)
     transform = sitk.Euler3DTransform()
@@ -99,21 +97,6 @@ def _best_pose(fitter: _Fitter, given: np.ndarray | None, search: bool) -> tuple
 def _distance_mm(cbct: Volume, one: np.ndarray, other: np.ndarray) -> float:
     points_mm = np.argwhere(cbct.density >= min(MATTER_DENSITY, cbct.density.max())) * cbct.step_mm + cbct.origin_mm
     return float(np.linalg.norm(points_mm @ (one - other)[:3, :3].T + (one - other)[:3, 3], axis=1).mean())
-
-
-def resample_ct(ct: sitk.Image, grid: sitk.Image, cbct_to_ct: sitk.Transform) -> tuple[sitk.Image, sitk.Image]:
-    """The CT on `grid`, in float32, and the mask of where it has data. Elsewhere it is air."""
-    field = field_of_view(ct)
-    # Full weight only: a voxel that is blended with fill, or with a blank slice, is not a measurement.
-    coverage = sitk.Resample(field, grid, cbct_to_ct, sitk.sitkLinear, 0.0, sitk.sitkFloat32) > 0.99
-    return resample_values(ct, grid, cbct_to_ct, field), coverage
-
-
-def resample_values(
-    ct: sitk.Image, grid: sitk.Image, cbct_to_ct: sitk.Transform, field: sitk.Image | None = None
-) -> sitk.Image:
-    values = sitk.Mask(sitk.Cast(ct, sitk.sitkFloat32), field_of_view(ct) if field is None else field, AIR_HU)
-    return sitk.Resample(values, grid, cbct_to_ct, sitk.sitkLinear, AIR_HU)
 
 
 def _rigid_matrix(start: np.ndarray) -> np.ndarray:

@@ -1,8 +1,9 @@
 """Tries every translation at once, by correlation in the Fourier domain."""
 
 import numpy as np
-from scipy import fft, ndimage
+from scipy import fft
 
+from cbct2ct.masks.morphology import grown_in_3d
 from cbct2ct.registration.volumes import MATTER_DENSITY, Volume
 
 PEAK_SEPARATION_VOXELS = 5
@@ -10,7 +11,7 @@ PEAK_SEPARATION_VOXELS = 5
 
 def best_translations_mm(cbct: Volume, ct: Volume, *, count: int) -> list[np.ndarray]:
     """The shifts from CBCT points to CT points at which the two are most alike, best first."""
-    used = cbct.valid & ndimage.maximum_filter(cbct.density > MATTER_DENSITY, 3)
+    used = cbct.valid & grown_in_3d(cbct.density > MATTER_DENSITY)
     fixed, moving = cbct.structure * used, ct.structure
     shape = [fft.next_fast_len(a + b - 1, real=True) for a, b in zip(fixed.shape, moving.shape, strict=True)]
 

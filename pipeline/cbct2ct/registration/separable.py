@@ -6,13 +6,13 @@ import torch
 
 
 def along_axes(values: torch.Tensor, matrices: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Apply an (out, in) matrix along each of the last three axes."""
-    z, y, x = matrices
-    if x.shape[0] <= x.shape[1]:  # Shrink first and enlarge last, so that only one product is large.
-        values = y @ (values @ x.T)
-        return (z @ values.flatten(-2)).unflatten(-1, values.shape[-2:])
-    values = (z @ values.flatten(-2)).unflatten(-1, values.shape[-2:])
-    return y @ values @ x.T
+    """Apply an (out, in) matrix along each of the last three axes, in the order that takes the fewest products."""
+    for axis in sorted(range(3), key=lambda axis: 1 / matrices[axis].shape[1] - 1 / matrices[axis].shape[0]):
+        if axis == 0:
+            values = (matrices[0] @ values.flatten(-2)).unflatten(-1, values.shape[-2:])
+        else:
+            values = matrices[1] @ values if axis == 1 else values @ matrices[2].T
+    return values
 
 
 def transposed(matrices: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -65,7 +65,9 @@ class Volume:
 
     def mirrored(self) -> "Volume":
         """Left for right, in the same box."""
-        return Volume(self.density[::-1], self.valid[::-1], self.origin_mm, self.step_mm)
+        mirrored = Volume(self.density[::-1], self.valid[::-1], self.origin_mm, self.step_mm)
+        vars(mirrored)["structure"] = self.structure[::-1]
+        return mirrored
 
     @cached_property
     def structure(self) -> np.ndarray:

@@ -14,6 +14,7 @@ from cbct2ct.devices import choose_device
 from cbct2ct.errors import InputError
 from cbct2ct.io.batch import Batch, Job, Outcome, raise_failures
 from cbct2ct.io.bundle import LOCAL_IDS
+from cbct2ct.planning import forget_planning_ct
 from cbct2ct.training.distributed import gather_shards, is_first_rank
 from cbct2ct.training.running_bundle import running_config
 
@@ -81,8 +82,11 @@ class Converter(Evaluator):
             self.batch.jobs(self.dataset.__getitem__),
             len(self.batch.own_indices),
         )
-        if self.batch.own_indices:
-            super().run(global_epoch)
+        try:
+            if self.batch.own_indices:
+                super().run(global_epoch)
+        finally:
+            forget_planning_ct()
         self.outcomes = finish_batch(self.batch)
 
     def raise_failures(self) -> None:

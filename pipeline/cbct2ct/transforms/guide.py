@@ -1,7 +1,6 @@
 """The planning CT as a guide to the network, and as the body beyond the CBCT's field."""
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import SimpleITK as sitk
@@ -11,12 +10,13 @@ from monai.data.utils import affine_to_spacing
 from monai.transforms import Transform
 
 from cbct2ct.errors import InputError
-from cbct2ct.guidance.extension import PlacedCT, extend, in_ct_frame, place_ct, without_couch
+from cbct2ct.guidance.extension import extend
+from cbct2ct.guidance.placement import PlacedCT, in_ct_frame, place_ct
 from cbct2ct.guidance.shading import shading_gain
 from cbct2ct.guidance.surroundings import with_surroundings
-from cbct2ct.io.images import read_image
 from cbct2ct.io.limits import MAX_VOXELS
 from cbct2ct.metrics.grids import on_grid_of
+from cbct2ct.planning import start_planning_ct
 from cbct2ct.transforms.bridge import from_slices, slices_of, to_image, to_meta_tensor
 from cbct2ct.transforms.pair import align_case
 from cbct2ct.transforms.restore import on_input_grid
@@ -51,11 +51,7 @@ class StartPlanningCTd(Transform):
     def __call__(self, data: Mapping) -> Data:
         if "planning_ct" not in data or data["case"].mismatch:
             return dict(data)
-        beside = ThreadPoolExecutor(1)
-        ct = beside.submit(read_image, data["planning_ct"])
-        patient = beside.submit(lambda: without_couch(ct.result()))
-        beside.shutdown(wait=False)
-        return {**data, "ct_futures": (ct, patient)}
+        return {**data, "ct_futures": start_planning_ct(data["planning_ct"])}
 
 
 class PlacePlanningCTd(Transform):

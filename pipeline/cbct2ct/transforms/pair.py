@@ -15,14 +15,15 @@ from cbct2ct.io.transforms import read_transform
 from cbct2ct.masks.implants import find_implants
 from cbct2ct.registration.alignment import Alignment, align
 from cbct2ct.registration.differences import differing_anatomy
-from cbct2ct.registration.rigid import resample_ct
+from cbct2ct.registration.moving import MovingCT
+from cbct2ct.registration.resampling import resample_ct
 from cbct2ct.transforms.bridge import from_slices, slices_of, to_image, to_meta_tensor
 from cbct2ct.transforms.scan import Data, with_findings
 from cbct2ct.verdicts import worst
 
 
 def align_case(
-    case: Case | None, cbct: sitk.Image, ct: sitk.Image, field: sitk.Image, *, deformable: bool, device: Any
+    case: Case | None, cbct: sitk.Image, ct: sitk.Image | MovingCT, field: sitk.Image, *, deformable: bool, device: Any
 ) -> Alignment:
     """From the case's REG or shared frame if there is one. Its own transform, or `aligned`, is only checked."""
     start = given = None

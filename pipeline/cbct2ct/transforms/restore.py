@@ -10,7 +10,7 @@ from monai.transforms import Transform
 from torch.nn import functional
 
 from cbct2ct.errors import Cbct2ctError, InputError
-from cbct2ct.images import like
+from cbct2ct.images import Grid, like
 from cbct2ct.transforms.bridge import from_slices, slices_of, to_image
 from cbct2ct.transforms.scan import Data
 from cbct2ct.units import AIR_HU, HU_PER_ATTENUATION
@@ -21,14 +21,10 @@ _HAZE_BELOW_HU, _METAL_ABOVE_HU = -985.0, 2000.0
 def on_input_grid(tensor: MetaTensor, data: Mapping, interpolator: int = sitk.sitkNearestNeighbor) -> sitk.Image:
     """`tensor` on the exact grid that the CBCT was loaded with. It goes by position, so no flip can be forgotten."""
     image = to_image(tensor)
-    size, origin, spacing, direction = data["image_grid"]
-    here = (*image.GetOrigin(), *image.GetSpacing(), *image.GetDirection())
-    if image.GetSize() != size or not np.allclose(here, (*origin, *spacing, *direction), rtol=0, atol=1e-6):
-        return sitk.Resample(image, size, sitk.Transform(), interpolator, origin, spacing, direction)
-    image.SetOrigin(origin)
-    image.SetSpacing(spacing)
-    image.SetDirection(direction)
-    return image
+    grid, here = data["image_grid"], Grid.of(image)
+    if here.size != grid.size or not np.allclose(np.concatenate(here), np.concatenate(grid), rtol=0, atol=1e-6):
+        return sitk.Resample(image, grid.size, sitk.Transform(), interpolator, *grid[1:])
+    return grid.place(image)
 
 
 class ApplyCorrectiond(Transform):

@@ -8,6 +8,7 @@ from monai.transforms import MapTransform, Transform
 
 from cbct2ct.checks.traits import scan_traits
 from cbct2ct.errors import InputError
+from cbct2ct.images import Grid
 from cbct2ct.io.images import Scan, read_image
 from cbct2ct.masks.air_level import air_offset_hu
 from cbct2ct.masks.clean_air import with_clean_air
@@ -34,7 +35,7 @@ class LoadScand(MapTransform):
         for key in self.key_iterator(data):
             image = read_image(data[key] if isinstance(data[key], Scan) else Path(data[key]))
             data[key] = to_meta_tensor(image)
-            data[f"{key}_grid"] = image.GetSize(), image.GetOrigin(), image.GetSpacing(), image.GetDirection()
+            data[f"{key}_grid"] = Grid.of(image)
         return data
 
 

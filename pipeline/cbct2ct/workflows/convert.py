@@ -9,14 +9,12 @@ from cbct2ct.io.batch import Outcome
 from cbct2ct.outlines import resolve_method
 from cbct2ct.workflows.configs import as_text, bundle_workflow
 
-DEFAULT_BUNDLE = "ct_guided"
-
 
 def convert(
     source: Path | str,
     *,
     out: Path | str,
-    bundle: str | Path | Sequence[str | Path] = DEFAULT_BUNDLE,
+    bundle: str | Path | Sequence[str | Path] = bundles.DEFAULT_BUNDLE,
     ct: Path | str | None = None,
     frame: str | None = None,
     mask: str | None = None,

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from cbct2ct.errors import InputError
+from cbct2ct.errors import InputError, LimitError
 from cbct2ct.io.dicom import kinds
 from cbct2ct.io.dicom.header import Header, Labels, read_header
 from cbct2ct.io.dicom.registration import Registration, read_registration
@@ -143,7 +143,7 @@ def _stack(series: Series, group: list[Header], cut_short: list[Header], index: 
         _require_whole(series, group, cut_short, name)
         stack = stack_slices([one for header in group for one in header.slices], name=name)
     except InputError as error:
-        return replace(series, fault=str(error))
+        return replace(series, fault=str(error), oversized=isinstance(error, LimitError))
     index.stacks[series.id] = stack
     if repeated := sum(len(plane) > 1 for plane in stack.planes):
         index.notes.append(f"{name} has copies of {repeated} of its slices. Identical copies are used once.")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
+from cbct2ct.images import Grid
 from cbct2ct.io.files import File
-from cbct2ct.io.grid import Grid
 
 XVI_RAW = "Elekta XVI raw data"
 
@@ -42,6 +42,7 @@ class Series:
     single_slice: bool
     grid: Grid | None = None
     fault: str | None = None
+    oversized: bool = False  # That is its fault.
     unevenness: str | None = None  # Gaps or tilt, which `resample` mends.
     resample: bool = False
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from cbct2ct.errors import InputError
+from cbct2ct.images import Grid
 from cbct2ct.io.dicom.header import Slice
-from cbct2ct.io.grid import MAX_SKEW, Grid, checked_grid
+from cbct2ct.io.grid import MAX_SKEW, checked_grid
 
 # How far a slice may lie from its place on the grid: enough for positions that were rounded to 0.01 mm or so.
 POSITION_TOLERANCE_MM = 0.05

@@ -1,0 +1,74 @@
+"""Trilinear sampling in torch."""
+
+import numpy as np
+import SimpleITK as sitk
+import torch
+from torch.nn import functional
+
+from cbct2ct.images import Grid, as_float, voxels_of
+
+# A deformation is smooth, so it is evaluated this far apart and interpolated between.
+PROBE_MM = 4.0
+_CHUNK_VOXELS = 400_000
+# Keeps rounding from reaching the row of another slice.
+_ROW_MARGIN = 0.01
+
+
+def sample(volume: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """A (z, y, x) volume at the indices `places` (3, ...), which are used up. Beyond it, its nearest face counts.
+
+    Torch vectorises only its 2D sampler, so the slices are laid end to end, each with the next as a second channel.
+    """
+    z, y, x = places.flatten(1)
+    z.clamp_(0, len(volume) - 1)
+    first, last = int(z.min()), min(int(z.max()) + 1, len(volume) - 1)
+    volume = volume[first : last + 1].contiguous()  # Fewer rows keep their float32 addresses exact.
+    (depth, height, width), pairs = volume.shape, max(last - first, 1)
+    below = z.sub_(first).floor().clamp_(max=pairs - 1)
+    # On a CPU, each item of a batch gets a thread of its own.
+    parts = torch.get_num_threads()
+    grid = z.new_zeros(len(z) + -len(z) % parts, 2)
+    rows = y.clamp_(_ROW_MARGIN, height - 1 - _ROW_MARGIN).add_(below, alpha=height)
+    for axis, (index, count) in enumerate(((x, width), (rows, pairs * height))):
+        torch.sub(index.mul_(2 / max(count - 1, 1)), 1, out=grid[: len(z), axis])
+    strip = volume.as_strided((parts, 2, pairs * height, width), (0, (depth > 1) * height * width, width, 1))
+    both = functional.grid_sample(strip, grid.view(parts, 1, -1, 2), padding_mode="border", align_corners=True)
+    shares = functional.pad(z.sub_(below), (0, len(grid) - len(z))).view(parts, 1, -1)
+    return torch.lerp(both[:, 0], both[:, 1], shares).view(-1)[: len(z)].view(places.shape[1:])
+
+
+def deform(image: sitk.Image, grid: Grid, transform: sitk.Transform, fill: float) -> sitk.Image:
+    """ITK's linear `Resample`, which takes ten times as long since it evaluates `transform` at every voxel."""
+    source, (result, voxels) = torch.from_numpy(voxels_of(as_float(image))), grid.allocate()
+    steps = np.maximum(PROBE_MM // np.array(grid.spacing_mm), 1).astype(int)
+    probes = _indices_at_probes(image, grid, transform, steps)
+    (depth, height, width), chunk = voxels.shape, max(_CHUNK_VOXELS // voxels[0].size, 1)
+    enlarged = ((np.array(probes.shape[2:]) - 1) * steps[1::-1] + 1).tolist()
+    for start in range(0, depth, chunk):
+        along = torch.arange(start, min(start + chunk, depth)) / steps[2]
+        planes = probes[:, along.long()].lerp(probes[:, along.ceil().long()], along.frac()[:, None, None])
+        places = functional.interpolate(planes, enlarged, mode="bilinear", align_corners=True)
+        places = places[..., :height, :width].contiguous()
+        outside = _is_outside(places, source).numpy() if _is_outside(planes, source).any() else False
+        voxels[start : start + chunk] = sample(source, places).numpy()
+        np.copyto(voxels[start : start + chunk], fill, where=outside)
+    return result
+
+
+def _is_outside(places: torch.Tensor, volume: torch.Tensor) -> torch.Tensor:
+    half = torch.tensor(volume.shape).view(3, 1, 1, 1) / 2
+    return (places - (half - 0.5)).abs_().sub_(half).amax(0) > 0
+
+
+def _indices_at_probes(image: sitk.Image, grid: Grid, transform: sitk.Transform, steps: np.ndarray) -> torch.Tensor:
+    """Where `transform` takes every so many voxels of `grid`, as indices (3, z, y, x) into the array of `image`."""
+    size = np.ceil((np.array(grid.size) - 1) / steps).astype(int) + 1
+    probes = grid._replace(size=size.tolist(), spacing_mm=(steps * grid.spacing_mm).tolist())
+    shifts = sitk.TransformToDisplacementField(transform, sitk.sitkVectorFloat32, *probes)
+    to_index = np.linalg.inv(np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing())[::-1]
+    indices = torch.tensor(to_index.copy()).float() @ torch.from_numpy(voxels_of(shifts)).view(-1, 3).T
+    indices = indices.view(3, *size[::-1])
+    indices += torch.tensor(to_index @ np.subtract(grid.origin_mm, image.GetOrigin())).view(3, 1, 1, 1).float()
+    for axis, step in enumerate((to_index @ np.reshape(grid.direction, (3, 3)) * probes.spacing_mm).T):
+        indices += torch.tensor(np.outer(step, range(size[axis]))).float().view(3, *[1] * (2 - axis), -1, *[1] * axis)
+    return indices
