@@ -8,6 +8,7 @@ import tarfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import SimpleITK as sitk
@@ -47,14 +48,30 @@ def run_module(*arguments: object) -> str:
     return result.stdout
 
 
-def peak_mb(*arguments: object) -> float:
-    """Of a `cbct2ct` command, on Linux. A small process starts it, since a child inherits its parent's peak."""
+class Cost(NamedTuple):
+    seconds: float
+    peak_mb: float
+    output: str
+
+
+def cost_of(*arguments: object, folder: Path | None = None) -> Cost:
+    """Of `python ...`, on Linux. A small process starts it, since a child inherits its parent's peak memory."""
     starter = (
-        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, capture_output=True); "
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        "import resource, subprocess, sys, time; start = time.perf_counter(); "
+        "status = subprocess.run(sys.argv[1:]).returncode; "
+        "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit(status)"
     )
-    command = [sys.executable, "-c", starter, sys.executable, "-m", "cbct2ct", *map(str, arguments)]
-    return int(subprocess.check_output(command)) / 1024
+    command = [sys.executable, "-c", starter, sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=folder)
+    if result.returncode:
+        sys.exit(f"{arguments}\n{result.stderr}")
+    output, _, figures = result.stdout.rstrip().rpartition("\n")
+    seconds, peak_kb = map(float, figures.split())
+    return Cost(seconds, peak_kb / 1024, output)
+
+
+def peak_mb(*arguments: object) -> float:
+    return cost_of("-m", "cbct2ct", *arguments).peak_mb
 
 
 def body_mae_hu(case: Path, image: Path) -> float:

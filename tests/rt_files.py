@@ -29,7 +29,7 @@ def dose(image, *, name="rd", plan="rp", frame="ct", patient="ID-4711", beam=Non
     gy, position = sitk.GetArrayFromImage(image)[frames], image.TransformIndexToPhysicalPoint((0, 0, frames[0]))
     scaling = float(f"{max(gy.max(), 1e-3) / 1e9:.6g}")
     offsets = (np.array(frames) - frames[0]) * image.GetSpacing()[2]
-    group = [item(ReferencedBeamSequence=[item(ReferencedBeamNumber=beam)])] if beam else []
+    group = {"ReferencedFractionGroupSequence": [item(ReferencedBeamSequence=[item(ReferencedBeamNumber=beam)])]}
     standard = {
         "FrameOfReferenceUID": uid_of(patient, frame, "frame"),
         "ImagePositionPatient": decimals(position),
@@ -49,7 +49,7 @@ def dose(image, *, name="rd", plan="rp", frame="ct", patient="ID-4711", beam=Non
         "DoseType": "PHYSICAL",
         "DoseSummationType": "BEAM" if beam else "PLAN",
         "DoseGridScaling": scaling,
-        "ReferencedRTPlanSequence": reference(plan, patient, ReferencedFractionGroupSequence=group),
+        "ReferencedRTPlanSequence": reference(plan, patient, **group if beam else {}),
     }
     dataset = dicom_object(uid.RTDoseStorage, "RTDOSE", name=name, patient=patient, **standard | more)
     dataset.add_new("PixelData", "OW", np.rint(gy.astype(float) / scaling).astype("<u4").tobytes())

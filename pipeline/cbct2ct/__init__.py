@@ -1,3 +1,3 @@
 """Synthetic CT from radiotherapy cone-beam CT."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

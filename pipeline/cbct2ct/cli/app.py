@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from cbct2ct import __version__
+from cbct2ct.cli.bundles import bundles
 from cbct2ct.cli.compare import compare
 from cbct2ct.cli.compare_dose import compare_dose
 from cbct2ct.cli.console import MessageHandler, messages
@@ -54,6 +55,7 @@ app.command()(gamma)
 app.command()(dvh)
 app.command()(compare_dose)
 app.command()(export)
+app.command()(bundles)
 
 
 def main() -> None:

@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 from cbct2ct.cli import options
+from cbct2ct.cli.process import import_monai_lightly
 
 
 def compare(
@@ -17,6 +18,7 @@ def compare(
 
     Any setting of the bundle can follow as `--name value`, and applies to all runs.
     """
+    import_monai_lightly()
     from cbct2ct.workflows.compare import compare
 
     overrides = options.parse_overrides(context.args)

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,8 @@ def print_outcomes(rows: Sequence[Mapping[str, object]], as_json: bool) -> None:
         print_json(rows)
     else:
         header = sorted(rows[0], key=lambda name: name == "message")
+        if messages.is_terminal and sys.stdout.isatty():  # The log has just shown them there.
+            header.remove("message")
         print_table(header, [[row[name] for name in header] for row in rows])
 
 

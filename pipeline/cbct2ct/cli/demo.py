@@ -5,6 +5,7 @@ import typer
 
 from cbct2ct.cli import options
 from cbct2ct.cli.console import messages, print_json
+from cbct2ct.cli.process import import_monai_lightly
 
 
 def demo(
@@ -14,6 +15,7 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Run the whole job on generated patients, and print the path of the last report."""
+    import_monai_lightly()
     from cbct2ct.workflows.demo import demo
 
     result = demo(out=out, patients=patients, minutes=minutes)

@@ -5,6 +5,7 @@ import typer
 
 from cbct2ct.cli import options
 from cbct2ct.cli.console import print_json
+from cbct2ct.cli.process import import_monai_lightly
 
 
 def export(
@@ -17,6 +18,7 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write a run as a folder and a zip for the MONAI zoo or Hugging Face, without any patient data."""
+    import_monai_lightly()
     from cbct2ct.workflows.export import export
 
     result = export(run, out=out, name=name, data=data, authors=authors, url=url)

@@ -5,6 +5,7 @@ import typer
 
 from cbct2ct.cli import options
 from cbct2ct.cli.console import print_outcomes
+from cbct2ct.cli.process import import_monai_lightly
 
 
 def prepare(
@@ -27,6 +28,7 @@ def prepare(
     given: dict[str, Any] = {"bundle": bundle, "series": series or (), "overlays": overlays or ()}
     given["overrides"] = options.parse_overrides(context.args)
     with before_preparing(source, **given):
+        import_monai_lightly()
         from cbct2ct.workflows.prepare import prepare
 
         result = prepare(source, out=out, mask=mask, overwrite=overwrite, **given)

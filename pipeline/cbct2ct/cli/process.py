@@ -1,8 +1,9 @@
-"""Settings of the whole process, which only the command may make. Together they save a sixth of a conversion."""
+"""Settings of the whole process, which only the command may make."""
 
 import atexit
 import ctypes
 import gc
+import io
 import os
 import platform
 import sys
@@ -14,6 +15,7 @@ _NOT_FOR_MONAI = ("scipy.signal", "matplotlib.pyplot")
 
 
 def import_monai_lightly() -> None:
+    """Half a second sooner."""
     hidden = {name: None for name in _NOT_FOR_MONAI if name not in sys.modules}
     sys.modules.update(hidden)  # type: ignore[arg-type]
     try:
@@ -24,6 +26,8 @@ def import_monai_lightly() -> None:
 
 
 def tune_process() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows cannot encode every case's name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # The collector would walk through all of torch's modules again and again, and once more at the end.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)

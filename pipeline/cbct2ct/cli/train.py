@@ -4,6 +4,7 @@ import typer
 
 from cbct2ct.cli import options
 from cbct2ct.cli.console import print_json, prints_results
+from cbct2ct.cli.process import import_monai_lightly
 
 
 def train(
@@ -20,6 +21,7 @@ def train(
 
     Any setting of the bundle can follow as `--name value`, such as `--learning_rate 0.0005`.
     """
+    import_monai_lightly()
     from cbct2ct.workflows.train import train
 
     overrides = options.parse_overrides(context.args)

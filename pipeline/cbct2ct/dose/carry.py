@@ -10,7 +10,9 @@ from scipy import ndimage
 
 from cbct2ct.dose.geometry import axial_grid, corners_mm
 from cbct2ct.dose.regions import contour_region, source_box_mm
+from cbct2ct.images import Grid
 from cbct2ct.radiotherapy import Structure
+from cbct2ct.registration.resampling import resample
 
 # The outline comes from the day's scan, and the couch belongs to the room.
 NOT_CARRIED = ("EXTERNAL", "SUPPORT")
@@ -34,9 +36,7 @@ def carried(
     if grid is None:
         return replace(structure, contours_mm=())
     padded = sitk.ConstantPad(region, [1] * 3, [1] * 3)
-    return replace(
-        structure, contours_mm=_traced(sitk.Resample(padded, grid, to_ct, sitk.sitkLinear, 0, sitk.sitkFloat32))
-    )
+    return replace(structure, contours_mm=_traced(resample(padded, Grid.of(grid), to_ct, 0)))
 
 
 def outline(body: sitk.Image, slices: sitk.Image, planned: Sequence[Structure]) -> Structure:

@@ -10,9 +10,12 @@ import SimpleITK as sitk
 from cbct2ct.dose.carry import NOT_CARRIED
 from cbct2ct.dose.dvh import DVH, dvh_of
 from cbct2ct.dose.estimate import Day
-from cbct2ct.dose.regions import contour_region, deformed_region, share_inside, slice_spacing_mm
+from cbct2ct.dose.geometry import axial_grid
+from cbct2ct.dose.regions import contour_region, share_inside, slice_spacing_mm, source_box_mm
+from cbct2ct.images import Grid
 from cbct2ct.radiotherapy import Structure
-from cbct2ct.verdicts import Check
+from cbct2ct.registration.resampling import resample
+from cbct2ct.verdicts import Check, graded
 
 # Which figures are judged, and whether a rise (1) or a fall (-1) is the harm.
 TARGET_FIGURES, ORGAN_FIGURES = {"d95_gy": -1, "d2_gy": 1}, {"dmean_gy": 1, "d2_gy": 1}
@@ -65,7 +68,7 @@ def dvh_changes(
             structure.contours_mm, slice_mm=slice_mm, coarsest_mm=min(planned.GetSpacing()) / 2
         )
         if (carrier := day.carrier(structure)) is not day.rigid:
-            moved = deformed_region(region, structure.contours_mm, sitk.CompositeTransform([carrier, to_cbct]))
+            moved = _deformed_region(region, structure.contours_mm, sitk.CompositeTransform([carrier, to_cbct]))
         before, after = dvh_of(planned, region), dvh_of(today, moved, sitk.CompositeTransform([day.to_plan, to_cbct]))
         harms, percents = TARGET_FIGURES if structure.is_target else ORGAN_FIGURES, {}
         for key in harms:
@@ -77,6 +80,15 @@ def dvh_changes(
         in_cbct = share_inside(moved, seen, to_cbct)
         changes.append(Change(structure.name, structure.is_target, before, after, in_cbct, percents, over))
     return sorted(changes, key=lambda change: not change.is_target)
+
+
+def _deformed_region(region: sitk.Image, contours_mm: Sequence[np.ndarray], transform: sitk.Transform) -> sitk.Image:
+    """The points that `transform` takes into `region`, on its lattice: so no deformation gives no change at all."""
+    spacing_mm, origin_mm = np.array(region.GetSpacing()), np.array(region.GetOrigin())
+    low_mm, high_mm = source_box_mm(contours_mm, transform, sitk.Transform())
+    first, last = np.floor((low_mm - origin_mm) / spacing_mm), np.ceil((high_mm - origin_mm) / spacing_mm)
+    grid = axial_grid(origin_mm + first * spacing_mm, last - first + 1, spacing_mm)
+    return resample(region, Grid.of(grid), transform, 0) > 0.5
 
 
 def replanning_check(changes: Sequence[Change]) -> Check:
@@ -98,9 +110,6 @@ def replanning_check(changes: Sequence[Change]) -> Check:
 
 def coverage_check(changes: Sequence[Change]) -> Check:
     least = float(np.min([1.0, *(change.in_cbct_share for change in changes if change.is_target)]))
-    message = f"The CBCT shows at least {least:.0%} of each target."
-    if least < 0.99:
-        return Check(
-            "targets_seen", "warn", f"{message} A change round the rest is not in the estimate.", round(least, 3)
-        )
-    return Check("targets_seen", "pass", message, round(least, 3))
+    finding = f"The CBCT shows at least {least:.0%} of each target."
+    advice = "A change round the rest is not in the estimate."
+    return graded("targets_seen", least, warn=0.99, fail=0, finding=finding, advice=advice)

@@ -13,7 +13,8 @@ from cbct2ct.dose.fluence import Direction, directions
 from cbct2ct.dose.geometry import applied, corners_mm, index_to_mm
 from cbct2ct.dose.kernel import PencilKernel, beam_quality
 from cbct2ct.dose.rays import deposit, trace
-from cbct2ct.images import like
+from cbct2ct.images import as_float, like
+from cbct2ct.masks.axial import index_ranges
 from cbct2ct.radiotherapy import Beam
 
 PIXEL_MM, PIXELS_PER_RAY = 1.25, 2
@@ -31,7 +32,8 @@ def calculate_doses(beams: Sequence[Beam], densities: Sequence[sitk.Image], grid
 
     A monitor unit gives 1 cGy at the depth of maximum dose, at the isocentre of a 10 cm square field.
     """
-    volumes = [sitk.GetArrayFromImage(sitk.Cast(density, sitk.sitkFloat32)) for density in densities]
+    densities = [_without_empty_sides(as_float(density)) for density in densities]
+    volumes = [sitk.GetArrayFromImage(density) for density in densities]
     every = [direction for beam in beams for direction in directions(beam)]
     threads = min(os.cpu_count() or 1, len(every), _MOST_THREADS)
 
@@ -43,6 +45,12 @@ def calculate_doses(beams: Sequence[Beam], densities: Sequence[sitk.Image], grid
 
     with ThreadPoolExecutor(threads) as pool:
         return [like(dose, grid) for dose in np.sum(list(pool.map(part, range(threads))), axis=0)]
+
+
+def _without_empty_sides(density: sitk.Image) -> sitk.Image:
+    if not (matter := sitk.GetArrayViewFromImage(density) > 0).any():
+        return density
+    return density[tuple(slice(max(int(first) - 1, 0), int(last) + 2) for first, last in index_ranges(matter)[::-1])]
 
 
 def _add(

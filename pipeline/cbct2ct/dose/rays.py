@@ -9,12 +9,13 @@ def _interpolated(values: np.ndarray, z: float, y: float, x: float) -> float:
     """0 outside."""
     if not (0 <= z < values.shape[0] - 1 and 0 <= y < values.shape[1] - 1 and 0 <= x < values.shape[2] - 1):
         return 0.0
-    k, j, i = int(z), int(y), int(x)
-    z, y, x = z - k, y - j, x - i
-    a = values[k, j, i] + (values[k, j, i + 1] - values[k, j, i]) * x
-    b = values[k, j + 1, i] + (values[k, j + 1, i + 1] - values[k, j + 1, i]) * x
-    c = values[k + 1, j, i] + (values[k + 1, j, i + 1] - values[k + 1, j, i]) * x
-    d = values[k + 1, j + 1, i] + (values[k + 1, j + 1, i + 1] - values[k + 1, j + 1, i]) * x
+    # Signed indices would each be checked for counting from the end.
+    k, j, i, one = np.uintp(int(z)), np.uintp(int(y)), np.uintp(int(x)), np.uintp(1)
+    z, y, x = z - int(z), y - int(y), x - int(x)
+    a = values[k, j, i] + (values[k, j, i + one] - values[k, j, i]) * x
+    b = values[k, j + one, i] + (values[k, j + one, i + one] - values[k, j + one, i]) * x
+    c = values[k + one, j, i] + (values[k + one, j, i + one] - values[k + one, j, i]) * x
+    d = values[k + one, j + one, i] + (values[k + one, j + one, i + one] - values[k + one, j + one, i]) * x
     return (a + (b - a) * y) * (1 - z) + (c + (d - c) * y) * z
 
 

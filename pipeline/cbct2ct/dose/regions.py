@@ -70,15 +70,6 @@ def source_box_mm(
     return found_mm.min(axis=0) - _INVERSION_MARGIN_MM, found_mm.max(axis=0) + _INVERSION_MARGIN_MM
 
 
-def deformed_region(region: sitk.Image, contours_mm: Sequence[np.ndarray], transform: sitk.Transform) -> sitk.Image:
-    """The points that `transform` takes into `region`, on its lattice: so no deformation gives no change at all."""
-    spacing_mm, origin_mm = np.array(region.GetSpacing()), np.array(region.GetOrigin())
-    low_mm, high_mm = source_box_mm(contours_mm, transform, sitk.Transform())
-    first, last = np.floor((low_mm - origin_mm) / spacing_mm), np.ceil((high_mm - origin_mm) / spacing_mm)
-    grid = axial_grid(origin_mm + first * spacing_mm, last - first + 1, spacing_mm)
-    return sitk.Resample(region, grid, transform, sitk.sitkNearestNeighbor)
-
-
 def share_inside(region: sitk.Image, mask: sitk.Image, to_mask: sitk.Transform) -> float:
     inside = sitk.Resample(mask, region, to_mask, sitk.sitkNearestNeighbor)
     chosen = sitk.GetArrayViewFromImage(region).view(bool)

@@ -16,8 +16,9 @@ from cbct2ct.errors import Cbct2ctError, InputError, user_error
 from cbct2ct.io.atomic import atomic_folder, is_taken, write_json
 from cbct2ct.io.cases import Case
 from cbct2ct.io.external import external_beside
-from cbct2ct.io.files import content_hashes, list_files
+from cbct2ct.io.files import content_hashes
 from cbct2ct.io.records import check_format_version, digest, read_json
+from cbct2ct.io.rt_files import any_files_at
 from cbct2ct.io.scan import Scan
 from cbct2ct.io.tables import write_csv
 
@@ -156,7 +157,8 @@ class Batch:
         hashes = {role: scan.content_hash() for role, scan in scans.items() if scan}
         if self.uses_external and not case.mask:
             hashes["mask"] = digest([contour.tolist() for contour in external_beside(case.cbct).structure.contours_mm])
-        if rt := [file for _, file in case.rt_found] + [f for _, path in case.rt_given for f in list_files(path)[0]]:
+        given = [file for modality, path in case.rt_given for file in any_files_at(path, modality)]
+        if rt := [file for _, file in case.rt_found] + given:
             hashes["rt"] = digest(sorted(content_hashes(rt, name="A structure set, plan or dose")))
         if not (same_source or self.overwrite or record.get("sha256", {}).get("cbct") == hashes["cbct"]):
             raise InputError(

@@ -11,7 +11,7 @@ from cbct2ct.io.contents import read_contents
 from cbct2ct.io.dicom.series import Series
 from cbct2ct.io.dicom.structures import StructureSet, read_structure_set
 from cbct2ct.io.files import File, image_suffix, list_files
-from cbct2ct.io.rt_files import files_of
+from cbct2ct.io.rt_files import distinct, files_of
 from cbct2ct.io.scan import Scan
 from cbct2ct.radiotherapy import Structure
 
@@ -67,8 +67,7 @@ def external_beside(scan: Scan | None) -> External:
 
 
 def _only_external(sets: list[tuple[StructureSet, list[Structure]]], series: Series | None) -> External:
-    distinct = {found.uid or found.file: (found, structures) for found, structures in sets}.values()
-    candidates = [(found, one) for found, structures in distinct for one in externals(structures)]
+    candidates = [(found, one) for found in distinct(dict(sets)) for one in externals(dict(sets)[found])]
     if not candidates:
         raise InputError(
             f"The structure set {sets[0][0].file} has no contours of type EXTERNAL, or named External or Body. "

@@ -36,12 +36,14 @@ def files_of(modality: str, files: Iterable[File], *, patient_id: str = "") -> l
     return found
 
 
-def files_at(path: Path, modality: str) -> list[File]:
+def any_files_at(path: Path, modality: str) -> list[File]:
     """A lone file is taken at its word, so that reading it says what is wrong with it."""
     files = list_files(path)[0]
-    if path.is_dir() or is_zip(path.name):
-        files = files_of(modality, files)
-    if not files:
+    return files_of(modality, files) if path.is_dir() or is_zip(path.name) else files
+
+
+def files_at(path: Path, modality: str) -> list[File]:
+    if not (files := any_files_at(path, modality)):
         raise InputError(f"{path} holds no DICOM {NAMES[modality]}. Give the {modality} file.")
     return files
 

@@ -1,5 +1,7 @@
 """A case's structure set, plan and planned dose, chosen among the files that came with it."""
 
+import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -66,6 +68,18 @@ def planning_structures(case: Case, plan: Plan | None = None) -> StructureSet | 
     outlines = externals(own)[:1]  # Some sets mark it by its name alone.
     own = [replace(one, interpreted_type="EXTERNAL") if one in outlines else one for one in own]
     return replace(found, structures=tuple(own))
+
+
+def rt_paths(case: Case) -> dict[str, Path]:
+    """What a manifest must name, by modality, so that it loses none of the RT files that lie apart from the scans."""
+    paths, homes = {}, [scan.path for scan in (case.cbct, case.ct) if scan]
+    for modality in NAMES:
+        files = [file for kind, file in case.rt_found if kind == modality]
+        if not all(any(Path(file.path).is_relative_to(home) for home in homes) for file in files):
+            with suppress(InputError):  # The job itself will say what is wrong with them.
+                if modality != "RTSTRUCT" or planning_structures(case):
+                    paths[modality] = Path(os.path.commonpath([file.path for file in files]))
+    return paths | dict(case.rt_given)
 
 
 def read_treatment(case: Case) -> Treatment:

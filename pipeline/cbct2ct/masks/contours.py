@@ -64,13 +64,18 @@ def _draw(
     ):
         starts = np.concatenate(plane) @ to_index.T
         stops = np.concatenate([np.roll(contour, -1, axis=0) for contour in plane]) @ to_index.T
+        inside = None
         for index in np.flatnonzero((highest_mm >= low_mm) & (lowest_mm < high_mm)):
-            # The contours' shadow on this slice, cast along their normal.
-            shadow = [(ends + (index - ends[:, :1]) * across / across[0])[:, 1:] for ends in (starts, stops)]
-            inside = _fill(shadow[0], shadow[1], voxels.shape[1:])
+            if inside is None or np.abs(across[1:]).max() > 1e-9:
+                # The contours' shadow on this slice, cast along their normal.
+                shadow = [(ends + (index - ends[:, :1]) * across / across[0])[:, 1:] for ends in (starts, stops)]
+                inside = _fill(shadow[0], shadow[1], voxels.shape[1:])
             if lowest_mm[index] < low_mm or highest_mm[index] >= high_mm:
-                inside &= (tilt_mm >= low_mm - slices_mm[index]) & (tilt_mm < high_mm - slices_mm[index])
-            voxels[index] |= inside
+                voxels[index] |= (
+                    inside & (tilt_mm >= low_mm - slices_mm[index]) & (tilt_mm < high_mm - slices_mm[index])
+                )
+            else:
+                voxels[index] |= inside
 
 
 def _slabs(

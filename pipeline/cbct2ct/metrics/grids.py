@@ -40,6 +40,17 @@ def on_grid_of(reference: sitk.Image, image: sitk.Image, *, names: tuple[str, st
     )
 
 
+def cropped_to(reference: sitk.Image, image: sitk.Image) -> sitk.Image:
+    """The part of `image` that lies over `reference`, if it reaches beyond it on the same lattice; else all of it."""
+    image = oriented(image, orientation(reference))
+    first = image.TransformPhysicalPointToIndex(reference.GetOrigin())
+    if image.GetSize() == reference.GetSize() or min(first) < 0:
+        return image
+    part = image[tuple(slice(start, start + count) for start, count in zip(first, reference.GetSize(), strict=True))]
+    fits = part.GetSize() == reference.GetSize() and _largest_offset_mm(reference, part) <= GRID_TOLERANCE_MM
+    return part if fits else image
+
+
 def _size(image: sitk.Image) -> str:
     return "x".join(map(str, image.GetSize()))
 

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,8 +90,9 @@ def regions_for(dose: Dose, structures: Path, transform: Path | str | None = Non
     if found.skipped:
         logger.info("%d structure(s) without a volume are skipped: points, lines or empty ones.", len(found.skipped))
     names = "The structures and the dose"
+    read_mask = lru_cache(maxsize=1)(read_image)  # A file's labels come one after another.
     for name, path, label in found.masks:
-        image = read_image(path)
+        image = read_mask(path)
         mask = mask_region(image != 0 if label is None else image == label, coarsest_mm=coarsest_mm)
         yield Region(name, is_target(name), mask, link_frames(None, None, transform, names=names))
     links = {
@@ -115,7 +118,12 @@ def dvh(
         require_free(Path(curves_file), inputs=(Path(dose), Path(structures)), overwrite=overwrite)
     read = read_dose(Path(dose))
     regions = regions_for(read, Path(structures), transform)
-    found = [(one.name, dvh_of(read.image, one.mask, one.to_dose)) for one in regions]
+    found = []
+    with ThreadPoolExecutor(1) as beside:  # The next structure is drawn while this one is sampled.
+        upcoming = beside.submit(next, regions, None)
+        while one := upcoming.result():
+            upcoming = beside.submit(next, regions, None)
+            found.append((one.name, dvh_of(read.image, one.mask, one.to_dose)))
     require_overlap([curve for _, curve in found])
     if curves_file:
         doses_gy = np.linspace(0, max(curve.doses_gy[-1] for _, curve in found), _CURVE_POINTS)

@@ -12,7 +12,7 @@ from cbct2ct.io.atomic import write_json, write_text
 from cbct2ct.io.images import Scan, read_image
 from cbct2ct.io.tables import write_csv
 from cbct2ct.metrics.conventions import DEFAULT_CONVENTION, Convention, convention_named
-from cbct2ct.metrics.grids import axial_axis, on_grid_of
+from cbct2ct.metrics.grids import axial_axis, cropped_to, on_grid_of
 from cbct2ct.metrics.results import CBCT, CaseResult, Evaluation
 from cbct2ct.metrics.tissues import errors_by_tissue
 from cbct2ct.report import records
@@ -102,7 +102,8 @@ def _score(comparison: Comparison, convention: Convention, gallery: Gallery | No
         return np.moveaxis(sitk.GetArrayViewFromImage(image), axial_axis(ct), 0)
 
     images = {CBCT: read(comparison.cbct, "CBCT")} if comparison.cbct else {}
-    images |= {run: read(path, f"image '{run}'") for run, path in comparison.scts.items()}
+    for run, path in comparison.scts.items():  # One that the planning CT filled in is larger than its CBCT.
+        images[run] = on_grid_of(ct, cropped_to(ct, read_image(path)), names=("CT", f"image '{run}'"))
     if comparison.mask:
         mask, mask_text = read(comparison.mask, "mask") > 0, "as given"
     else:

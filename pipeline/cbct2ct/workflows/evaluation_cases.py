@@ -23,6 +23,7 @@ _NO_SPLIT = (
     "have no split, so the model may have been trained on them. Give the folder that `cbct2ct prepare` wrote as the "
     "reference, or add a split column to the manifest."
 )
+_GUIDED = "were converted with a planning CT. If the reference is that same CT, the figures flatter the model."
 _NOT_ALIGNED = "are not marked as aligned. They are compared as they lie, so any misregistration counts as error."
 
 
@@ -98,12 +99,19 @@ def _only_image(path: Path) -> Path:
     return inside if inside.is_file() else path
 
 
+def _record_of(sct: Path) -> dict[str, Any]:
+    record = sct.with_name("result.json")
+    return read_json(record) if sct.name == SCT_FILE and record.is_file() else {}
+
+
+def _guidance_notes(comparisons: list[Comparison]) -> list[str]:
+    guided = sum(any(_record_of(sct).get("planning_ct_used") for sct in one.scts.values()) for one in comparisons)
+    return [f"{guided} of {len(comparisons)} cases {_GUIDED}"] if guided else []
+
+
 def _source_cbct(sct: Path) -> Path | None:
     """The file that `convert` made this synthetic CT from, if that was recorded and is still there."""
-    record = sct.with_name("result.json")
-    if sct.name != SCT_FILE or not record.is_file():
-        return None
-    source = Path(str(read_json(record).get("input") or ""))
+    source = Path(str(_record_of(sct).get("input") or ""))
     return source if _is_image_file(source) else None
 
 
@@ -112,8 +120,8 @@ def _one_case(runs: Mapping[str, Path], ct: Path, mask: Path | None, cbct: Path 
     first = next(iter(scts.values()))
     cbct = cbct or _source_cbct(first)
     name = first.absolute().parent.name if first.name == SCT_FILE else first.name
-    notes = [] if cbct else [_NO_CBCT]
-    return Plan([Comparison(name, scts, ct, cbct, mask)], is_cohort=False, notes=notes)
+    comparisons = [Comparison(name, scts, ct, cbct, mask)]
+    return Plan(comparisons, is_cohort=False, notes=[_NO_CBCT] * (not cbct) + _guidance_notes(comparisons))
 
 
 def _cohort(runs: Mapping[str, Path], reference: Path, split: str | None) -> Plan:
@@ -141,7 +149,7 @@ def _cohort(runs: Mapping[str, Path], reference: Path, split: str | None) -> Pla
             comparisons.append(_comparison(case, runs))
         except InputError as error:
             unusable[case.name] = str(error)
-    return Plan(comparisons, True, split, unusable, skipped, _cautions(chosen, cases))
+    return Plan(comparisons, True, split, unusable, skipped, _cautions(chosen, cases) + _guidance_notes(comparisons))
 
 
 def _comparison(case: Case, runs: Mapping[str, Path]) -> Comparison:

@@ -14,6 +14,7 @@ from cbct2ct.io.catalog import Catalog
 from cbct2ct.io.dicom.series import Kind, Series
 from cbct2ct.io.images import Scan, read_image
 from cbct2ct.io.manifest import write_manifest
+from cbct2ct.io.treatment import rt_paths
 from cbct2ct.io.usable import series_survey, usable_length_mm
 
 FORMAT_VERSION = 1
@@ -183,6 +184,7 @@ def _manifest_row(case: Case, pair: Pair, catalog: Catalog, manifest: Path) -> d
         row["reg"] = cell(Path(linking[0].file.path))
         if len(set(case.registrations)) > 1:
             row["note"] = f"This is the latest of {len(linking)} registrations. For a dose, name the treatment's own."
+    row |= {modality.lower(): cell(path) for modality, path in rt_paths(case).items()}
     resample = any(scan.series.resample for scan in scans.values() if scan and scan.series)
     flags = {"aligned": case.aligned, "simulated": case.simulated, "resample": resample}
     row |= {column: "yes" for column, value in flags.items() if value}

@@ -1,15 +1,16 @@
 """A synthetic CT as a plain CT series, in the narrow form that every planning system imports."""
 
 import datetime
-import io
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import SimpleITK as sitk
-from pydicom import dcmread, uid
+from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
+from pydicom.filebase import DicomBytesIO
+from pydicom.filewriter import write_data_element, write_file_meta_info
 
 from cbct2ct import __version__
 from cbct2ct.errors import Cbct2ctError, InputError
@@ -21,6 +22,7 @@ from cbct2ct.io.scan import Scan
 from cbct2ct.io.site import Site
 
 _STORED = np.iinfo(np.int16)
+_PREAMBLE = bytes(128) + b"DICM"
 
 
 class WrittenSeries(NamedTuple):
@@ -50,7 +52,7 @@ def write_ct_series(
         raise InputError(f"{source} is not DICOM, so there is no patient or study to write a DICOM series for.")
     if folder.exists() and any(folder.iterdir()):
         raise InputError(f"{folder} is not empty, and two series must not be mixed. Give another folder.")
-    if not np.isfinite(sitk.GetArrayViewFromImage(image)).all():
+    if (hu := sitk.GetArrayViewFromImage(image)).dtype.kind == "f" and not np.isfinite(hu).all():
         raise Cbct2ctError("The synthetic CT has NaN or infinite voxels, so it is not exported. Check the weights.")
     axial = to_axial(image)
     inherited = inherited_attributes(source.series)
@@ -75,28 +77,42 @@ def write_generated_series(image: sitk.Image, folder: Path, *, patient: str, des
 
 def _write_slices(dataset: Dataset, axial: sitk.Image, folder: Path) -> list[uid.UID]:
     slice_uids = [uid.generate_uid(prefix=None) for _ in range(axial.GetDepth())]
-    dataset.file_meta = FileMetaDataset()
-    dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+    # Encoded once: pydicom would spend most of its time on the elements that all slices share.
+    shared = _encoded(dataset)
+    meta = FileMetaDataset(
+        item(MediaStorageSOPClassUID=uid.CTImageStorage, TransferSyntaxUID=uid.ExplicitVRLittleEndian)
+    )
     try:
         with atomic_folder(folder) as partial:
             for number, hu in enumerate(sitk.GetArrayViewFromImage(axial)):
                 position_mm = axial.TransformIndexToPhysicalPoint((0, 0, number))
-                dataset.SOPInstanceUID = dataset.file_meta.MediaStorageSOPInstanceUID = slice_uids[number]
-                dataset.InstanceNumber = number + 1
-                dataset.ImagePositionPatient = decimals(position_mm)
-                dataset.SliceLocation = decimals(position_mm[2:])
-                stored = np.rint(hu, dtype=np.float32).clip(_STORED.min, _STORED.max).astype("<i2")
-                dataset.add_new("PixelData", "OW", stored.tobytes())
-                content = io.BytesIO()  # pydicom would turn a full disk's error into one without its number.
-                dataset.save_as(content, enforce_file_format=True)
-                (partial / f"CT{number + 1:04d}.dcm").write_bytes(content.getbuffer())
-                if number == 0:  # Elements that were read are written as they are, without being encoded again.
-                    dataset = dcmread(io.BytesIO(content.getvalue()))
+                own = item(
+                    SOPInstanceUID=slice_uids[number],
+                    InstanceNumber=number + 1,
+                    ImagePositionPatient=decimals(position_mm),
+                    SliceLocation=decimals(position_mm[2:]),
+                )
+                stored = hu if hu.dtype == np.int16 else np.rint(hu, dtype=np.float32).clip(_STORED.min, _STORED.max)
+                own.add_new("PixelData", "OW", np.asarray(stored, "<i2").tobytes())
+                meta.MediaStorageSOPInstanceUID, start = slice_uids[number], DicomBytesIO()
+                write_file_meta_info(start, meta)
+                elements = [content for _, content in sorted((shared | _encoded(own)).items())]
+                (partial / f"CT{number + 1:04d}.dcm").write_bytes(b"".join([_PREAMBLE, start.getvalue(), *elements]))
     except OSError as error:
         raise Cbct2ctError(
             f"The DICOM series could not be written ({error.strerror}). Check the free disk space and permissions."
         ) from error
     return slice_uids
+
+
+def _encoded(dataset: Dataset) -> dict[int, bytes]:
+    encoded, character_set = {}, dataset.get("SpecificCharacterSet")
+    for element in dataset:
+        buffer = DicomBytesIO()
+        buffer.is_little_endian, buffer.is_implicit_VR = True, False
+        write_data_element(buffer, element, character_set)
+        encoded[int(element.tag)] = buffer.getvalue()
+    return encoded
 
 
 def decimals(numbers: Iterable[float]) -> list[str]:
