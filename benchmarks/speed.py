@@ -26,6 +26,8 @@ GENERATED, PUBLIC = ("small", "usual", "large"), ("pelvis_a", "pelvis_b")
 INTERFACES = ("Command", "Python", "`monai.bundle run`")
 # A job that is shorter than this is run three times, and its median taken.
 SHORT_SECONDS = 5.0
+# A peer that is longer than this is run once, and its start-up is measured on the small input.
+LONG_SECONDS = 15.0
 
 
 def median_cost(run: Callable[[], Cost]) -> Cost:
@@ -107,9 +109,14 @@ class Bench:
 
     def peer_s(self, name: str, size: str, interface: str) -> float:
         """The paper's network counts alone, without any start-up."""
-        own = "Python" if interface == "Python" else "Command"
-        peers = FEATURES[name].peers
-        return sum(self.cost(peer, size, "Command" if peer.startswith("paper") else own).seconds for peer in peers)
+        total_s = 0.0
+        for peer in FEATURES[name].peers:
+            seconds = self.cost(peer, size, "Command").seconds
+            if interface == "Python" and not peer.startswith("paper"):
+                measured = "small" if seconds > LONG_SECONDS else size
+                seconds -= self.cost(peer, measured, "Command").seconds - self.cost(peer, measured, "Python").seconds
+            total_s += seconds
+        return total_s
 
 
 def report(bench: Bench, names: list[str], sizes: list[str]) -> None:

@@ -4,8 +4,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import SimpleITK as sitk
 
 from cbct2ct.cli.app import main
+from cbct2ct.io.manifest import write_manifest
+from cbct2ct.simulation.pairs import simulate_pair
+from cbct2ct.simulation.phantoms import generate_patient
+from cbct2ct.workflows.prepare import prepare
+from cbct2ct.workflows.train import train
+from small_jobs import COARSE, TINY, constant_bundle
 
 
 @pytest.fixture(scope="session")
@@ -29,3 +36,38 @@ def cli(monkeypatch, capsys):
         return SimpleNamespace(status=stop.value.code or 0, out=out, err=err)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def manifest(tmp_path_factory):
+    """Six small aligned pairs from two scanners: two for each split."""
+    folder, rows = tmp_path_factory.mktemp("cohort"), []
+    for number, split in enumerate(["train", "train", "val", "val", "test", "test"]):
+        case, ct = f"Secret{number}", generate_patient("pelvis", number, spacing_mm=(4, 4, 4), length_mm=80)
+        pair = simulate_pair(ct, number, pixel_mm=4.0, length_mm=24, severity=0.8, field_radius_mm=220)
+        for role in ("cbct", "ct"):
+            sitk.WriteImage(getattr(pair, role), folder / f"{case}_{role}.nii")
+        files = {role: f"{case}_{role}.nii" for role in ("cbct", "ct")}
+        about = {"patient": f"Private{number}", "split": split, "scanner": ["Linac_A", "$Linac_B"][number % 2]}
+        rows.append({"case": case, **files, **about, "aligned": "yes", "simulated": "yes"})
+    write_manifest(folder / "pairs.csv", rows)
+    return folder / "pairs.csv"
+
+
+@pytest.fixture(scope="session")
+def prepared(manifest, tmp_path_factory):
+    result = prepare(manifest, bundle="cervical_pelvis", out=tmp_path_factory.mktemp("prepared"), overrides=COARSE)
+    result.raise_failures()
+    return result.folder
+
+
+@pytest.fixture(scope="session")
+def run(prepared, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    train("cervical_pelvis", data=prepared, out=folder, preset="compact", overrides=TINY)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def identity(tmp_path_factory):
+    return constant_bundle(tmp_path_factory.mktemp("bundles") / "identity")

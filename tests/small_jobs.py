@@ -15,6 +15,7 @@ from cbct2ct.networks import UNet
 
 COARSE = {"pixel_mm": 6.0, "crop_size": [64, 64]}
 TINY = COARSE | {"network_def::widths": [4, 8], "stage_epochs": [1, 1, 1], "epoch_steps": 2, "batch_size": 4}
+LOCAL_RENDEZVOUS = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 
 
 def as_options(settings):
@@ -37,17 +38,7 @@ def run_module(*arguments, status=0, **options):
 
 
 def torchrun(*arguments, **options):
-    local = [
-        "--nproc-per-node",
-        2,
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        "127.0.0.1:0",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    return run_module("torch.distributed.run", *local, "-m", *arguments, **options)
+    return run_module("torch.distributed.run", "--nproc-per-node", 2, *LOCAL_RENDEZVOUS, "-m", *arguments, **options)
 
 
 def weights(run, name="model.pt"):

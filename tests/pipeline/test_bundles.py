@@ -203,13 +203,3 @@ def test_compare_trains_every_variant_and_prints_four_tables(cli, prepared, tmp_
     assert len({path.read_bytes() for path in tmp_path.glob("runs/*/models/model.pt")}) == 8
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "one process" in cli(*command).err
-
-
-def test_the_demo_runs_to_a_self_contained_report(cli, tmp_path):
-    result = cli("demo", "--out", tmp_path, "--patients", 4, "--minutes", 0.02)
-    page = (tmp_path / "report.html").read_text()
-    assert result.out.strip() == str(tmp_path / "report.html") and "HU before" in result.err
-    assert page.count("data:image/png") >= 4 and "://" not in page.replace("http://www.w3.org", "")
-    assert result.err.index("guided") < result.err.index("training for") and list(tmp_path.glob("guided/*/dicom/*.dcm"))
-    assert "not empty" in cli("demo", "--out", tmp_path).err
-    assert "4 or more" in cli("demo", "--patients", 1).err

@@ -12,61 +12,13 @@ from matplotlib.path import Path as Polygon
 
 import dicom_files
 import rt_files as rt
-from cbct2ct.dose.densities import density_grid, planned_density
-from cbct2ct.dose.engine import calculate_doses
-from cbct2ct.dose.geometry import matrix_of
+from cbct2ct.errors import InputError
 from cbct2ct.io.cases import find_cases
-from cbct2ct.io.dicom.plan import read_plan
-from cbct2ct.io.files import File
-from cbct2ct.io.treatment import planning_structures, treated_place
-from cbct2ct.simulation.pairs import simulate_pair
-from cbct2ct.simulation.phantoms import generate_patient
-from small_jobs import ball, lopsided
+from cbct2ct.io.treatment import planning_structures, read_treatment, treated_place
+from cbct2ct.transforms import LoadTreatmentd
+from clinic_export import Export
+from small_jobs import ball
 from structure_files import ellipse, structure_set
-
-
-class Export:
-    def __init__(self, folder):
-        self.ct = sitk.Round(lopsided(generate_patient("pelvis", 5, spacing_mm=(2.5, 2.5, 4.0), length_mm=130)))
-        self.ct.SetOrigin(np.add(self.ct.GetOrigin(), (30, -120, 500)))
-        self.day = simulate_pair(self.ct, 12, pixel_mm=2.5, length_mm=80, severity=0.4, field_radius_mm=215)
-        self.folder, self.isocentre = folder, self.day.cbct_to_ct.TransformPoint((0, 0, 0))
-        dicom_files.write_series(folder / "cbct", self.day.cbct)
-        dicom_files.write_series(folder / "ct", self.ct, kind="ct")
-        self.balls = {"PTV": ((0, 0, 0), 22), "Blase ü 膀胱": ((45, -10, 5), 18)}
-        ring = [*self.ball((-60, 0, 0), 20), *self.ball((-60, 0, 0), 12)]
-        self.structures = [
-            (name, "PTV" if name == "PTV" else "ORGAN", self.ball(*one)) for name, one in self.balls.items()
-        ]
-        self.structures += [("<b>ring", "ORGAN", ring), ("Body", "", self.ball((0, 0, 0), 60))]
-        self.structures += [("Couch", "SUPPORT", self.ball((0, 150, 0), 9))]
-        self.save_structures("rs")
-        beams = [rt.beam(angle, isocentre=self.isocentre, x=(-30, 30), y=(-30, 30)) for angle in (0, 90, 180, 270)]
-        plan = read_plan(File(str(rt.saved(rt.plan(beams, units=2000), folder / "rt" / "rp")), 0))
-        grid = rt.dose_image(lambda *_: 0, size=(70, 50, 25), spacing=(4, 4, 4), centre=self.isocentre)
-        (self.dose,) = calculate_doses(plan.beams, [planned_density(self.ct, [], density_grid(self.ct, []))], grid)
-        rt.saved(rt.dose(self.dose), folder / "rt" / "rd")
-
-    def ball(self, offset_mm, radius_mm):
-        x, y, z = np.add(self.isocentre, offset_mm)
-        planes = self.ct.GetOrigin()[2] + 4 * np.arange(self.ct.GetDepth())
-        return [
-            ellipse(at, np.sqrt(radius_mm**2 - (at - z) ** 2), centre=(x, y))
-            for at in planes
-            if abs(at - z) < radius_mm
-        ]
-
-    def save_structures(self, name, folder=None, **options):
-        dataset = structure_set(self.structures, **{"frame": "ct", "drawn_on": "ct", "name": name} | options)
-        dataset.SpecificCharacterSet = "ISO_IR 192"
-        return rt.saved(dataset, (folder or self.folder) / "rt" / name)
-
-    def registration(self, error_mm=0, name="reg"):
-        matrix = matrix_of(self.day.cbct_to_ct)
-        matrix[0, 3] += error_mm
-        dataset = dicom_files.registration({"cbct": matrix, "ct": np.eye(4)}, registered="ct")
-        dataset.SOPInstanceUID = dicom_files.uid_of(name)
-        return dataset
 
 
 @pytest.fixture(scope="module")
@@ -219,3 +171,15 @@ def test_what_cannot_be_estimated_is_refused_by_name(cli, export, copy, tmp_path
     refused("2 plans")
     shutil.rmtree(copy / "rt")
     refused("has no plan")
+    with pytest.raises(InputError, match="needs the planning CT"):
+        LoadTreatmentd(dose=True, isocentre=None)({"case": None})
+    dicom_files.write_series(copy / "b" / "cbct", export.day.cbct, patient="B")
+    dicom_files.write_series(copy / "b" / "ct", export.ct, kind="ct", patient="B")
+    refused("several planning CTs", rtplan=rt.plan([rt.beam()]))
+
+
+def test_a_manifest_from_inspect_keeps_the_rt_files_that_lie_apart(cli, copy, tmp_path):
+    assert cli("inspect", copy, "--manifest", tmp_path / "cases.csv").status == 0
+    (case,) = find_cases(tmp_path / "cases.csv", need_ct=True)
+    treatment = read_treatment(case)
+    assert len(treatment.plan.beams) == 4 and treatment.structures.structures[0].name == "PTV"

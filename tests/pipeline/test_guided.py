@@ -11,7 +11,9 @@ import pytest
 import SimpleITK as sitk
 
 import dicom_files
+from cbct2ct import planning
 from cbct2ct.io import bundle
+from cbct2ct.io.scan import Scan
 from cbct2ct.masks.body import body_mask
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
@@ -274,3 +276,36 @@ def test_it_trains_on_planning_cts_alone_and_exports(cli, tmp_path):
             4,
         ).err
     )
+
+
+def test_fractions_share_their_planning_ct_until_its_file_changes(ct, tmp_path):
+    scan = Scan(tmp_path / "ct.nii")
+    sitk.WriteImage(ct, scan.path)
+    first = planning.start_planning_ct(scan)
+    assert planning.start_planning_ct(scan) is first and first.patient.result().GetSize() == ct.GetSize()
+    sitk.WriteImage(ct[:, :, 3:], scan.path)
+    assert planning.start_planning_ct(scan).patient.result().GetDepth() == ct.GetDepth() - 3
+    planning.forget_planning_ct()
+
+
+def test_a_batch_gives_each_patient_their_own_planning_ct(cli, narrow, ct, tmp_path):
+    """The second CT is 40 HU brighter, which shows where it fills in."""
+    for name, image in {"cbct": narrow.cbct, "ct0": ct, "ct1": ct + 40 * sitk.Cast(ct > -500, ct.GetPixelID())}.items():
+        sitk.WriteImage(image, tmp_path / f"{name}.nii")
+    (tmp_path / "m.csv").write_text("case,cbct,ct\na,cbct.nii,ct0.nii\nb,cbct.nii,ct1.nii\nc,cbct.nii,ct0.nii\n")
+    assert cli("convert", tmp_path / "m.csv", "--out", tmp_path / "out").status == 0
+    a, b, c = (voxels(tmp_path / "out" / name / "sct.nii.gz") for name in "abc")
+    assert np.array_equal(a, c) and np.median(b[1][b[1] > -300]) - np.median(a[1][a[1] > -300]) == pytest.approx(
+        40, abs=3
+    )
+
+
+def test_a_result_that_the_planning_ct_filled_in_is_scored_on_the_cbcts_grid(cli, day, plain, tmp_path):
+    sitk.WriteImage(day.ct, tmp_path / "truth.nii")
+    result = cli("evaluate", plain.folder, tmp_path / "truth.nii", "--json")
+    scores = json.loads(result.out)
+    assert scores["mae_hu"] < scores["cbct"]["mae_hu"] / 2 and "converted with a planning CT" in result.err
+    day.ct.SetOrigin(np.add(origin_mm := day.ct.GetOrigin(), (0.4, 0, 0)))
+    sitk.WriteImage(day.ct, tmp_path / "shifted.nii")
+    day.ct.SetOrigin(origin_mm)
+    assert "not on the grid" in cli("evaluate", plain.folder / "sct.nii.gz", tmp_path / "shifted.nii").err

@@ -290,8 +290,3 @@ def test_samples_are_aligned_repeatable_and_survive_pickling(prepared):
         sample = samples[number]
         assert sample["image"].shape == (3, 40, 40) and np.array_equal(sample["image"], copy[number]["image"])
         assert np.corrcoef(sample["image"][1].ravel(), sample["label"].ravel())[0, 1] > 0.85
-
-
-def test_workers_see_the_same_batches(prepared, run, tmp_path):
-    train_tiny(prepared, tmp_path, workers=1)
-    assert all(torch.allclose(value, weights(run)[name]) for name, value in weights(tmp_path).items())

@@ -62,7 +62,10 @@ def bundle_workflow(
     for name, value in chosen.items():
         _check_setting(parser, name, value)
     chosen |= {name: value for name, value in settings.items() if value is not None}
-    chosen |= {name: Path(str(chosen[name])).absolute() for name in _PATHS if chosen.get(name)}
+    paths = {name: Path(str(chosen[name])) for name in _PATHS if chosen.get(name)}
+    if str(paths.get("initial_run")) in bundle.stock_bundles():
+        del paths["initial_run"]  # A name, which `find_bundle` looks up.
+    chosen |= {name: path.absolute() for name, path in paths.items()}
     logging.getLogger("monai.bundle.workflows").setLevel(logging.ERROR)  # It remarks on each file's folder.
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -79,7 +80,8 @@ def export(
             raise InputError("A guided run's prepared data has no CBCTs to score. Leave out --data.")
         test_metrics, test_facts = _score_test_cases(root, Path(data))
         metrics, facts = metrics | test_metrics, facts | test_facts
-    metrics = {key: round(value, 4) for key, value in metrics.items()}
+    # A scan of a few slices has no SSIM.
+    metrics = {key: round(value, 4) for key, value in metrics.items() if math.isfinite(value)}
 
     with atomic_file(archive) as partial_archive, atomic_folder(folder) as partial:
         write_bundle_files(partial, source=stock, config=config)

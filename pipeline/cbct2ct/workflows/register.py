@@ -11,7 +11,7 @@ import SimpleITK as sitk
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import atomic_file, require_free
 from cbct2ct.io.cases import Case, find_cases
-from cbct2ct.io.images import Scan, read_image, write_image
+from cbct2ct.io.images import Scan, read_image, size_error, write_image
 from cbct2ct.io.rounding import as_whole_numbers
 from cbct2ct.io.transforms import write_transform
 from cbct2ct.masks.field_of_view import field_of_view
@@ -75,4 +75,6 @@ def _only_case(cbct: Path, ct: Path, series: Sequence[str]) -> Case:
         raise InputError(f"{cbct} holds {len(cases)} CBCTs. Give one, or use `cbct2ct prepare` for a cohort.")
     if cases[0].problem:
         raise InputError(cases[0].problem)
+    if error := size_error(cases[0].cbct) or (cases[0].ct and size_error(cases[0].ct)):
+        raise error
     return cases[0]
