@@ -20,11 +20,11 @@ _SWITCH_SECONDS = 2e-4
 
 @contextmanager
 def before_converting(
-    source: Path,
+    source: Path | str,
     *,
     overrides: Mapping[str, Any],
     bundle: Sequence[str] = (bundles.DEFAULT_BUNDLE,),
-    ct: Path | None = None,
+    ct: Path | str | None = None,
     dose: bool = False,
     series: Sequence[str] = (),
     **_: Any,
@@ -37,7 +37,7 @@ def before_converting(
         yield
         return
     need_ct = dose or config.get("find_ct") is True
-    with cases_kept(source, need_ct=need_ct, ct=ct, series=series) as cases:
+    with cases_kept(Path(source), need_ct=need_ct, ct=Path(ct) if ct else None, series=series) as cases:
         uses_ct = need_ct or bool(ct)
         _refuse_oversized(cases, uses_ct=uses_ct)
         rank = rank_and_world_size()[0]
