@@ -1,18 +1,15 @@
 """`gamma` and `dvh` against known answers, pymedphys and dicompyler-core; and a carried RTSTRUCT in another reader.
 
-CBCT2CT_DATA=FOLDER python benchmarks/dose_analysis.py [gamma] [speed] [dvh] [contours]
+CBCT2CT_DATA=FOLDER python benchmarks/dose_analysis.py [gamma] [dvh] [contours]
 
-Needs `pip install pymedphys dicompyler-core`, and Debian's plastimatch and dicom3tools.
+Needs the `benchmarks` extra, and Debian's plastimatch and dicom3tools.
 """
 
 import csv
-import json
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -20,12 +17,12 @@ import pydicom
 import SimpleITK as sitk
 
 from cbct2ct.io.dicom.structures import read_structure_set
-from cbct2ct.io.images import read_image, write_image
 from cbct2ct.io.rt_files import files_at, read_dose
 from cbct2ct.masks.contours import rasterise
 from cbct2ct.workflows import doses
 from cbct2ct.workflows.gamma import gamma as gamma_of_files
-from common import data_folder, median_seconds, peak_mb, run_module, unpack_dicom
+from common import run_module, unpack_dicom
+from speed_peers import dicompyler
 
 FIGURES = ("volume_cc", "dmean_gy", "d95_gy", "d5_gy")
 
@@ -52,43 +49,14 @@ def gamma(scratch: Path) -> None:
         print(f"{name}, local 1%/1 mm: {ours.pass_percent:.2f}% of {ours.points} points; pymedphys {rates}")
 
 
-def speed(scratch: Path) -> None:
-    """A real head-and-neck dose on a finer grid, against itself 2% higher, 2 mm away and with noise."""
-    dose = read_image(data_folder() / "cases" / "head_a" / "plan" / "dose.nii.gz")
-    values = sitk.GetArrayViewFromImage(dose)
-    voxel_mm = float(np.cbrt((values >= 0.1 * values.max()).sum() * np.prod(dose.GetSpacing()) / 500_000))
-    size = (np.multiply(dose.GetSize(), dose.GetSpacing()) / voxel_mm).astype(int).tolist()
-    grid = dose.GetOrigin(), [voxel_mm] * 3, dose.GetDirection()
-    reference, evaluated = (
-        sitk.Resample(dose, size, sitk.TranslationTransform(3, shift), sitk.sitkLinear, *grid)
-        for shift in ((0, 0, 0), (1.2, -1.0, 1.2))
-    )
-    evaluated = sitk.AdditiveGaussianNoise(evaluated * 1.02, 0.2, seed=1)
-    paths = scratch / "reference.nii.gz", scratch / "evaluated.nii.gz"
-    for image, path in zip((reference, evaluated), paths, strict=True):
-        write_image(image, path)
-    command = "gamma", *paths, "--criteria", "2/2", "--json"
-    ours, ours_s = json.loads(run_module("cbct2ct", *command)), median_seconds(partial(run_module, "cbct2ct", *command))
-    started = time.perf_counter()
-    rate = peer_pass_percent(reference, evaluated, 2, 2, lower_percent_dose_cutoff=10, max_gamma=2)
-    peer_s = time.perf_counter() - started
-    memory_mb = peak_mb(*command)
-    print(f"{ours['points']} points, 2%/2 mm: {ours['pass_percent']:.2f}% in {ours_s:.1f} s and {memory_mb:.0f} MB")
-    print(f"pymedphys, without its files: {rate:.2f}% in {peer_s:.0f} s, or {peer_s / ours_s:.0f} times as long")
-
-
 def dvh(scratch: Path) -> None:
-    # dicompyler-core 0.5.6 imports names that pydicom 3 has dropped.
-    import_module("pydicom.dicomio").read_file = pydicom.dcmread
-    from dicompylercore import dvhcalc
-
     folder, errors = unpack_dicom("rt", scratch), {"cbct2ct": [], "dicompyler-core": []}
     rows = list(csv.DictReader((folder / "dvh" / "expected.csv").read_text().splitlines()))
     for row in rows:
         structures, dose = folder / "dvh" / row["structure"], folder / "dvh" / row["dose"]
         ((_, ours),) = doses.dvh(dose, structures)
         number = read_structure_set(*files_at(structures, "RTSTRUCT")).structures[0].number
-        peer = dvhcalc.get_dvh(str(structures), str(dose), number)
+        peer = dicompyler().get_dvh(str(structures), str(dose), number)
         expected = np.array([row[key] for key in FIGURES], float)
         errors["cbct2ct"].append([ours.figures(FIGURES[1:])[key] for key in FIGURES] / expected - 1)
         errors["dicompyler-core"].append([peer.volume, peer.mean, peer.D95.value, peer.D5.value] / expected - 1)
@@ -122,7 +90,7 @@ def contours(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (gamma, speed, dvh, contours)}
+    jobs = {job.__name__: job for job in (gamma, dvh, contours)}
     with tempfile.TemporaryDirectory() as temporary:
         for word in sys.argv[1:] or jobs:
             jobs[word](Path(temporary))

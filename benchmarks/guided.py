@@ -11,6 +11,7 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
+from cbct2ct.images import like
 from cbct2ct.io.images import read_image, write_image
 from cbct2ct.registration.alignment import align
 from cbct2ct.workflows.convert import convert
@@ -18,12 +19,6 @@ from common import data_folder, planning_ct
 
 SPHERES, RADIUS_MM, APART_MM = 20, 12.0, 45.0
 BLADDER_RADIUS_MM, BLADDER_SHIFT_MM = 40.0, 40.0
-
-
-def like(values: np.ndarray, grid: sitk.Image) -> sitk.Image:
-    image = sitk.GetImageFromArray(values.astype(np.float32))
-    image.CopyInformation(grid)
-    return image
 
 
 def ball(grid: sitk.Image, centre_mm: tuple[float, ...], radius_mm: float) -> np.ndarray:
@@ -84,8 +79,8 @@ class Day:
         cbct_to_ct = align(self.cbct, self.ct, deformable=True).cbct_to_ct
         today = [ball(self.cbct, place, RADIUS_MM) for place in places]
         planned = sum(ball(self.ct, cbct_to_ct.TransformPoint(place), RADIUS_MM) for place in places)
-        kept = self.convert(self.cbct + like(100 * sum(today), self.cbct), self.ct) - self.plain
-        copied = self.convert(self.cbct, self.ct + like(250 * planned, self.ct)) - self.plain
+        kept = self.convert(self.cbct + like(np.float32(100 * sum(today)), self.cbct), self.ct) - self.plain
+        copied = self.convert(self.cbct, self.ct + like(np.float32(250 * planned), self.ct)) - self.plain
         kept, copied = ([change[sphere].mean() / hu for sphere in today] for change, hu in ((kept, 100), (copied, 250)))
         return (
             f"{len(places)} spheres: kept at least {min(kept):.0%} (median {np.median(kept):.0%}), "

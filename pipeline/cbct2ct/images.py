@@ -1,4 +1,4 @@
-"""Arrays as images, and images as arrays."""
+"""An image's grid and voxels."""
 
 import ctypes
 from typing import NamedTuple
@@ -49,3 +49,22 @@ def like(values: np.ndarray, grid: sitk.Image) -> sitk.Image:
 def as_float(image: sitk.Image) -> sitk.Image:
     """In float32. A cast would copy an image that already is."""
     return image if image.GetPixelID() == sitk.sitkFloat32 else sitk.Cast(image, sitk.sitkFloat32)
+
+
+def steps_mm(image: sitk.Image) -> np.ndarray:
+    """The step from one voxel to the next along each axis, as columns."""
+    return np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()
+
+
+def orientation(image: sitk.Image) -> str:
+    """The patient direction that each of the axes x, y and z runs towards, such as "LPS"."""
+    return sitk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(image.GetDirection())
+
+
+def oriented(image: sitk.Image, letters: str) -> sitk.Image:
+    return image if orientation(image) == letters else sitk.DICOMOrient(image, letters)
+
+
+def axial_axis(image: sitk.Image) -> int:
+    """The axis of the image's numpy array that runs from foot to head, or the other way."""
+    return orientation(image)[::-1].replace("I", "S").index("S")

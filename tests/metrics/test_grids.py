@@ -5,7 +5,8 @@ import pytest
 import SimpleITK as sitk
 
 from cbct2ct.errors import InputError
-from cbct2ct.metrics.grids import axial_axis, on_grid_of
+from cbct2ct.images import axial_axis
+from cbct2ct.metrics.grids import on_grid_of
 
 ORIENTATIONS = ["".join(o) for axes in itertools.permutations(["LR", "PA", "SI"]) for o in itertools.product(*axes)]
 

@@ -78,7 +78,7 @@ def dose(
 
 
 def _run(words: list[str], *, as_json: bool, **given: Any) -> None:
-    from cbct2ct.io.batch import raise_failures
+    from cbct2ct.io.outcomes import raise_failures
     from cbct2ct.workflows.head_start import before_converting
 
     given = {name: one for name, one in given.items() if one} | {"overrides": options.parse_overrides(words)}

@@ -3,6 +3,8 @@
 import numpy as np
 import SimpleITK as sitk
 
+from cbct2ct.images import steps_mm
+
 
 def matrix_of(transform: sitk.Transform | None) -> np.ndarray:
     """The 4x4 matrix of a linear transform. None is the identity."""
@@ -20,7 +22,7 @@ def transform_of(matrix: np.ndarray) -> sitk.Transform:
 def index_to_mm(image: sitk.Image) -> np.ndarray:
     """The 4x4 matrix from an array index (z, y, x) to patient coordinates."""
     matrix = np.eye(4)
-    matrix[:3, :3] = (np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing())[:, ::-1]
+    matrix[:3, :3] = steps_mm(image)[:, ::-1]
     matrix[:3, 3] = image.GetOrigin()
     return matrix
 

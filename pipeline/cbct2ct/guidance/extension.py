@@ -9,12 +9,11 @@ from torch.nn import functional
 
 from cbct2ct.guidance.placement import Box, PlacedCT
 from cbct2ct.guidance.sources import FROM_CBCT, FROM_CT
-from cbct2ct.images import Grid, like
+from cbct2ct.images import Grid, axial_axis, like
 from cbct2ct.masks.air_level import measure_levels
 from cbct2ct.masks.axial import AxialStack
 from cbct2ct.masks.morphology import dilate, erode
 from cbct2ct.masks.tissue import end_slice_gains
-from cbct2ct.metrics.grids import axial_axis
 from cbct2ct.registration.separable import Neighbourhoods
 from cbct2ct.units import AIR_HU
 

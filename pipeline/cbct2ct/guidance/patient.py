@@ -4,11 +4,10 @@ import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.guidance.surroundings import with_surroundings
-from cbct2ct.images import Grid, as_float
+from cbct2ct.images import Grid, as_float, axial_axis
 from cbct2ct.masks.air_level import air_offset_hu
 from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.field_of_view import field_of_view
-from cbct2ct.metrics.grids import axial_axis
 from cbct2ct.units import AIR_HU
 
 

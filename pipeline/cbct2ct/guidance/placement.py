@@ -7,9 +7,8 @@ import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.errors import InputError
-from cbct2ct.images import Grid
+from cbct2ct.images import Grid, axial_axis, orientation
 from cbct2ct.masks.axial import index_ranges
-from cbct2ct.metrics.grids import axial_axis, orientation
 from cbct2ct.registration.resampling import resample
 from cbct2ct.units import AIR_HU
 

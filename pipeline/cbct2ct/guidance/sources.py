@@ -1,3 +1,3 @@
-"""The values of the mask that records where each voxel of a synthetic CT came from."""
+"""The values of the mask that records where each voxel of a synthetic CT came from. 0 is neither."""
 
-FROM_NEITHER, FROM_CBCT, FROM_CT = 0, 1, 2
+FROM_CBCT, FROM_CT = 1, 2

@@ -1,7 +1,6 @@
 """A batch of cases, each with an output folder that appears whole or not at all."""
 
 import logging
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,41 +16,17 @@ from cbct2ct.io.atomic import atomic_folder, is_taken, write_json
 from cbct2ct.io.cases import Case
 from cbct2ct.io.external import external_beside
 from cbct2ct.io.files import content_hashes
+from cbct2ct.io.outcomes import SUMMARY, SUMMARY_COLUMNS, Outcome
+from cbct2ct.io.ranks import rank_and_world_size
 from cbct2ct.io.records import check_format_version, digest, read_json
 from cbct2ct.io.rt_files import any_files_at
 from cbct2ct.io.scan import Scan
 from cbct2ct.io.tables import write_csv
 
 FORMAT_VERSION = 1
-SUMMARY = "summary.csv"
 REPLACED = ".replaced"
-_SUMMARY_COLUMNS = ("case", "status", "verdict", "seconds", "message")
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    case: str
-    status: str
-    """`done`, `skipped` (finished earlier) or `failed`."""
-    folder: Path
-    seconds: float = 0.0
-    error: Cbct2ctError | None = None
-    record: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def verdict(self) -> str:
-        """`pass`, `warn` or `fail`."""
-        return "fail" if self.error else self.record["verdict"]
-
-    @property
-    def message(self) -> str:
-        return str(self.error) if self.error else " ".join([*self.record["reasons"], *self.record["notes"]])
-
-    def row(self) -> dict[str, Any]:
-        cells = self.case, self.status, self.verdict, round(self.seconds, 1), self.message
-        return dict(zip(_SUMMARY_COLUMNS, cells, strict=True))
 
 
 @dataclass
@@ -63,24 +38,6 @@ class Job:
     replaces: bool = False
     finished_record: Mapping[str, Any] | None = None
     loading: Future = field(default_factory=Future)
-
-
-def rank_and_world_size() -> tuple[int, int]:
-    """This process's place among those that `torchrun` started."""
-    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-
-
-def raise_failures(outcomes: Sequence[Outcome]) -> None:
-    """A lone case gives its own error and exit status; a batch gives a count."""
-    if rank_and_world_size()[0]:  # If another rank failed, torchrun would kill the first before it has written.
-        return
-    failed = [outcome for outcome in outcomes if outcome.verdict == "fail"]
-    if len(outcomes) == 1 and (error := outcomes[0].error):
-        raise type(error)(f"{outcomes[0].case}: {error}")
-    if len(outcomes) == 1 and failed:
-        raise Cbct2ctError(f"{failed[0].case}: the verdict is fail. {failed[0].record['reasons'][0]}")
-    if failed:
-        raise Cbct2ctError(f"{len(failed)} of {len(outcomes)} cases failed. {SUMMARY} gives each cause.")
 
 
 class Batch:
@@ -126,7 +83,7 @@ class Batch:
                     f"{folder} holds something that this job did not write. Move it, or choose another output folder."
                 )
         summary = self.out / SUMMARY
-        if summary.is_file() and ",".join(_SUMMARY_COLUMNS).encode() not in summary.read_bytes()[:100]:
+        if summary.is_file() and ",".join(SUMMARY_COLUMNS).encode() not in summary.read_bytes()[:100]:
             raise InputError(f"{summary} was not written by cbct2ct. Move it, or choose another output folder.")
 
     def jobs(self, load: Callable[[int], Any]) -> Iterator[Job]:

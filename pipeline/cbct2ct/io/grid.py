@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import SimpleITK as sitk
 
 from cbct2ct.errors import InputError, LimitError
 from cbct2ct.images import Grid
@@ -49,11 +48,6 @@ def checked_grid(shape: Sequence[int], steps_mm: np.ndarray, origin_mm: np.ndarr
         left, _, right = np.linalg.svd(direction)
         direction = left @ right
     return Grid(size, *(tuple((values.ravel() + 0.0).tolist()) for values in (origin_mm, spacing_mm, direction)))
-
-
-def steps_mm(image: sitk.Image) -> np.ndarray:
-    """The step from one voxel to the next along each axis, as columns."""
-    return np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()
 
 
 def require_finite(voxels: np.ndarray, *, name: object) -> None:

@@ -12,7 +12,7 @@ _FORBIDDEN = re.compile(r'[<>:"/\\|?*\x00-\x1f\x7f-\x9f\ud800-\udfff]')
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\.|$)", re.IGNORECASE)
 
 
-def digest(*parts: str, length: int = 8) -> str:
+def short_digest(*parts: str, length: int = 8) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="backslashreplace")).hexdigest()[:length]
 
 
@@ -22,7 +22,7 @@ def safe_name(text: str) -> str:
     if _WINDOWS_DEVICE.match(name):
         name = f"_{name}"
     if len(name.encode()) > _MAX_BYTES:
-        name = f"{name.encode()[: _MAX_BYTES - 9].decode(errors='ignore')}-{digest(text)}"
+        name = f"{name.encode()[: _MAX_BYTES - 9].decode(errors='ignore')}-{short_digest(text)}"
     return name
 
 

@@ -11,9 +11,9 @@ import SimpleITK as sitk
 from isal import igzip
 
 from cbct2ct.errors import InputError
-from cbct2ct.images import Grid
+from cbct2ct.images import Grid, steps_mm
 from cbct2ct.io.files import DEFLATE_ERROR, GZIP_MAGIC
-from cbct2ct.io.grid import checked_grid, require_finite, steps_mm, volume_size
+from cbct2ct.io.grid import checked_grid, require_finite, volume_size
 
 logger = logging.getLogger(__name__)
 

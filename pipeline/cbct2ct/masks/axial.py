@@ -67,6 +67,11 @@ def whole_blocks(mask: np.ndarray, block: tuple[int, ...]) -> np.ndarray:
     return _reduce_blocks(mask, block, np.logical_and, bool)
 
 
+def enlarged(mask: np.ndarray, block: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
+    """Each block of a slice as its voxels again."""
+    return mask.repeat(block[2], axis=2).repeat(block[1], axis=1)[:, : shape[1], : shape[2]]
+
+
 def _reduce_blocks(stack: np.ndarray, block: tuple[int, ...], combine: np.ufunc, dtype: type) -> np.ndarray:
     for axis, count in enumerate(block):
         if count == 1:

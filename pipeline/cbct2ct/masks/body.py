@@ -5,7 +5,7 @@ import SimpleITK as sitk
 
 from cbct2ct.errors import InputError
 from cbct2ct.masks.air_level import Levels, measure_levels
-from cbct2ct.masks.axial import AxialStack, block_mean, block_shape, index_ranges, whole_blocks
+from cbct2ct.masks.axial import AxialStack, block_mean, block_shape, enlarged, index_ranges, whole_blocks
 from cbct2ct.masks.cavities import fill_cavities
 from cbct2ct.masks.couch import without_couch
 from cbct2ct.masks.field_of_view import field_of_view
@@ -70,12 +70,12 @@ def _outline(
     at_edge = contact | dilate(contact, step_mm, spacing_mm) & ~inside
     certain = body & (erode(body | ~inside, step_mm, spacing_mm) | smooth)
 
-    shell = couch_shell(values, _enlarge(inside & ~possible, block, values.shape), levels, voxel_mm)
+    shell = couch_shell(values, enlarged(inside & ~possible, block, values.shape), levels, voxel_mm)
     in_shell = ~whole_blocks(shell[:, :, None] == 0, (1, block[1], 1))
     at_couch = in_shell | dilate(in_shell, COUCH_REACH_MM, spacing_mm) & ~smooth
     certain = certain & (~at_couch | erode(body | ~inside, COUCH_REACH_MM, spacing_mm)) | at_edge
 
-    mask, doubtful = (_enlarge(part, block, values.shape) for part in (certain, possible & ~certain))
+    mask, doubtful = (enlarged(part, block, values.shape) for part in (certain, possible & ~certain))
     mask[under_skin(values, doubtful, levels, gains=gains.ravel(), shell=shell)] = True
     return mask & in_field
 
@@ -83,7 +83,3 @@ def _outline(
 def _box_round(field: np.ndarray) -> tuple[slice, ...]:
     """The field's box, with a margin that keeps its edge in view."""
     return tuple(slice(max(first - 1, 0), last + 2) for first, last in index_ranges(field))
-
-
-def _enlarge(mask: np.ndarray, block: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
-    return mask.repeat(block[2], axis=2).repeat(block[1], axis=1)[:, : shape[1], : shape[2]]

@@ -6,23 +6,10 @@ import math
 import SimpleITK as sitk
 
 from cbct2ct.errors import InputError
+from cbct2ct.images import orientation, oriented
 
 # NIfTI stores its geometry in single precision, and DICOM in short decimal strings.
 GRID_TOLERANCE_MM = 0.05
-
-
-def orientation(image: sitk.Image) -> str:
-    """The patient direction that each of the axes x, y and z runs towards, such as "LPS"."""
-    return sitk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(image.GetDirection())
-
-
-def oriented(image: sitk.Image, letters: str) -> sitk.Image:
-    return image if orientation(image) == letters else sitk.DICOMOrient(image, letters)
-
-
-def axial_axis(image: sitk.Image) -> int:
-    """The axis of the image's numpy array that runs from foot to head, or the other way."""
-    return orientation(image)[::-1].replace("I", "S").index("S")
 
 
 def on_grid_of(reference: sitk.Image, image: sitk.Image, *, names: tuple[str, str]) -> sitk.Image:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from cbct2ct.masks.axial import index_ranges
+
 WINDOW = 7
 BORDER = WINDOW // 2
 SCALE_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
@@ -62,9 +64,9 @@ def _window_sums_in_mask(first: np.ndarray, second: np.ndarray, mask: np.ndarray
     centres = mask[(slice(BORDER, -BORDER),) * 3]
     if not centres.any():
         return
-    filled = [np.flatnonzero(centres.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
-    centres = centres[tuple(slice(indices[0], indices[-1] + 1) for indices in filled)]
-    box = tuple(slice(indices[0], indices[-1] + WINDOW) for indices in filled)
+    ranges = index_ranges(centres)
+    centres = centres[tuple(slice(low, high + 1) for low, high in ranges)]
+    box = tuple(slice(low, high + WINDOW) for low, high in ranges)
     planes: deque[np.ndarray] = deque(maxlen=WINDOW)
     for index, pair in enumerate(zip(first[box], second[box], strict=True)):
         planes.append(_plane_sums(*pair))

@@ -7,7 +7,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from cbct2ct.masks.air_level import measure_levels
-from cbct2ct.masks.axial import AxialStack, block_mean, block_shape, whole_blocks
+from cbct2ct.masks.axial import AxialStack, block_mean, block_shape, enlarged, whole_blocks
 from cbct2ct.masks.morphology import dilate, erode
 from cbct2ct.units import to_attenuation
 
@@ -75,5 +75,4 @@ def differing_anatomy(cbct: sitk.Image, ct: sitk.Image, *, field: sitk.Image, wh
     """1 round gas, skin, bone and contrast agent that only one scan has."""
     both, stack = Comparison.of(cbct, ct, field=field, where=where), AxialStack.of(cbct)
     found = dilate(both.air_against_tissue() | both.dense_against_soft(), WORKING_MM, both.spacing_mm)
-    rows, columns = stack.values.shape[1:]
-    return stack.to_mask(found.repeat(both.block[2], 2).repeat(both.block[1], 1)[:, :rows, :columns])
+    return stack.to_mask(enlarged(found, both.block, stack.values.shape))

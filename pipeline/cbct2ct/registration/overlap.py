@@ -7,12 +7,12 @@ import SimpleITK as sitk
 import torch
 from torch.nn import functional
 
+from cbct2ct.images import oriented
 from cbct2ct.masks.air_level import measure_levels
 from cbct2ct.masks.axial import block_shape, index_ranges
 from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.masks.morphology import dilate, erode
-from cbct2ct.metrics.grids import oriented
 from cbct2ct.registration.moving import DEFORMABLE_MM, MovingCT, shrunk
 from cbct2ct.registration.resampling import resample_ct
 from cbct2ct.registration.rigid import RIM_MM

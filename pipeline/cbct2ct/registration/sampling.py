@@ -5,7 +5,7 @@ import SimpleITK as sitk
 import torch
 from torch.nn import functional
 
-from cbct2ct.images import Grid, as_float, voxels_of
+from cbct2ct.images import Grid, as_float, steps_mm, voxels_of
 
 # A deformation is smooth, so it is evaluated this far apart and interpolated between.
 PROBE_MM = 4.0
@@ -65,7 +65,7 @@ def _indices_at_probes(image: sitk.Image, grid: Grid, transform: sitk.Transform,
     size = np.ceil((np.array(grid.size) - 1) / steps).astype(int) + 1
     probes = grid._replace(size=size.tolist(), spacing_mm=(steps * grid.spacing_mm).tolist())
     shifts = sitk.TransformToDisplacementField(transform, sitk.sitkVectorFloat32, *probes)
-    to_index = np.linalg.inv(np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing())[::-1]
+    to_index = np.linalg.inv(steps_mm(image))[::-1]
     indices = torch.tensor(to_index.copy()).float() @ torch.from_numpy(voxels_of(shifts)).view(-1, 3).T
     indices = indices.view(3, *size[::-1])
     indices += torch.tensor(to_index @ np.subtract(grid.origin_mm, image.GetOrigin())).view(3, 1, 1, 1).float()

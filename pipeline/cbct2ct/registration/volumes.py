@@ -8,6 +8,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from cbct2ct.errors import InputError
+from cbct2ct.images import steps_mm
 from cbct2ct.masks.air_level import measure_levels
 from cbct2ct.masks.axial import AxialStack, block_mean, block_shape, index_ranges, whole_blocks
 from cbct2ct.masks.morphology import erode
@@ -41,7 +42,7 @@ class Volume:
         density = np.clip((values - levels.air) / levels.contrast, 0, HIGHEST_DENSITY)
 
         factors = np.array(block[::-1])
-        index_to_mm = np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing() * factors
+        index_to_mm = steps_mm(image) * factors
         first_mm = np.array(image.TransformContinuousIndexToPhysicalPoint(((factors - 1) / 2).tolist()))
         matter = ((density > MATTER_DENSITY) & inside).T
         if not matter.any():

@@ -8,8 +8,8 @@ import numpy as np
 import SimpleITK as sitk
 from PIL import Image
 
+from cbct2ct.images import axial_axis
 from cbct2ct.masks.axial import AxialStack, index_ranges
-from cbct2ct.metrics.grids import axial_axis
 from cbct2ct.report import pictures
 from cbct2ct.units import AIR_HU
 

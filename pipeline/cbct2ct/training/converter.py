@@ -12,8 +12,9 @@ from torch import nn
 
 from cbct2ct.devices import choose_device
 from cbct2ct.errors import InputError
-from cbct2ct.io.batch import Batch, Job, Outcome, raise_failures
+from cbct2ct.io.batch import Batch, Job
 from cbct2ct.io.bundle import LOCAL_IDS
+from cbct2ct.io.outcomes import Outcome, raise_failures
 from cbct2ct.planning import forget_planning_ct
 from cbct2ct.training.distributed import gather_shards, is_first_rank
 from cbct2ct.training.running_bundle import running_config

@@ -11,7 +11,7 @@ from torch import distributed, nn
 
 from cbct2ct.devices import choose_device
 from cbct2ct.errors import InputError
-from cbct2ct.io.batch import rank_and_world_size
+from cbct2ct.io.ranks import rank_and_world_size
 
 Item = TypeVar("Item")
 

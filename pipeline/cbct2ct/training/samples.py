@@ -15,8 +15,8 @@ from monai.transforms import Compose
 from torch.utils.data import DataLoader
 
 from cbct2ct.errors import InputError
-from cbct2ct.io.batch import rank_and_world_size
 from cbct2ct.io.datalist import TRAINING_FILES
+from cbct2ct.io.ranks import rank_and_world_size
 from cbct2ct.io.slices import map_volume
 from cbct2ct.simulation.pairs import draw_field_radius_mm
 from cbct2ct.simulation.scanner import RandomScanner

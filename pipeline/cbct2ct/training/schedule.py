@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from cbct2ct.errors import InputError
-from cbct2ct.io.batch import rank_and_world_size
+from cbct2ct.io.ranks import rank_and_world_size
 
 _WARM_UP_SHARE = 0.02
 _STATE = ("step", "stage", "seconds", "step_seconds", "reserve_seconds", "finished")

@@ -10,8 +10,8 @@ from monai.engines import Evaluator
 from monai.inferers import Inferer
 from torch import nn
 
-from cbct2ct.io.batch import rank_and_world_size
 from cbct2ct.io.datalist import TRAINING_FILES
+from cbct2ct.io.ranks import rank_and_world_size
 from cbct2ct.io.slices import map_volume
 from cbct2ct.networks.trained import fold_norms
 from cbct2ct.training.distributed import mean_over_ranks

@@ -5,12 +5,14 @@ import SimpleITK as sitk
 import torch
 from monai.data import MetaTensor
 
+from cbct2ct.images import steps_mm
+
 _LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])  # Its own inverse.
 
 
 def to_meta_tensor(image: sitk.Image) -> MetaTensor:
     affine = np.eye(4)
-    affine[:3, :3] = np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()
+    affine[:3, :3] = steps_mm(image)
     affine[:3, 3] = image.GetOrigin()
     return from_slices(torch.from_numpy(sitk.GetArrayFromImage(image)), _LPS_TO_RAS @ affine)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import write_text
-from cbct2ct.io.batch import rank_and_world_size
 from cbct2ct.io.datalist import read_datalist
+from cbct2ct.io.ranks import rank_and_world_size
 from cbct2ct.metrics.conventions import convention_named
 from cbct2ct.metrics.results import Evaluation
 from cbct2ct.report.paper_tables import FULL_MODEL, VARIANTS, one_scanner_label, paper_tables

@@ -17,7 +17,7 @@ from cbct2ct.io.atomic import atomic_folder, is_taken, write_json, write_text
 from cbct2ct.io.manifest import read_manifest
 from cbct2ct.io.tables import write_csv
 from cbct2ct.report.dose_comparison import comparison_page, dose_pictures
-from cbct2ct.workflows.doses import SAME_FRAME, read_pair, regions_for, require_overlap
+from cbct2ct.workflows.dose_inputs import SAME_FRAME, read_pair, regions_for, require_overlap
 from cbct2ct.workflows.gamma import parse_criteria
 
 FORMAT_VERSION = 1

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cbct2ct.io import bundle as bundles
-from cbct2ct.io.batch import Outcome
+from cbct2ct.io.outcomes import Outcome
 from cbct2ct.outlines import resolve_method
 from cbct2ct.workflows.configs import as_text, bundle_workflow
 

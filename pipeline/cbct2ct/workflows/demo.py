@@ -7,10 +7,10 @@ from pathlib import Path
 
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import is_taken
-from cbct2ct.io.batch import raise_failures
 from cbct2ct.io.dicom.writer import write_generated_series
 from cbct2ct.io.images import write_image
 from cbct2ct.io.manifest import write_manifest
+from cbct2ct.io.outcomes import raise_failures
 from cbct2ct.io.rounding import as_whole_numbers
 from cbct2ct.metrics.results import CBCT
 from cbct2ct.simulation.pairs import simulate_pair

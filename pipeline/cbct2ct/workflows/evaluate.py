@@ -8,11 +8,12 @@ import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.errors import InputError, user_error
+from cbct2ct.images import axial_axis
 from cbct2ct.io.atomic import write_json, write_text
 from cbct2ct.io.images import Scan, read_image
 from cbct2ct.io.tables import write_csv
 from cbct2ct.metrics.conventions import DEFAULT_CONVENTION, Convention, convention_named
-from cbct2ct.metrics.grids import axial_axis, cropped_to, on_grid_of
+from cbct2ct.metrics.grids import cropped_to, on_grid_of
 from cbct2ct.metrics.results import CBCT, CaseResult, Evaluation
 from cbct2ct.metrics.tissues import errors_by_tissue
 from cbct2ct.report import records

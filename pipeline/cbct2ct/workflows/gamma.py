@@ -9,7 +9,7 @@ from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import require_free
 from cbct2ct.io.files import image_suffix
 from cbct2ct.io.images import write_image
-from cbct2ct.workflows.doses import read_pair
+from cbct2ct.workflows.dose_inputs import read_pair
 
 _CRITERION = re.compile(r"(\d*\.?\d+) *%? *[/,] *(\d*\.?\d+) *(?:mm)?", re.IGNORECASE)
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from cbct2ct.errors import InputError
 from cbct2ct.io import bundle as bundles
-from cbct2ct.io.batch import rank_and_world_size
 from cbct2ct.io.cases import Case, cases_kept
 from cbct2ct.io.images import size_error
+from cbct2ct.io.ranks import rank_and_world_size
 
 # Overrides that may change which cases there are, so that only the running config can tell.
 _CASE_SETTINGS = ("dataset", "source", "ct", "find_ct", "dose", "pair", "prepar")

@@ -6,10 +6,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from cbct2ct.errors import InputError
-from cbct2ct.io.batch import raise_failures
 from cbct2ct.io.bundle import TRAINING_RECORD, read_config
 from cbct2ct.io.datalist import read_datalist, scan_hashes
 from cbct2ct.io.manifest import write_manifest
+from cbct2ct.io.outcomes import raise_failures
 from cbct2ct.io.records import read_json
 from cbct2ct.workflows.convert import convert
 

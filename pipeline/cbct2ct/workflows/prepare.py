@@ -12,9 +12,10 @@ from monai.data import Dataset
 from cbct2ct.errors import InputError
 from cbct2ct.io import datalist
 from cbct2ct.io.atomic import write_text
-from cbct2ct.io.batch import Batch, Outcome, raise_failures
+from cbct2ct.io.batch import Batch
 from cbct2ct.io.bundle import PREPARATION_IDS, find_bundle
 from cbct2ct.io.images import write_image
+from cbct2ct.io.outcomes import Outcome, raise_failures
 from cbct2ct.io.rounding import as_whole_numbers
 from cbct2ct.outlines import resolve_method
 from cbct2ct.report.review import ReviewEntry, pair_png, review_page

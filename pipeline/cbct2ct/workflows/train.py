@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from cbct2ct.errors import InputError
-from cbct2ct.io.batch import rank_and_world_size
 from cbct2ct.io.bundle import TRAINING_RECORD, find_bundle
+from cbct2ct.io.ranks import rank_and_world_size
 from cbct2ct.io.records import read_json
 from cbct2ct.workflows.configs import bundle_workflow
 

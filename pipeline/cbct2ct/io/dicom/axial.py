@@ -6,7 +6,7 @@ import logging
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.io.grid import steps_mm
+from cbct2ct.images import orientation, steps_mm
 from cbct2ct.units import AIR_HU
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ def to_axial(image: sitk.Image) -> sitk.Image:
 
     Axial slices keep their rows and columns, since planning systems check them against the patient position.
     """
-    code = sitk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(image.GetDirection())
+    code = orientation(image)
     if code[2] not in "SI":
         image = sitk.DICOMOrient(image, code := "LPS")
     axes = np.array([[(letter == plus) - (letter == minus) for letter in code] for plus, minus in ("LR", "PA", "SI")])

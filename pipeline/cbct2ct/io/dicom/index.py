@@ -15,7 +15,7 @@ from cbct2ct.io.dicom.registration import Registration, read_registration
 from cbct2ct.io.dicom.series import Series
 from cbct2ct.io.dicom.stack import Stack, stack_slices
 from cbct2ct.io.files import READ_ERRORS, File, Opener
-from cbct2ct.io.names import digest
+from cbct2ct.io.names import short_digest
 
 
 @dataclass
@@ -98,7 +98,7 @@ def _group(headers: Iterable[Header]) -> Iterator[tuple[str, list[Header]]]:
         shared = Counter(owner[1:] for owner in scans)
         for owner, scan in scans.items():
             tie_break = scan[0].file.folder if shared[owner[1:]] > 1 else ""
-            yield f"s{digest(*key, *owner[1:], tie_break)}", scan  # The letter keeps it text in a spreadsheet.
+            yield f"s{short_digest(*key, *owner[1:], tie_break)}", scan  # The letter keeps it text in a spreadsheet.
 
 
 def _date(labels: Labels) -> datetime.date | None:
@@ -122,7 +122,7 @@ def _describe(identifier: str, group: list[Header]) -> Series:
         kind=kinds.volume_kind(labels) if _is_slice(group[0]) else kinds.other_kind(labels),
         path=Path(os.path.commonpath(list(places))),
         files=files,
-        patient=f"p-{digest(labels.PatientID or f'name {name}', length=12)}" if labels.PatientID or name else "",
+        patient=f"p-{short_digest(labels.PatientID or f'name {name}', length=12)}" if labels.PatientID or name else "",
         patient_id=labels.PatientID,
         patient_name=name,
         birth_date=labels.PatientBirthDate,
