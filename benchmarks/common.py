@@ -10,9 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-import SimpleITK as sitk
-
 
 def data_folder() -> Path:
     if "CBCT2CT_DATA" not in os.environ:
@@ -67,7 +64,7 @@ def cost_of(*arguments: object, folder: Path | None = None) -> Cost:
         sys.exit(f"{arguments}\n{result.stderr}")
     output, _, figures = result.stdout.rstrip().rpartition("\n")
     seconds, peak_kb = map(float, figures.split())
-    return Cost(seconds, peak_kb / 1024, output)
+    return Cost(seconds, peak_kb * 1024 / 1e6, output)
 
 
 def peak_mb(*arguments: object) -> float:
@@ -76,6 +73,9 @@ def peak_mb(*arguments: object) -> float:
 
 def body_mae_hu(case: Path, image: Path) -> float:
     """Against the case's known answer."""
+    import numpy as np  # Here, since speed.py starts its peers through this module.
+    import SimpleITK as sitk
+
     found, truth, labels = (
         sitk.GetArrayFromImage(sitk.ReadImage(path, sitk.sitkFloat32))
         for path in (image, case / "truth.nii.gz", case / "labels.nii.gz")

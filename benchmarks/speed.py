@@ -92,6 +92,7 @@ class Bench:
         script = __file__, "--call", "feature" if feature else "peer", name, folder, *[small] * (interface == "Python")
 
         def run() -> Cost:
+            fresh(folder)
             whole = cost_of(*script)
             counted, spent = map(float, whole.output.split()[-2:])
             start_up = 0 if interface == "Python" or name.startswith("paper") else whole.seconds - spent
@@ -108,15 +109,16 @@ class Bench:
         return seconds
 
     def peer_s(self, name: str, size: str, interface: str) -> float:
-        """The paper's network counts alone, without any start-up."""
-        total_s = 0.0
+        """The paper's network counts alone, without any start-up. Several peers start once."""
+        work_s, start_ups_s = 0.0, [0.0]
         for peer in FEATURES[name].peers:
-            seconds = self.cost(peer, size, "Command").seconds
-            if interface == "Python" and not peer.startswith("paper"):
+            seconds, start_up_s = self.cost(peer, size, "Command").seconds, 0.0
+            if not peer.startswith("paper"):
                 measured = "small" if seconds > LONG_SECONDS else size
-                seconds -= self.cost(peer, measured, "Command").seconds - self.cost(peer, measured, "Python").seconds
-            total_s += seconds
-        return total_s
+                start_up_s = self.cost(peer, measured, "Command").seconds - self.cost(peer, measured, "Python").seconds
+            work_s += seconds - start_up_s
+            start_ups_s.append(start_up_s)
+        return work_s + max(start_ups_s) * (interface != "Python")
 
 
 def report(bench: Bench, names: list[str], sizes: list[str]) -> None:

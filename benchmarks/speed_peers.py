@@ -1,16 +1,20 @@
 """What a user could pick instead. Each job starts from the same files as ours, in the folder of one input."""
 
 import time
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import SimpleITK as sitk
 
 TRAINING_STEPS, TRAINING_PATCHES, PATCH_PIXELS = 30, 4, 160
 GAMMA_POINTS = 100_000
+
+
+def _sitk() -> Any:
+    """Only when it is needed, so that no other peer's start-up is charged with it."""
+    return import_module("SimpleITK")
 
 
 @cache
@@ -33,19 +37,20 @@ def paper_network(folder: Path, out: Path) -> float:
             start = time.perf_counter()
             network(torch.rand(1, 1, 400, 400))
             seconds.append(time.perf_counter() - start)
-    return float(np.median(seconds)) * sitk.ReadImage(folder / "pair" / "cbct.nii.gz").GetDepth()
+    return float(np.median(seconds)) * _sitk().ReadImage(folder / "pair" / "cbct.nii.gz").GetDepth()
 
 
 def paper_training(folder: Path, out: Path) -> float:
-    """The paper's network in a bare loop, on as many patches: its time for one step, times the steps."""
+    """The paper's network in a bare loop, on as many patches: its time for the second step, times the steps."""
     import torch
 
     network = _paper_network().train()
     optimizer = torch.optim.Adam(network.parameters())
     patches = torch.rand(TRAINING_PATCHES, 1, PATCH_PIXELS, PATCH_PIXELS)
-    start = time.perf_counter()
-    (network(patches) - patches).abs().mean().backward()
-    optimizer.step()
+    for _ in range(2):
+        start = time.perf_counter()
+        (network(patches) - patches).abs().mean().backward()
+        optimizer.step()
     return (time.perf_counter() - start) * TRAINING_STEPS
 
 
@@ -72,18 +77,18 @@ def elastix_deformable(folder: Path, out: Path) -> None:
     _elastix(folder, out, ("rigid", "bspline"))
 
 
-def threshold_mask(image: sitk.Image) -> sitk.Image:
+def threshold_mask(image: Any) -> Any:
     """Threshold, open by 6 mm, keep the largest part, close by 4 mm, and fill each slice."""
     opening, closing = ([round(mm / step) for step in image.GetSpacing()[:2]] + [0] for mm in (6, 4))
-    parts = sitk.ConnectedComponent(sitk.BinaryMorphologicalOpening(image > -500, opening))
-    body = sitk.BinaryMorphologicalClosing(sitk.RelabelComponent(parts) == 1, closing)
+    parts = _sitk().ConnectedComponent(_sitk().BinaryMorphologicalOpening(image > -500, opening))
+    body = _sitk().BinaryMorphologicalClosing(_sitk().RelabelComponent(parts) == 1, closing)
     for index in range(body.GetDepth()):
-        body[:, :, index] = sitk.BinaryFillhole(body[:, :, index])
+        body[:, :, index] = _sitk().BinaryFillhole(body[:, :, index])
     return body
 
 
 def itk_mask(folder: Path, out: Path) -> None:
-    sitk.WriteImage(threshold_mask(sitk.ReadImage(folder / "pair" / "cbct.nii.gz")), out / "body.nii.gz")
+    _sitk().WriteImage(threshold_mask(_sitk().ReadImage(folder / "pair" / "cbct.nii.gz")), out / "body.nii.gz")
 
 
 def skimage_scores(folder: Path, out: Path) -> None:
@@ -92,7 +97,7 @@ def skimage_scores(folder: Path, out: Path) -> None:
     from skimage.transform import downscale_local_mean
 
     cbct, ct, body = (
-        sitk.GetArrayFromImage(sitk.ReadImage(folder / name, sitk.sitkFloat32))
+        _sitk().GetArrayFromImage(_sitk().ReadImage(folder / name, _sitk().sitkFloat32))
         for name in ("pair/cbct.nii.gz", "truth.nii.gz", "body.nii.gz")
     )
     np.abs(cbct - ct)[body > 0].mean()
@@ -113,8 +118,11 @@ def pymedphys_gamma(folder: Path, out: Path) -> float:
     reference, evaluated = (pymedphys.dicom.zyx_and_dose_from_dataset(pydicom.dcmread(file)) for file in files)
     points = int((reference[1] >= 0.1 * reference[1].max()).sum())
     subset = min(points, GAMMA_POINTS)
-    pymedphys.gamma(*reference, *evaluated, 2, 2, lower_percent_dose_cutoff=10, max_gamma=2, random_subset=subset)
-    return (time.perf_counter() - start) * points / subset
+    gamma = partial(pymedphys.gamma, *reference, *evaluated, 2, 2, lower_percent_dose_cutoff=10, max_gamma=2)
+    gamma(random_subset=1)  # It compiles, which is not to be scaled.
+    ready = time.perf_counter()
+    gamma(random_subset=subset)
+    return ready - start + (time.perf_counter() - ready) * points / subset
 
 
 def dicompyler() -> Any:
@@ -144,27 +152,29 @@ def pydicom_listing(folder: Path, out: Path) -> None:
 
 
 def itk_read_dicom(folder: Path, out: Path) -> None:
-    sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder / "export" / "ct")), sitk.sitkFloat32)
+    _sitk().ReadImage(
+        _sitk().ImageSeriesReader.GetGDCMSeriesFileNames(str(folder / "export" / "ct")), _sitk().sitkFloat32
+    )
 
 
 def itk_read_nifti(folder: Path, out: Path) -> None:
-    sitk.ReadImage(folder / "pair" / "cbct.nii.gz", sitk.sitkFloat32)
+    _sitk().ReadImage(folder / "pair" / "cbct.nii.gz", _sitk().sitkFloat32)
 
 
 def itk_read_mha(folder: Path, out: Path) -> None:
-    sitk.ReadImage(folder / "cbct.mha", sitk.sitkFloat32)
+    _sitk().ReadImage(folder / "cbct.mha", _sitk().sitkFloat32)
 
 
 def itk_write_nifti(folder: Path, out: Path) -> float:
-    image, start = sitk.ReadImage(folder / "pair" / "cbct.nii.gz"), time.perf_counter()
-    sitk.WriteImage(image, out / "image.nii.gz")
+    image, start = _sitk().ReadImage(folder / "pair" / "cbct.nii.gz"), time.perf_counter()
+    _sitk().WriteImage(image, out / "image.nii.gz")
     return time.perf_counter() - start
 
 
 def itk_write_dicom(folder: Path, out: Path) -> float:
     """As in SimpleITK's DicomSeriesFromArray example."""
-    image, start = sitk.ReadImage(folder / "pair" / "ct.nii.gz"), time.perf_counter()
-    writer = sitk.ImageFileWriter()
+    image, start = _sitk().ReadImage(folder / "pair" / "ct.nii.gz"), time.perf_counter()
+    writer = _sitk().ImageFileWriter()
     writer.KeepOriginalImageUIDOn()
     for number in range(image.GetDepth()):
         plane = image[:, :, number]

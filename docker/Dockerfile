@@ -1,6 +1,8 @@
 # From the project's root: docker build -f docker/Dockerfile --target cpu -t cbct2ct .   (or --target cuda)
 FROM python:3.11-slim-bookworm AS wheel
-COPY . /source
+COPY LICENSE README.md pyproject.toml setup.cfg /source/
+COPY pipeline /source/pipeline
+COPY bundles /source/bundles
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheels /source
 
 FROM python:3.11-slim-bookworm AS base

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -144,6 +145,8 @@ def test_a_series_past_the_limit_is_refused_at_once_but_fails_alone_in_a_batch(c
     assert result.status == 2 and "past the limit" in result.err and not (tmp_path / "out").exists()
     dicom_files.write_series(tmp_path / "in" / "b", scan[:, :, 1:], name="shorter")
     assert cli(*command).status == 1 and len(list(tmp_path.glob("out/*/sct.nii.gz"))) == 1
+    monkeypatch.setattr(limits, "MAX_VOXELS", 10)
+    assert cli(*command).status == 1 and not list(tmp_path.glob("out/*/sct.nii.gz"))  # No stale result stays.
 
 
 def test_bundles_says_where_the_configs_are(cli):
@@ -152,3 +155,19 @@ def test_bundles_says_where_the_configs_are(cli):
         ["cervical_pelvis", "no"],
         ["ct_guided", "yes"],
     ]
+
+
+def test_ctrl_c_says_how_to_go_on(cli, monkeypatch):
+    def interrupted():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("cbct2ct.io.bundle.stock_bundles", interrupted)
+    result = cli("bundles")
+    assert result.status == 130 and "repeat the command" in result.err
+
+
+def test_weights_that_were_never_validated_warn(cli, run, manifest, tmp_path):
+    record = shutil.copytree(run, tmp_path / "run") / "training.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"best": None}))
+    scan = manifest.with_name("Secret0_cbct.nii")
+    assert "never validated" in cli("convert", scan, "--bundle", tmp_path / "run", "--out", tmp_path / "out").out

@@ -32,7 +32,7 @@ class Grid(NamedTuple):
 
 
 def voxels_of(image: sitk.Image) -> np.ndarray:
-    """The image's own (z, y, x) memory, which can be written to and keeps the image alive."""
+    """The image's own (z, y, x) memory, which keeps it alive. Copies share it, so write only to a new image's."""
     view = sitk.GetArrayViewFromImage(image)
     memory = (ctypes.c_byte * view.nbytes).from_address(view.ctypes.data)
     memory.image = image  # type: ignore[attr-defined]

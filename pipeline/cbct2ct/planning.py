@@ -20,7 +20,11 @@ class StartedCT(NamedTuple):
 
 
 def start_planning_ct(scan: Scan) -> StartedCT:
-    return _started(scan, scan.content_hash())
+    started = _started(scan, content_hash := scan.content_hash())
+    if any(step.done() and step.exception() for step in started):  # The cause may have passed.
+        forget_planning_ct()
+        return _started(scan, content_hash)
+    return started
 
 
 def forget_planning_ct() -> None:

@@ -178,6 +178,19 @@ def test_what_cannot_be_estimated_is_refused_by_name(cli, export, copy, tmp_path
     refused("several planning CTs", rtplan=rt.plan([rt.beam()]))
 
 
+def test_the_estimate_is_never_compared_across_frames_unasked(cli, export, copy, tmp_path):
+    reg, planned = rt.saved(export.registration(), copy / "reg"), copy / "rt" / "rd"
+    assert "report.html" in cli("dose", copy, "--out", tmp_path / "out").err
+    estimate = only_case(tmp_path / "out")[0] / "dose_estimate.nii.gz"
+    assert "different frames" in cli("gamma", planned, estimate).err
+    bare = shutil.copy(estimate, tmp_path / "dose.nii.gz")
+    assert "only one of them names" in cli("gamma", planned, bare).err
+    for pair in ((planned, estimate), (planned, bare), (bare, planned)):
+        assert (
+            json.loads(cli("gamma", *pair, "--transform", reg, "--criteria", "3/3", "--json").out)["pass_percent"] > 95
+        )
+
+
 def test_a_manifest_from_inspect_keeps_the_rt_files_that_lie_apart(cli, copy, tmp_path):
     assert cli("inspect", copy, "--manifest", tmp_path / "cases.csv").status == 0
     (case,) = find_cases(tmp_path / "cases.csv", need_ct=True)

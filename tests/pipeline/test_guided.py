@@ -207,6 +207,9 @@ def test_wrong_calls_are_refused(cli, export_folder, identity, ct, tmp_path, mon
     sitk.WriteImage(ct, tmp_path / "ct.nii")
     for arguments, message in [
         ([cbct], "--ct"),
+        ([cbct, export_folder / "b"], "Give a planning CT with --ct"),
+        ([export_folder, "--overwite"], "Did you mean --overwrite?"),
+        ([tmp_path / "ct.nii", "--ct", shutil.copy(tmp_path / "ct.nii", tmp_path / "cbct.nii")], "are swapped"),
         ([export_folder, "--frame", "room"], "cbct or ct"),
         ([export_folder, "--extend_mm", "-5"], "0 or more"),
         ([cbct, "--bundle", identity, "--frame", "ct"], "needs a planning CT"),
@@ -285,6 +288,15 @@ def test_fractions_share_their_planning_ct_until_its_file_changes(ct, tmp_path):
     assert planning.start_planning_ct(scan) is first and first.patient.result().GetSize() == ct.GetSize()
     sitk.WriteImage(ct[:, :, 3:], scan.path)
     assert planning.start_planning_ct(scan).patient.result().GetDepth() == ct.GetDepth() - 3
+    planning.forget_planning_ct()
+
+
+def test_a_planning_ct_that_failed_to_load_is_tried_again(ct, tmp_path, monkeypatch):
+    sitk.WriteImage(ct, tmp_path / "ct.nii")
+    with monkeypatch.context() as patch:
+        patch.setattr(planning, "read_image", lambda _: bytearray(10**15))
+        assert isinstance(planning.start_planning_ct(Scan(tmp_path / "ct.nii")).patient.exception(), MemoryError)
+    assert planning.start_planning_ct(Scan(tmp_path / "ct.nii")).patient.result().GetSize() == ct.GetSize()
     planning.forget_planning_ct()
 
 

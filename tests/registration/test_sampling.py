@@ -19,10 +19,10 @@ def test_samples_are_trilinear_and_never_take_from_another_slice(seed):
     volume = rng.random(rng.integers((1, 2, 2), 9), np.float32)
     places = (rng.uniform(-0.2, 1.2, (3, 101)) * np.array(volume.shape)[:, None]).astype(np.float32)
     wanted = ndimage.map_coordinates(volume, places, order=1, mode="nearest")
-    assert sample(torch.tensor(volume), torch.tensor(places)).numpy() == pytest.approx(wanted, abs=0.011)
-    rows = np.ones((40, 300, 2), np.float32)
-    rows[:, 0], places[1] = np.nan, 400
-    assert sample(torch.tensor(rows), torch.tensor(places * np.float32([[5], [1], [1]]))).isfinite().all()
+    assert sample(torch.tensor(volume), torch.tensor(places)).numpy() == pytest.approx(wanted, abs=1e-3)
+    rows = np.ones((600, 512, 2), np.float32)
+    rows[:, 0], places[1] = np.nan, 600
+    assert sample(torch.tensor(rows), torch.tensor(places * np.float32([[70], [1], [1]]))).isfinite().all()
 
 
 @pytest.mark.parametrize("seed", range(8))

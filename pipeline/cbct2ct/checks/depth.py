@@ -35,7 +35,7 @@ class DepthChange:
         ):
             most = int(np.abs(changes_mm).argmax())
             finding = f"The {words} has changed by up to {changes_mm[most]:+.1f} mm, at gantry {self.gantry_deg[most]}."
-            advice = "Recalculate the plan on this synthetic CT."
+            advice = "Check the plan's dose on this synthetic CT."
             limits = {"warn": CHANGE_WORTH_A_LOOK_MM, "fail": None}
             checks.append(graded(name, abs(changes_mm[most]), **limits, finding=finding, advice=advice))  # type: ignore[arg-type]
         return checks

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -28,7 +29,15 @@ from cbct2ct.cli.simulate import simulate
 from cbct2ct.cli.train import train
 from cbct2ct.errors import user_error
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+_INTERRUPTED = 130
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 
 @app.callback(invoke_without_command=True)
@@ -39,23 +48,12 @@ def _start(version: Annotated[bool, typer.Option("--version", help="Print the ve
         raise typer.Exit
 
 
-app.command()(demo)
-app.command()(inspect)
-app.command()(simulate)
-app.command(context_settings=TAKES_OVERRIDES)(prepare)
-app.command(context_settings=TAKES_OVERRIDES)(train)
-app.command(context_settings=TAKES_OVERRIDES)(convert)
-app.command(context_settings=TAKES_OVERRIDES)(dose)
-app.command()(mask)
-app.command()(fetch_weights)
-app.command()(register)
-app.command()(evaluate)
-app.command(context_settings=TAKES_OVERRIDES)(compare)
-app.command()(gamma)
-app.command()(dvh)
-app.command()(compare_dose)
-app.command()(export)
-app.command()(bundles)
+_COMMANDS: list[Callable] = [demo, inspect, convert, dose, gamma, dvh, compare_dose, simulate, prepare, train, evaluate]
+_COMMANDS += [compare, export, bundles, register, mask, fetch_weights]
+for command in _COMMANDS:
+    settings = TAKES_OVERRIDES if "context" in command.__annotations__ else None
+    summary = str(command.__doc__).partition("\n")[0]  # Given in full, or it would be cut off at the line's end.
+    app.command(context_settings=settings, short_help=summary)(command)
 
 
 def main() -> None:
@@ -66,6 +64,10 @@ def main() -> None:
     logger.setLevel(logging.DEBUG)
     try:
         app(prog_name="cbct2ct")
+    except SystemExit as stop:
+        if stop.code == _INTERRUPTED:
+            messages.print("Stopped. Finished cases and checkpoints are kept; repeat the command to go on.")
+        raise
     except Exception as error:
         known = user_error(error)
         if known is None:

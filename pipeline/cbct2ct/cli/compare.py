@@ -21,7 +21,7 @@ def compare(
     import_monai_lightly()
     from cbct2ct.workflows.compare import compare
 
-    overrides = options.parse_overrides(context.args)
+    overrides = options.parse_overrides(context)
     typer.echo(
         compare(data=data, out=out, preset=preset, minutes=minutes, convention=convention, overrides=overrides).tables
     )

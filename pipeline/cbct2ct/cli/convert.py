@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from cbct2ct.cli import options
-from cbct2ct.cli.console import print_outcomes, print_table, prints_results
+from cbct2ct.cli.console import messages, print_outcomes, print_table, prints_results
 from cbct2ct.cli.process import import_monai_lightly
 from cbct2ct.errors import InputError
 
@@ -43,7 +43,7 @@ def convert(
 
     Any setting of the bundle can follow as `--name value`, such as `--device cpu`.
     """
-    _run(context.args, **context.params)
+    _run(context, **context.params)
 
 
 def dose(
@@ -74,14 +74,14 @@ def dose(
             place = [float(mm) for mm in place.strip("[]()").split(",")]
         except ValueError:
             raise InputError(f"The isocentre must be X,Y,Z in mm, or fit; not {isocentre!r}.") from None
-    _run(context.args, **context.params | {"isocentre": place, "dose": True})
+    _run(context, **context.params | {"isocentre": place, "dose": True})
 
 
-def _run(words: list[str], *, as_json: bool, **given: Any) -> None:
+def _run(context: typer.Context, *, as_json: bool, **given: Any) -> None:
     from cbct2ct.io.outcomes import raise_failures
     from cbct2ct.workflows.head_start import before_converting
 
-    given = {name: one for name, one in given.items() if one} | {"overrides": options.parse_overrides(words)}
+    given = {name: one for name, one in given.items() if one} | {"overrides": options.parse_overrides(context)}
     with before_converting(**given):
         import_monai_lightly()
         from cbct2ct.workflows.convert import convert
@@ -97,6 +97,9 @@ def _run(words: list[str], *, as_json: bool, **given: Any) -> None:
             line = next(check["message"] for check in outcome.record["checks"] if check["name"] == "replanning")
             typer.echo(f"\n{outcome.case}: {line}")
             print_table(("Structure", "Figure", "Planned Gy", "Estimated Gy", "Change %", ""), _changes(estimate))
+            typer.echo("A target's change is a share of its planned dose; an organ's, of the plan's highest dose.")
+    if (reports := [outcome.folder / "report.html" for outcome in outcomes if not outcome.error]) and prints_results():
+        messages.print(f"Report: {reports[0]}" + (", and one in each other case's folder" if reports[1:] else ""))
     raise_failures(outcomes)
 
 

@@ -14,7 +14,7 @@ def demo(
     minutes: Annotated[float, typer.Option(help="How long to train.")] = 2.0,
     as_json: options.Json = False,
 ) -> None:
-    """Run the whole job on generated patients, and print the path of the last report."""
+    """Run the whole job on generated patients, and print where the reports are."""
     import_monai_lightly()
     from cbct2ct.workflows.demo import demo
 

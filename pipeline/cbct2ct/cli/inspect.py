@@ -64,7 +64,7 @@ def _print(found: "Inspection", source: Path) -> None:
             "Days after CT": pair.days_between,
             "Link": pair.link,
             "Split": pair.split,
-            "State": "problem" if pair.problem else "ready",
+            "State": "problem" if pair.problem else "ready" if pair.ct else "CBCT alone",
         }
         for pair in found.cases
     ]

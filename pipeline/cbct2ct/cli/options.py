@@ -1,6 +1,6 @@
 """Options that several commands share."""
 
-from collections.abc import Sequence
+import difflib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,16 +40,24 @@ FrameLink = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
-def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
+def parse_overrides(context: typer.Context) -> dict[str, Any]:
     """`--name value` and `--name=value` pairs, with values read as `monai.bundle run` reads them."""
     from fire.parser import DefaultParseValue
 
     json_words = {"true": True, "false": False, "null": None}
-    overrides, remaining = {}, iter(words)
+    overrides, remaining = {}, iter(context.args)
     for word in remaining:
         name, equals, text = word.removeprefix("--").partition("=")
         value = text if equals else next(remaining, "--")
         if not word.startswith("--") or value.startswith("--"):
-            raise InputError(f"{word} is not an option of this command. An override is written `--name value`.")
+            raise InputError(f"{word} is not an option of this command. {_hint(word, context)}")
         overrides[name] = json_words.get(value, DefaultParseValue(value))
     return overrides
+
+
+def _hint(word: str, context: typer.Context) -> str:
+    known = [name for parameter in context.command.params for name in parameter.opts]
+    if not word.startswith("-"):
+        return "It takes one input." + " Give a planning CT with --ct." * ("--ct" in known)
+    guesses = difflib.get_close_matches(word, known, n=1, cutoff=0.75)
+    return f"Did you mean {guesses[0]}?" if guesses else "A setting of the bundle is written `--name value`."

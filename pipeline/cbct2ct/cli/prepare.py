@@ -25,13 +25,13 @@ def prepare(
     """
     from cbct2ct.workflows.head_start import before_preparing
 
-    given: dict[str, Any] = {"bundle": bundle, "series": series or (), "overlays": overlays or ()}
-    given["overrides"] = options.parse_overrides(context.args)
+    given: dict[str, Any] = {"out": out, "bundle": bundle, "series": series or (), "overlays": overlays or ()}
+    given["overrides"] = options.parse_overrides(context)
     with before_preparing(source, **given):
         import_monai_lightly()
         from cbct2ct.workflows.prepare import prepare
 
-        result = prepare(source, out=out, mask=mask, overwrite=overwrite, **given)
+        result = prepare(source, mask=mask, overwrite=overwrite, **given)
     print_outcomes(
         [outcome.row() | {"split": result.splits.get(outcome.case, "left out")} for outcome in result.outcomes], as_json
     )

@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from cbct2ct.cli import options
-from cbct2ct.cli.console import print_json, prints_results
+from cbct2ct.cli.console import messages, print_json, prints_results
 from cbct2ct.cli.process import import_monai_lightly
 
 
@@ -24,12 +24,13 @@ def train(
     import_monai_lightly()
     from cbct2ct.workflows.train import train
 
-    overrides = options.parse_overrides(context.args)
+    overrides = options.parse_overrides(context)
     record = train(
         bundle, data=data, out=out, preset=preset, minutes=minutes, overlays=overlays or (), overrides=overrides
     )
     if not prints_results():
         return
+    messages.print(f"To use the run: cbct2ct convert SCANS --bundle {out} --out DIR")
     if as_json:
         print_json(record)
     else:

@@ -133,7 +133,7 @@ def find_images(source: Path) -> dict[str, Scan]:
 def _ct_remedy(case: Case) -> str:
     if case.cbct.series:
         return "Add a planning CT with the same patient ID to the export, or name it with --ct or in a manifest."
-    return "Put it beside the CBCT as ct.nii.gz, or name it with --ct or in a manifest."
+    return "Name it with --ct or in a manifest, or give a folder that holds it beside the CBCT as ct.nii.gz."
 
 
 def _with_given_ct(cases: list[Case], ct: Path, catalog: Catalog) -> list[Case]:

@@ -16,9 +16,11 @@ from cbct2ct.io.dicom.plan import Plan, read_plan
 from cbct2ct.io.dicom.structures import StructureSet, read_structure_set
 from cbct2ct.io.files import READ_ERRORS, File, Opener, image_suffix, is_zip, list_files, require_exists
 from cbct2ct.io.images import read_image
+from cbct2ct.io.records import read_json
 from cbct2ct.radiotherapy import Structure
 
 _MOST_LABELS = 200
+_ESTIMATE = "dose_estimate.nii.gz"
 
 RTObject = TypeVar("RTObject", StructureSet, Plan, DoseLabel)
 
@@ -56,7 +58,9 @@ def read_dose(path: Path) -> Dose:
     """An image in Gy, an RTDOSE file, or a folder with one plan's dose or its beams' doses."""
     require_exists(path)
     if image_suffix(path.name) and path.is_file():
-        return Dose(read_image(path), File(str(path), path.stat().st_size))
+        record = path.with_name("result.json")  # Our own estimate's frame is known.
+        frame_uid = read_json(record).get("frame_uid") if path.name == _ESTIMATE and record.is_file() else None
+        return Dose(read_image(path), File(str(path), path.stat().st_size), frame_uid)
     files = files_at(path, "RTDOSE")
     return read_dose_file(files[0]) if len(files) == 1 else dose_of_one_plan([read_dose_label(one) for one in files])
 

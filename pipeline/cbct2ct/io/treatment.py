@@ -88,7 +88,9 @@ def read_treatment(case: Case) -> Treatment:
     plans = [plan for plan in plans if plan.frame_uid in (frame_uid, None)] or plans
     plans = [plan for plan in plans if any(label.plan_uid == plan.uid for label in labels)] or plans
     if not plans:
-        raise InputError("It has no plan. Export the RTPLAN with the planning CT, or give it with --rtplan.")
+        raise InputError(
+            "It has no plan. Export the RTPLAN with the planning CT, give it with --rtplan, or use `cbct2ct convert`."
+        )
     if len(plans) > 1:
         raise InputError(f"It has {len(plans)} plans: {listed(plan.file for plan in plans)}. Choose with --rtplan.")
     (plan,) = plans

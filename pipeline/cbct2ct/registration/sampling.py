@@ -10,8 +10,6 @@ from cbct2ct.images import Grid, as_float, steps_mm, voxels_of
 # A deformation is smooth, so it is evaluated this far apart and interpolated between.
 PROBE_MM = 4.0
 _CHUNK_VOXELS = 400_000
-# Keeps rounding from reaching the row of another slice.
-_ROW_MARGIN = 0.01
 
 
 def sample(volume: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
@@ -28,7 +26,8 @@ def sample(volume: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     # On a CPU, each item of a batch gets a thread of its own.
     parts = torch.get_num_threads()
     grid = z.new_zeros(len(z) + -len(z) % parts, 2)
-    rows = y.clamp_(_ROW_MARGIN, height - 1 - _ROW_MARGIN).add_(below, alpha=height)
+    margin = 3 * torch.finfo(z.dtype).eps * pairs * height  # Rounding must not reach a row of another slice.
+    rows = y.clamp_(margin, height - 1 - margin).add_(below, alpha=height)
     for axis, (index, count) in enumerate(((x, width), (rows, pairs * height))):
         torch.sub(index.mul_(2 / max(count - 1, 1)), 1, out=grid[: len(z), axis])
     strip = volume.as_strided((parts, 2, pairs * height, width), (0, (depth > 1) * height * width, width, 1))

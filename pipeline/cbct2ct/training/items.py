@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cbct2ct.errors import InputError
+from cbct2ct.io import layout
 from cbct2ct.io.cases import Case, find_cases
 from cbct2ct.io.planning_cts import planning_ct_cases
 
@@ -45,10 +46,17 @@ def conversion_items(
         uses_ct = bool(ct or find_ct or dose)
         if case.problem == case.mismatch and uses_ct:  # Another patient's CT gets a verdict and a report.
             case = replace(case, problem=None)
+        if uses_ct and not case.problem and _named_the_other_way(case):
+            case = replace(case, problem="By their names, the CBCT and the CT are swapped. Swap them, or rename them.")
         needed = [found for found in case.rt_found if dose or (uses_ct and case.cbct.is_dicom and found[0] != "RTDOSE")]
         case = replace(case, rt_found=tuple(needed), rt_given=tuple((dict(case.rt_given) | given).items()))
         items.append(_item(case, planning_ct=case.ct if uses_ct else None))
     return items
+
+
+def _named_the_other_way(case: Case) -> bool:
+    roles = [layout.parse(scan.path).role for scan in (case.cbct, case.ct) if scan and not scan.is_dicom]
+    return roles == [layout.CT, layout.CBCT]
 
 
 def _cases(source: Path | str | None, series: Sequence[str] | str, **options: Any) -> list[Case]:

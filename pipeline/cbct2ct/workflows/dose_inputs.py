@@ -41,6 +41,8 @@ def link_frames(
             f"{names} are in different frames of reference. Give their registration with --transform, or "
             f"`--transform {SAME_FRAME}` if their coordinates agree all the same."
         )
+    if transform is None and bool(first_uid) != bool(second_uid):
+        logger.warning("%s are taken to share a frame of reference, though only one of them names its own.", names)
     if transform is None or str(transform).lower() == SAME_FRAME:
         return sitk.Transform()
     if is_transform_file(path := Path(transform)):
@@ -53,10 +55,15 @@ def link_frames(
         ):
             raise InputError(f"{path} is not rigid. Make it with `cbct2ct register --rigid`.")
         return found.GetInverse()
-    linking = [one for one in read_contents(path).registrations if one.links(first_uid, second_uid)]
-    if len(linking) != 1:
-        raise InputError(f"{path} holds {len(linking)} registrations that link the two frames. Give one that does.")
-    return transform_of(np.array(linking[0].matrix(from_uid=first_uid, to_uid=second_uid)))
+    matrices = []
+    for registration in read_contents(path).registrations:
+        others = registration.to_registered.keys() - {first_uid, second_uid}
+        unnamed = others.pop() if len(others) == 1 else None  # A file that names no frame is in the remaining one.
+        if registration.links(first_uid or unnamed, second_uid or unnamed) and (first_uid or second_uid):
+            matrices.append(registration.matrix(from_uid=first_uid or unnamed, to_uid=second_uid or unnamed))
+    if len(matrices) != 1:
+        raise InputError(f"{path} holds {len(matrices)} registrations that link the two frames. Give one that does.")
+    return transform_of(np.array(matrices[0]))
 
 
 def read_pair(reference: Path, evaluated: Path, transform: Path | str | None) -> tuple[Dose, Dose, sitk.Transform]:

@@ -22,6 +22,7 @@ _SWITCH_SECONDS = 2e-4
 def before_converting(
     source: Path | str,
     *,
+    out: Path | str,
     overrides: Mapping[str, Any],
     bundle: Sequence[str] = (bundles.DEFAULT_BUNDLE,),
     ct: Path | str | None = None,
@@ -39,7 +40,7 @@ def before_converting(
     need_ct = dose or config.get("find_ct") is True
     with cases_kept(Path(source), need_ct=need_ct, ct=Path(ct) if ct else None, series=series) as cases:
         uses_ct = need_ct or bool(ct)
-        _refuse_oversized(cases, uses_ct=uses_ct)
+        _refuse_oversized(cases, Path(out), uses_ct=uses_ct)
         rank = rank_and_world_size()[0]
         for case in cases[rank : rank + 1]:
             if uses_ct and case.ct and not case.problem:
@@ -53,7 +54,13 @@ def before_converting(
 
 @contextmanager
 def before_preparing(
-    source: Path, *, bundle: str, series: Sequence[str], overlays: Sequence[str], overrides: Mapping[str, Any]
+    source: Path,
+    *,
+    out: Path,
+    bundle: str,
+    series: Sequence[str],
+    overlays: Sequence[str],
+    overrides: Mapping[str, Any],
 ) -> Iterator[None]:
     """Refuses bad pairs at once. The block is to import and call `prepare`."""
     config = bundles.read_config(bundles.find_bundle(bundle), "train")
@@ -61,7 +68,7 @@ def before_preparing(
         yield
         return
     with cases_kept(source, need_ct=True, series=series) as cases:
-        _refuse_oversized(cases, uses_ct=True)
+        _refuse_oversized(cases, out, uses_ct=True)
         yield
 
 
@@ -69,11 +76,12 @@ def _changes_cases(overrides: Mapping[str, Any]) -> bool:
     return any(name.startswith(_CASE_SETTINGS) for name in overrides)
 
 
-def _refuse_oversized(cases: Sequence[Case], *, uses_ct: bool) -> None:
-    """If they all are. One among others fails alone, in its turn."""
+def _refuse_oversized(cases: Sequence[Case], out: Path, *, uses_ct: bool) -> None:
+    """If they all are. One among others fails alone, in its turn; so does one whose earlier result has to go."""
     errors = []
     for case in cases:
-        if not (error := size_error(case.cbct) or (size_error(case.ct) if uses_ct and case.ct else None)):
+        error = size_error(case.cbct) or (size_error(case.ct) if uses_ct and case.ct else None)
+        if not error or (out / case.name).exists():
             return
         errors.append(error)
     raise type(errors[0])(f"{cases[0].name}: {errors[0]}")

@@ -28,7 +28,9 @@ def _doubts_about(root: Path, config: Mapping[str, Any]) -> Iterator[str]:
         record = read_json(root / bundles.TRAINING_RECORD)
         if not record["finished"]:
             yield "These weights come from a training run that has not finished."
-        if record["best"] and record["best"]["mae_hu"] >= record["best"]["cbct_mae_hu"]:
+        if not record["best"]:
+            yield "These weights were never validated. Train with a validation case, and the time to score it."
+        elif record["best"]["mae_hu"] >= record["best"]["cbct_mae_hu"]:
             yield "On their validation cases, these weights were no better than the raw CBCT."
 
 
@@ -74,6 +76,7 @@ class ResultWriter:
         record = {"case": case.name, **findings([*self.checks, *data["checks"]]), "notes": list(data["notes"])}
         record |= {"bundle": self.name, "runs": self.runs, "weights_sha256": self.weights_sha256, **data["facts"]}
         record |= {"simulated": case.simulated, "planning_ct_used": planning is not None}
+        record["frame_uid"] = (data["planning_ct"] if record["frame"] == "ct" else case.cbct).frame_uid
         facts = {"Frame": _FRAMES[record["frame"]], "Bundle": f"{self.name}, weights {self.weights_sha256[:16]}"}
         facts["Body mask"] = record["body_mask"]
         with_dicom = case.cbct.is_dicom and (record["verdict"] != "fail" or (self.insist and not case.mismatch))
