@@ -1,4 +1,5 @@
 import csv
+import os
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +57,7 @@ def test_a_bad_row_fails_alone(cases):
     good, missing, windows, empty = cases("case,cbct\n../../up,a.nii\nb,gone.nii\nc,D:\\scans\\c.nii\nd,")
     assert (good.name, good.problem) == ("_.._up", None)
     assert "line 3" in missing.problem and "gone.nii does not exist" in missing.problem
-    assert "Windows drive" in windows.problem
+    assert ("does not exist" if os.name == "nt" else "Windows drive") in windows.problem
     assert "gives no CBCT" in empty.problem
 
 

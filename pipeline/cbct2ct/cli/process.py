@@ -30,7 +30,7 @@ def tune_process() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # The collector would walk through all of torch's modules again and again, and once more at the end.
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    atexit.register(lambda: "triton" in sys.modules or gc.freeze())  # Triton would report its objects as leaked.
     # Fresh memory costs a page fault every 4 kB. So pages are large, and a freed volume's go to the next one.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if platform.libc_ver()[0] == "glibc":

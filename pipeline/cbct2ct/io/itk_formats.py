@@ -16,7 +16,7 @@ from cbct2ct.io.grid import checked_grid, require_finite, volume_size
 
 _META_SUFFIXES = (".mha", ".mhd")
 _MAX_HEADER_BYTES = 1 << 20
-_HEADER_END = re.compile(rb"^ElementDataFile\s*=.*\n", re.MULTILINE)
+_HEADER_END = re.compile(rb"^ElementDataFile\s*=.*\n?", re.MULTILINE)
 _DEFLATED = re.compile(rb"^(CompressedData\s*=\s*[Tt1]|encoding: gz)", re.MULTILINE)
 _BIG_ENDIAN = re.compile(rb"^(\w+ByteOrderMSB\s*=\s*[Tt1]|endian: big)", re.MULTILINE)
 _SKIPS_BYTES = re.compile(rb"^(HeaderSize\s*=|(byte|line) ?skip:)\s*[^0\s]", re.MULTILINE)
@@ -58,6 +58,8 @@ def _opened(path: Path) -> Iterator[sitk.ImageFileReader]:
     reader.SetFileName(str(path))
     reader.SetOutputPixelType(sitk.sitkFloat32)
     try:
+        if is_meta and not _HEADER_END.search(_header(path)):
+            raise EOFError  # On Windows, ITK can crash on a header that is cut short.
         reader.ReadImageInformation()
         yield reader
     except (RuntimeError, ValueError, EOFError, DEFLATE_ERROR) as error:
