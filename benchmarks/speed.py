@@ -3,7 +3,7 @@
     pip install ".[benchmarks]"
     python benchmarks/speed.py [FEATURE ...] [--sizes small usual large] [--work FOLDER]
 
-With CBCT2CT_DATA set, the conversions also run on pelvis_a and pelvis_b. All of it takes about 50 minutes on 2 cores.
+With CBCT2CT_DATA set, the conversions also run on pelvis_a and pelvis_b. All of it takes about an hour on 2 cores.
 """
 
 import argparse
@@ -24,15 +24,15 @@ from speed_features import FEATURES
 
 GENERATED, PUBLIC = ("small", "usual", "large"), ("pelvis_a", "pelvis_b")
 INTERFACES = ("Command", "Python", "`monai.bundle run`")
-# A job that is shorter than this is run three times, and its median taken.
-SHORT_SECONDS = 5.0
+# A job that is shorter than this is run three times, and its median taken. The second is for the public cases.
+SHORT_SECONDS, HEADLINE_SECONDS = 5.0, 18.0
 # A peer that is longer than this is run once, and its start-up is measured on the small input.
-LONG_SECONDS = 15.0
+LONG_SECONDS = 6.0
 
 
-def median_cost(run: Callable[[], Cost]) -> Cost:
+def median_cost(run: Callable[[], Cost], under_seconds: float = SHORT_SECONDS) -> Cost:
     first = run()
-    costs = [first, run(), run()] if first.seconds < SHORT_SECONDS else [first]
+    costs = [first, run(), run()] if first.seconds < under_seconds else [first]
     return first._replace(seconds=statistics.median(cost.seconds for cost in costs))
 
 
@@ -88,7 +88,8 @@ class Bench:
             module, line = ("cbct2ct", feature.command) if interface == "Command" else ("monai.bundle", feature.bundle)
             words = [word.format(out="out", bundles=find_bundle("ct_guided").parent) for word in line.split()]
             words = words if interface == "Command" else ["run", *words]
-            return median_cost(lambda: cost_of("-m", module, *words, folder=fresh(folder).parent))
+            run_command = lambda: cost_of("-m", module, *words, folder=fresh(folder).parent)  # noqa: E731
+            return median_cost(run_command, HEADLINE_SECONDS if size in PUBLIC else SHORT_SECONDS)
         script = __file__, "--call", "feature" if feature else "peer", name, folder, *[small] * (interface == "Python")
 
         def run() -> Cost:

@@ -83,7 +83,7 @@ def _run(context: typer.Context, *, as_json: bool, **given: Any) -> None:
 
     given = {name: one for name, one in given.items() if one} | {"overrides": options.parse_overrides(context)}
     with before_converting(**given):
-        import_monai_lightly()
+        import_monai_lightly(trains=False)
         from cbct2ct.workflows.convert import convert
 
         outcomes = convert(**given)

@@ -28,7 +28,7 @@ def prepare(
     given: dict[str, Any] = {"out": out, "bundle": bundle, "series": series or (), "overlays": overlays or ()}
     given["overrides"] = options.parse_overrides(context)
     with before_preparing(source, **given):
-        import_monai_lightly()
+        import_monai_lightly(trains=False)
         from cbct2ct.workflows.prepare import prepare
 
         result = prepare(source, mask=mask, overwrite=overwrite, **given)
