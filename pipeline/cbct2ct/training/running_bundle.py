@@ -9,6 +9,7 @@ from typing import Any
 from monai.bundle import ConfigWorkflow
 
 from cbct2ct.errors import InputError, user_error
+from cbct2ct.memory import tune_memory
 
 
 def _running_workflow() -> ConfigWorkflow:
@@ -43,6 +44,7 @@ def _explain(kind: type[BaseException], error: BaseException, trace: TracebackTy
 
 
 def explain_errors() -> None:
-    """Under `python -m monai.bundle`, end with the message and exit status that `cbct2ct` would give."""
+    """Under `python -m monai.bundle`, take over the process as `cbct2ct` does: its messages, exit status and memory."""
     if getattr(sys.modules["__main__"], "__package__", None) == "monai.bundle":
         sys.excepthook = _explain
+        tune_memory()
