@@ -21,7 +21,7 @@ from small_jobs import TINY, lopsided, voxels, weights
 
 @pytest.fixture
 def stored(tmp_path):
-    shutil.unpack_archive(Path(__file__).with_name("version_1.zip"), tmp_path)
+    shutil.unpack_archive(Path(__file__).with_name("0.1.0.zip"), tmp_path)
     return tmp_path
 
 

@@ -1,0 +1,126 @@
+"""What cbct2ct 0.2.0 stored, as `store.py` made it. Its pages and largest images were emptied."""
+
+import json
+import shutil
+from pathlib import Path
+
+import monai.bundle
+import numpy as np
+import pytest
+import SimpleITK as sitk
+import torch
+
+from cbct2ct.workflows.convert import convert
+from cbct2ct.workflows.evaluate import evaluate
+from cbct2ct.workflows.export import export
+from cbct2ct.workflows.prepare import prepare
+from cbct2ct.workflows.train import train
+from small_jobs import COARSE, TINY, as_options, run_module, voxels, weights
+
+STEPS = TINY | {"epoch_steps": 12}
+GUIDED = {"pixel_mm": 6.0, "patch_size": 16, "network_def::widths": [4, 8], "stage_epochs": [1], "epoch_steps": 4}
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    shutil.unpack_archive(Path(__file__).with_name("0.2.0.zip"), tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+def differences_hu(now, then):
+    images = [sitk.ReadImage(Path(folder, "sct.nii.gz")) for folder in (now, then)]
+    assert images[0].IsSameImageGeometryAs(images[1], 1e-4)
+    return np.abs(voxels(Path(now, "sct.nii.gz")) - voxels(Path(then, "sct.nii.gz")))
+
+
+def assert_same_guided_result(now, then):
+    """Another processor rounds otherwise, which can tip a voxel at the skin or the seam."""
+    difference_hu = differences_hu(now, then)
+    assert np.quantile(difference_hu, 0.999) <= 2 and difference_hu.mean() < 0.1
+
+
+def assert_same_weights(now, then, atol):
+    now, then = (weights(Path(name), "last.pt")["network"] for name in (now, then))
+    assert all(torch.allclose(now[name], then[name], atol=atol) for name in then if "running" not in name)
+
+
+def test_the_shipped_weights_give_their_pinned_output():
+    (outcome,) = convert("phantom", out="now")
+    assert_same_guided_result(outcome.folder, "shipped/phantom")
+    then = json.loads(Path("shipped/phantom/result.json").read_text())
+    assert outcome.record["weights_sha256"] == then["weights_sha256"] and outcome.record["reasons"] == then["reasons"]
+    assert then.keys() <= json.loads((outcome.folder / "result.json").read_text()).keys()
+
+
+@pytest.mark.parametrize("name", ["run", "zoo/cervical_pelvis"])
+def test_a_run_and_its_export_give_the_voxels_that_they_gave(name):
+    for outcome in convert("pairs", bundle=name, out="now"):
+        assert differences_hu(outcome.folder, f"converted/{outcome.case}").max() <= 1
+
+
+@pytest.mark.parametrize("name", ["guided_run", "zoo/ct_guided"])
+def test_a_guided_run_and_its_export_give_the_voxels_that_they_gave(name):
+    assert_same_guided_result(convert("phantom", bundle=name, out="now")[0].folder, "guided/phantom")
+
+
+@pytest.mark.filterwarnings("ignore:parsing config_file")
+def test_plain_monai_runs_and_loads_an_export_and_leaves_it_unchanged():
+    before = {path: path.read_bytes() for path in Path("zoo").rglob("*.json")}
+    for name, scans in {"cervical_pelvis": "pairs", "ct_guided": "phantom"}.items():
+        options = "--config_file", f"zoo/{name}/configs/inference.json", "--dataset_dir", scans, "--output_dir", name
+        run_module("monai.bundle", "run", "inference", *options)
+        loaded = monai.bundle.load(name, bundle_dir="zoo").state_dict()
+        assert all(torch.equal(value, loaded[key]) for key, value in weights(Path("zoo", name)).items())
+    assert differences_hu("cervical_pelvis/test", "converted/test").max() <= 1
+    assert_same_guided_result("ct_guided/phantom", "guided/phantom")
+    assert before == {path: path.read_bytes() for path in before}
+
+
+def test_plain_monai_prepares_and_trains_by_a_copy_of_a_stock_bundle():
+    root = Path(shutil.copytree("run", "mine", ignore=shutil.ignore_patterns("configs", "models", "training.json")))
+    shutil.copytree("stock/cervical_pelvis/configs", root / "configs")
+    files = repr([f"mine/configs/{name}.yaml" for name in ("train", "compact")])
+    options = "--config_file", files, "--dataset_dir", "data", *as_options(STEPS)
+    run_module("monai.bundle", "run", "prepare", *options, "--source", "pairs")
+    run_module("monai.bundle", "run", "training", *options, "--output_dir", "again")
+    assert np.allclose(voxels("data/train/ct.nii"), voxels("prepared/train/ct.nii"), atol=1e-5)
+    assert_same_weights("again", "run", atol=0.02)
+    assert convert("pairs/test_cbct.nii.gz", bundle="again", out="now")[0].status == "done"
+
+
+def test_a_stopped_run_resumes_on_its_prepared_data():
+    assert not json.loads(Path("stopped/training.json").read_text())["finished"]
+    record = train("cervical_pelvis", data="prepared", out="stopped", preset="compact", overrides=STEPS)
+    assert record["finished"] and [one["step"] for one in record["validations"]] == [12, 24, 36]
+    assert_same_weights("stopped", "run", atol=0.02)
+    assert differences_hu(convert("pairs", bundle="stopped", out="now")[2].folder, "converted/test").mean() < 0.5
+
+
+def test_prepared_data_trains_and_a_run_is_fine_tuned():
+    tuning = GUIDED | {"initial_run": "guided_run", "learning_rate": 1e-9}
+    train("ct_guided", data="guided_prepared", out="tuned", overlays=["finetune"], overrides=tuning)
+    assert_same_weights("tuned", "guided_run", atol=1e-5)
+
+
+def test_a_run_exports_and_its_results_are_scored():
+    then = json.loads(Path("evaluation/evaluation.json").read_text())
+    assert export("run", out="new", data="prepared").metrics["test_mae_hu"] == pytest.approx(then["mae_hu"], abs=0.1)
+    assert evaluate(Path("converted"), Path("prepared"), out=Path("evaluation")).summary()["mae_hu"].count == 1
+    now = json.loads(Path("evaluation/evaluation.json").read_text())
+    assert (
+        now["mae_hu"] == pytest.approx(then["mae_hu"]) and now["notes"] == then["notes"] and then.keys() <= now.keys()
+    )
+
+
+def test_a_rerun_into_stored_folders_loses_nothing():
+    before = Path("converted/test/sct.nii.gz").read_bytes()
+    assert not any(outcome.error for outcome in convert("pairs", bundle="run", out="converted"))
+    assert before in [path.read_bytes() for path in Path("converted").rglob("sct.nii.gz")]
+    splits = prepare("pairs", bundle="cervical_pelvis", out="prepared", overrides=COARSE).splits
+    assert splits == {name: name for name in ("train", "val", "test")}
+
+
+def test_a_dose_estimate_keeps_its_frame(cli):
+    (estimate,) = Path("dose").glob("*/dose_estimate.nii.gz")
+    assert json.loads(cli("gamma", estimate, estimate, "--json").out)["pass_percent"] == 100
+    assert "only one of them names" in cli("gamma", estimate, shutil.copy(estimate, "bare.nii.gz")).err
