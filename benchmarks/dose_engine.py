@@ -14,15 +14,16 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.dose.densities import density_grid, overrides_in_use, planned_density
-from cbct2ct.dose.engine import calculate_doses
-from cbct2ct.dose.gamma import Criterion, gamma_index
-from cbct2ct.dose.geometry import axial_grid
-from cbct2ct.guidance.patient import patient_alone
+from cbct2ct.core.geometry import axial_grid
+from cbct2ct.core.radiotherapy import Beam, Collimator
+from cbct2ct.dose.analysis.gamma import Criterion, gamma_index
+from cbct2ct.dose.engine.pencil_beam import calculate_doses
+from cbct2ct.dose.estimate.densities import density_grid, overrides_in_use, planned_density
+from cbct2ct.dose.inputs import read_dose
 from cbct2ct.io.dicom.plan import read_plan
 from cbct2ct.io.images import read_image
-from cbct2ct.io.rt_files import files_at, read_dose, read_structures
-from cbct2ct.radiotherapy import Beam, Collimator
+from cbct2ct.io.rt_files import files_at, read_structures
+from cbct2ct.planning_ct.patient import patient_alone
 from cbct2ct.registration.rigid import register_rigid
 from cbct2ct.workflows.convert import convert
 from common import data_folder, planning_ct, unpack_dicom

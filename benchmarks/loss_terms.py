@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch.utils.data import DataLoader
 
-from cbct2ct.io.bundle import read_config
-from cbct2ct.io.datalist import read_datalist
 from cbct2ct.networks.trained import network_of
+from cbct2ct.store.bundles import read_config
+from cbct2ct.store.datalist import read_datalist
 from cbct2ct.training import SliceDataset, SynthesisLoss
 
 

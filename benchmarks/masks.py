@@ -9,12 +9,12 @@ from pathlib import Path
 
 import SimpleITK as sitk
 
-from cbct2ct.io.external import external_beside
+from cbct2ct.cases.external import external_beside
+from cbct2ct.core.morphology import erode
 from cbct2ct.io.images import Scan, read_image
 from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.contours import rasterise
 from cbct2ct.masks.field_of_view import field_of_view
-from cbct2ct.masks.morphology import erode
 from common import data_folder, unpack_dicom
 from speed_peers import threshold_mask
 
@@ -26,10 +26,10 @@ def dark_rim(scratch):
     """The real CBCT has no outline, but was delivered roughly aligned to its CT."""
     folder = unpack_dicom("abdomen", scratch)
     ct, cbct = (read_image(next(folder.glob(f"*{name}*"))) for name in ("PANCREAS", "CB02"))
-    field, hu = map(sitk.GetArrayFromImage, (field_of_view(cbct), cbct))
+    fov_mask, hu = map(sitk.GetArrayFromImage, (field_of_view(cbct), cbct))
     ct_body, ct_hu = (sitk.GetArrayFromImage(sitk.Resample(image, cbct)) for image in (body_mask(ct), ct))
     spacing_mm = cbct.GetSpacing()[::-1]
-    rim = (field > 0) & ~erode(field > 0, 20, spacing_mm) & erode(ct_body > 0, 5, spacing_mm)
+    rim = (fov_mask > 0) & ~erode(fov_mask > 0, 20, spacing_mm) & erode(ct_body > 0, 5, spacing_mm)
     dark = rim & (ct_hu > -200) & (hu < -500)
     print("abdomen: real CBCT, its outer 20 mm, where it is under -500 HU and the CT shows tissue 5 mm or more deep")
     for name, method in (("cbct2ct", body_mask), ("SimpleITK", threshold_mask)):

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.io.cases import find_cases
+from cbct2ct.cases.find import find_cases
 from cbct2ct.io.images import read_image
 from cbct2ct.registration.alignment import align
 from cbct2ct.registration.rigid import register_rigid

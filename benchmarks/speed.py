@@ -80,7 +80,7 @@ class Bench:
 
     def _cost(self, name: str, size: str, interface: str) -> Cost:
         """Of a feature or a peer. A peer's command is a script that does only that."""
-        from cbct2ct.io.bundle import find_bundle
+        from cbct2ct.store.bundles import find_bundle
 
         feature = FEATURES.get(name)
         folder, small = (self.folder(each, feature.needs if feature else "") for each in (size, "small"))

@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cbct2ct.cases.find import find_cts
 from speed_peers import TRAINING_STEPS
 
 CBCT, CT, RT = Path("pair/cbct.nii.gz"), Path("pair/ct.nii.gz"), Path("export/rt")
@@ -33,13 +34,13 @@ def read(path: Path | str) -> Any:
 
 
 def write(out: Path, *, as_dicom: bool) -> float:
-    from cbct2ct.io.cases import find_images
+    pass
+    from cbct2ct.core.grids import as_whole_numbers
     from cbct2ct.io.dicom.writer import write_ct_series
     from cbct2ct.io.images import write_image
-    from cbct2ct.io.rounding import as_whole_numbers
     from cbct2ct.io.site import Site
 
-    (scan,) = find_images(Path("export/ct")).values()
+    scan = find_cts(Path("export/ct"))[0].cbct
     image, start = as_whole_numbers(read(CT if as_dicom else CBCT)), time.perf_counter()
     if as_dicom:
         write_ct_series(image, out, source=scan, weights_sha256="0" * 64, site=Site())

@@ -8,15 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.dose.densities import density_grid, planned_density
-from cbct2ct.dose.engine import calculate_doses
-from cbct2ct.dose.geometry import matrix_of
-from cbct2ct.images import Grid, like
+from cbct2ct.core.geometry import matrix_of
+from cbct2ct.core.grids import Grid, as_whole_numbers, like
+from cbct2ct.dose.engine.pencil_beam import calculate_doses
+from cbct2ct.dose.estimate.densities import density_grid, planned_density
 from cbct2ct.io.dicom.plan import read_plan
 from cbct2ct.io.files import File
 from cbct2ct.io.images import read_image
 from cbct2ct.io.manifest import write_manifest
-from cbct2ct.io.rounding import as_whole_numbers
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
 from common import data_folder, planning_ct

@@ -21,9 +21,9 @@ def _sitk() -> Any:
 def _paper_network() -> Any:
     from monai.bundle import ConfigParser
 
-    from cbct2ct.io import bundle
+    from cbct2ct.store import bundles
 
-    config = bundle.read_config(bundle.find_bundle("cervical_pelvis"), "inference")
+    config = bundles.read_config(bundles.find_bundle("cervical_pelvis"), "inference")
     return ConfigParser(config).get_parsed_content("network_def")
 
 

@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 from pathlib import Path
@@ -71,3 +72,11 @@ def run(prepared, tmp_path_factory):
 @pytest.fixture(scope="session")
 def identity(tmp_path_factory):
     return constant_bundle(tmp_path_factory.mktemp("bundles") / "identity")
+
+
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    """The package's messages, which the command line stops from reaching pytest."""
+    monkeypatch.setattr(logging.getLogger("cbct2ct"), "propagate", True)
+    caplog.set_level(logging.INFO, "cbct2ct")
+    return caplog

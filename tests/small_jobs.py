@@ -10,8 +10,8 @@ import numpy as np
 import SimpleITK as sitk
 import torch
 
-from cbct2ct.io import bundle
 from cbct2ct.networks import UNet
+from cbct2ct.store import bundles
 
 COARSE = {"pixel_mm": 6.0, "crop_size": [64, 64]}
 TINY = COARSE | {"network_def::widths": [4, 8], "stage_epochs": [1, 1, 1], "epoch_steps": 2, "batch_size": 4}
@@ -51,9 +51,9 @@ def voxels(path):
 
 def constant_bundle(folder, correction_hu=0.0, name="cervical_pelvis", **settings):
     """A bundle whose network adds `correction_hu` to every voxel. With 0 it is the identity."""
-    shutil.copytree(bundle.stock_bundles()[name], folder)
+    shutil.copytree(bundles.stock_bundles()[name], folder)
     arguments = {"widths": [2, 2], "context_slices": 1, "unshuffle": 2, "predict_correction": True}
-    config = bundle.read_config(folder, "inference") | {"context_slices": 1, "skip_air": True} | settings
+    config = bundles.read_config(folder, "inference") | {"context_slices": 1, "skip_air": True} | settings
     config["network_def"] = {"_target_": "cbct2ct.networks.UNet", **arguments}
     (folder / "configs" / "inference.yaml").unlink()
     (folder / "configs" / "inference.json").write_text(json.dumps(config))

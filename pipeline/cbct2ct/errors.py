@@ -29,3 +29,14 @@ def user_error(error: BaseException | None) -> Cbct2ctError | None:
             return Cbct2ctError("The memory ran out. Lower batch_size, or use the compact preset or a larger machine.")
         error = error.__cause__
     return None
+
+
+def explained(error: BaseException) -> Cbct2ctError:
+    """A fresh error for any cause, without the traceback that would keep a case's volumes in memory."""
+    if known := user_error(error):
+        return type(known)(str(known))
+    while error.__cause__:
+        error = error.__cause__
+    return Cbct2ctError(
+        f"Unexpected {type(error).__name__}: {error}. Please report this bug, with what --verbose prints."
+    )

@@ -4,11 +4,11 @@ import SimpleITK as sitk
 
 import dicom_files
 import rt_files as rt
-from cbct2ct.dose.fluence import directions
+from cbct2ct.dose.engine.fluence import directions
+from cbct2ct.dose.inputs import read_dose
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.plan import read_plan
 from cbct2ct.io.files import File
-from cbct2ct.io.rt_files import read_dose
 from dicom_files import item
 
 SLOPES = rt.dose_image(lambda x, y, z: 30 + 0.1 * x + 0.2 * y + 0.3 * z, spacing=(2.0, 2.5, 3.0), centre=(7, -90, 40))
@@ -63,7 +63,7 @@ def test_bad_doses_are_refused(tmp_path, change, message):
 def test_a_huge_file_and_an_empty_folder_are_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="holds no DICOM dose"):
         read_dose(tmp_path)
-    monkeypatch.setattr("cbct2ct.io.limits.MAX_DICOM_FILE_BYTES", 1000)
+    monkeypatch.setattr("cbct2ct.checks.limits.MAX_DICOM_FILE_BYTES", 1000)
     with pytest.raises(InputError, match="past the limit"):
         read_dose(rt.saved(rt.dose(SLOPES), tmp_path / "dose.dcm"))
 

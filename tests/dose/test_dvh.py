@@ -6,9 +6,9 @@ import pytest
 import SimpleITK as sitk
 
 import rt_files as rt
-from cbct2ct.dose.dvh import metric_key
+from cbct2ct.core.radiotherapy import is_target
+from cbct2ct.dose.analysis.dvh import metric_key
 from cbct2ct.errors import InputError
-from cbct2ct.radiotherapy import is_target
 from structure_files import ellipse, structure_set
 
 RAMP = rt.dose_image(lambda x, y, z: 40 + x, spacing=(3.0, 3.0, 3.0))

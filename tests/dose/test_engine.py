@@ -5,15 +5,14 @@ import pytest
 import SimpleITK as sitk
 
 import rt_files as rt
-from cbct2ct.dose.densities import overrides_in_use
-from cbct2ct.dose.engine import calculate_doses
-from cbct2ct.dose.estimate import Day, estimate_dose
-from cbct2ct.dose.kernel import beam_quality
-from cbct2ct.dose.placement import place_plan
+from cbct2ct.core.radiotherapy import Structure, Treatment
+from cbct2ct.dose.engine.kernel import beam_quality
+from cbct2ct.dose.engine.pencil_beam import calculate_doses
+from cbct2ct.dose.estimate.day import TreatmentDay, estimate_dose, place_plan
+from cbct2ct.dose.estimate.densities import overrides_in_use
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.plan import read_plan
 from cbct2ct.io.files import File
-from cbct2ct.radiotherapy import Structure
 from structure_files import ellipse
 
 
@@ -90,7 +89,7 @@ def patient(radius_mm, core_hu=0):
 def ratio_at_isocentre(field, ct, sct, structures=(), shift_mm=(0, 0, 0)):
     """The planned dose is of another engine, as far as the estimate can tell."""
     planned, same = volume(lambda x, y, z: 50 * np.exp(-(x**2 + z**2) / 3000 - y / 200), 8.0), sitk.Transform()
-    day = Day(sct, sitk.TranslationTransform(3, shift_mm), same, same)
+    day = TreatmentDay(sct, sitk.TranslationTransform(3, shift_mm), same, same)
     return at(estimate_dose(planned, field, structures, ct, day).dose, 0, 0, 0) / at(planned, 0, 0, 0)
 
 
@@ -122,6 +121,10 @@ def test_energies_beyond_the_model_and_impossible_places_are_refused(beams):
     with pytest.raises(InputError, match="15 MV FFF"):
         beam_quality(15, unflattened=True)
     with pytest.raises(InputError, match="several isocentres"):
-        place_plan(beams(rt.beam(), rt.beam(isocentre=(0, 0, 90))), sitk.Transform(), "given", np.zeros(3))
+        place_plan(
+            Treatment(beams(rt.beam(), rt.beam(isocentre=(0, 0, 90))), None, "given", np.zeros(3)), sitk.Transform()
+        )
     with pytest.raises(InputError, match="cannot be how"):
-        place_plan(beams(rt.beam()), sitk.TranslationTransform(3, (0, 0, 200)), "shared_frame", np.eye(4))
+        place_plan(
+            Treatment(beams(rt.beam()), None, "shared_frame", np.eye(4)), sitk.TranslationTransform(3, (0, 0, 200))
+        )

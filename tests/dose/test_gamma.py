@@ -7,7 +7,7 @@ from scipy import ndimage
 
 import dicom_files
 import rt_files as rt
-from cbct2ct.dose.gamma import Criterion, gamma_index
+from cbct2ct.dose.analysis.gamma import Criterion, gamma_index
 from cbct2ct.workflows.gamma import parse_criteria
 from small_jobs import run_module
 

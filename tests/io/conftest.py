@@ -1,4 +1,3 @@
-import logging
 import os
 import shutil
 import signal
@@ -18,14 +17,6 @@ def tool():
         return subprocess.run([name, *map(str, arguments)], capture_output=True, text=True, errors="replace")
 
     return run
-
-
-@pytest.fixture
-def logged(caplog, monkeypatch):
-    """The package's messages, which the command line stops from reaching pytest."""
-    monkeypatch.setattr(logging.getLogger("cbct2ct"), "propagate", True)
-    caplog.set_level(logging.INFO, "cbct2ct")
-    return caplog
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from pydicom import uid
 from scipy.spatial.transform import Rotation
 
+from cbct2ct.cases.find import find_cases
+from cbct2ct.checks import limits
 from cbct2ct.errors import InputError
-from cbct2ct.io import limits
-from cbct2ct.io.cases import find_cases
-from cbct2ct.io.images import read_image
+from cbct2ct.io.images import read_image, scan_checks
 from dicom_files import (
     ORIENTATIONS,
     assert_same_image,
@@ -50,7 +50,7 @@ def move(dataset, shift_mm):
 def resampled(folder):
     (case,) = find_cases(folder, need_ct=False)
     (case,) = find_cases(folder, need_ct=False, series=[f"resample={case.cbct.series.id}"])
-    assert case.problem is None
+    assert case.refusal is None
     return read_image(case.cbct)
 
 
@@ -81,14 +81,15 @@ def test_jitter_passes(tmp_path):
     assert_same_image(read(slices, tmp_path), IMAGE, mm=0.0011)
 
 
-def test_a_missing_slice_is_refused_by_position_and_interpolated_on_request(tmp_path, logged):
+def test_a_missing_slice_is_refused_by_position_and_interpolated_on_request(tmp_path):
     slices = ct_slices()
     with pytest.raises(InputError, match=r"missing a slice at z = -94 mm.*--series resample=s"):
         read(slices[:2] + slices[3:], tmp_path)
     expected = sitk.Image(IMAGE)
     expected[:, :, 2] = (IMAGE[:, :, 1] + IMAGE[:, :, 3]) * 0.5
     assert_same_image(resampled(tmp_path), expected)
-    assert "interpolated, as requested" in logged.text
+    (case,) = find_cases(tmp_path, need_ct=False, series=[f"resample={slices[0].SeriesInstanceUID}"])
+    assert "interpolated, as requested" in case.reasons[0]
 
 
 def test_uneven_gaps_are_refused(tmp_path):
@@ -206,12 +207,12 @@ def test_a_last_slice_cut_anywhere_is_never_dropped_in_silence(tmp_path):
             read_image(tmp_path)
 
 
-def test_a_dcm_file_that_is_not_dicom_is_reported(tmp_path, logged):
+def test_a_dcm_file_that_is_not_dicom_is_reported(tmp_path):
     (tmp_path / "junk.dcm").write_bytes(random.Random(0).randbytes(900))
     with pytest.raises(InputError, match="not readable as DICOM"):
         read_image(tmp_path)
     assert_same_image(read(ct_slices(), tmp_path), IMAGE)
-    assert "junk.dcm is not readable as DICOM" in logged.text
+    assert "junk.dcm is not readable as DICOM" in scan_checks(tmp_path)[0].message
 
 
 def test_damaged_bytes_give_an_image_or_a_clear_error(tmp_path):
@@ -264,7 +265,7 @@ def test_what_anonymisers_do_to_uids_is_forgiven(tmp_path):
         one.FrameOfReferenceUID = uid_of(number)
     save(slices, tmp_path / "a frame a slice")
     (case,) = find_cases(tmp_path / "a frame a slice", need_ct=False)
-    assert (case.problem, case.cbct.frame_uid) == (None, None)
+    assert (case.refusal, case.cbct.frame_uid) == (None, None)
 
 
 def test_a_zip_is_read_in_place_whatever_its_names(tmp_path):

@@ -5,9 +5,9 @@ import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
 from cbct2ct import __version__
+from cbct2ct.cases.find import find_cases
 from cbct2ct.errors import Cbct2ctError, InputError
-from cbct2ct.io.cases import find_cases
-from cbct2ct.io.dicom.writer import write_ct_series
+from cbct2ct.io.dicom.writer import series_checks, write_ct_series
 from cbct2ct.io.images import Scan, read_image
 from cbct2ct.io.site import Site, read_site
 from dicom_files import ORIENTATIONS, assert_same_image, ct_slices, marker_image, save
@@ -73,14 +73,16 @@ def test_it_is_a_new_derived_series_of_the_same_patient_study_and_frame(tmp_path
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_source_s_flaws_are_not_passed_on(tmp_path, tool, monkeypatch, logged):
+def test_the_source_s_flaws_are_not_passed_on(tmp_path, tool, monkeypatch):
     monkeypatch.setattr(pydicom.config.settings, "writing_validation_mode", pydicom.config.IGNORE)
     monkeypatch.setattr(pydicom.config.settings, "reading_validation_mode", pydicom.config.IGNORE)
     flaws = {"PatientWeight": "70.123456789012345678", "PatientSex": "female", "PatientBirthDate": "1950-01-02"}
     flaws |= {"StudyInstanceUID": "63b4b5296cbc", "SeriesInstanceUID": "72c33866", "StudyID": "x" * 30}
     one = export(tmp_path, slices=ct_slices(**flaws, FrameOfReferenceUID="", PatientPosition=""))[0]
     assert (str(one.PatientWeight), one.PatientSex, one.PatientBirthDate) == ("70.1234567890124", "F", "19500102")
-    assert "no valid StudyInstanceUID" in logged.text
+    checks = series_checks(marker_image(), find_cases(tmp_path / "source", need_ct=False)[0].cbct.series, None)
+    said = " ".join(check.message for check in checks)
+    assert all(flaw in said for flaw in ("no valid StudyInstanceUID", "no patient position", "StudyID is not valid"))
     assert errors(tool, tmp_path / "out") == []
 
 

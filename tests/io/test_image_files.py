@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
+from cbct2ct.checks import limits
 from cbct2ct.errors import Cbct2ctError, InputError
-from cbct2ct.io import limits
-from cbct2ct.io.images import Scan, read_image, write_image
+from cbct2ct.io.images import Scan, read_image, scan_checks, write_image
 from dicom_files import assert_same_image, marker_image
 
 FORMATS = [".nii", ".nii.gz", ".mha", ".nrrd"]
@@ -104,11 +104,11 @@ def test_skew_from_rounding_is_repaired(tmp_path):
     np.testing.assert_allclose(direction @ direction.T, np.eye(3), atol=1e-12)
 
 
-def test_a_shifted_qform_is_reported_and_the_sform_used(tmp_path, logged):
+def test_a_shifted_qform_is_reported_and_the_sform_used(tmp_path):
     shifted = AFFINE.copy()
     shifted[2, 3] += 7
     assert read_image(nifti(tmp_path / "a.nii", qform=shifted)).GetOrigin() == (-10, 20, 30)
-    assert "qform and an sform in conflict, by 7.00 mm" in logged.text
+    assert "qform and an sform in conflict, by 7.00 mm" in scan_checks(tmp_path / "a.nii")[0].message
 
 
 @pytest.mark.parametrize(
@@ -210,11 +210,11 @@ def test_what_is_no_image_is_refused(tmp_path):
         read_image(tmp_path / "b.nii")
 
 
-def test_inspecting_nifti_imports_neither_pydicom_nor_torch(tmp_path):
+def test_inspecting_nifti_imports_neither_scipys_science_nor_torch(tmp_path):
     write_image(marker_image(), tmp_path / "A" / "cbct.nii.gz")
     (tmp_path / "notes.txt").write_text("no DICOM")
     script = (
         "import sys; from cbct2ct.cli.app import app; app(['inspect', sys.argv[1]], standalone_mode=False);"
-        "assert not {'pydicom', 'torch'} & set(sys.modules)"
+        "assert not {'scipy.sparse', 'scipy.ndimage', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, capture_output=True)

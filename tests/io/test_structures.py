@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from cbct2ct.cases.external import external_beside, external_in, is_structure_set
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.structures import read_structure_set
-from cbct2ct.io.external import external_beside, external_in, is_structure_set
 from cbct2ct.io.files import File
 from cbct2ct.io.images import Scan
 from dicom_files import ct_slices, save, uid_of, write_series, zip_folder
@@ -95,7 +95,7 @@ def test_the_external_is_found_by_type_and_then_by_name(scan, listed, expected):
 )
 def test_an_external_that_is_absent_unclear_or_anothers_is_refused(scan, listed, options, message):
     path = write(scan.path, listed, **options)
-    for find in (lambda: external_beside(scan), lambda: external_in(path, scan)):
+    for find in (lambda: external_beside(scan), lambda: external_in(File.at(path), scan)):
         with pytest.raises(InputError, match=message) as refusal:
             find()
         assert "ID-4711" not in str(refusal.value)
@@ -111,7 +111,7 @@ def test_the_set_is_found_in_a_folder_beside_the_scan_or_in_its_zip(scan, tmp_pa
 
 def test_the_set_drawn_on_the_scan_wins_and_two_of_them_are_refused(scan):
     write(scan.path, drawn_on="ct", name="planning")
-    assert "drawn on another scan" in external_beside(scan).doubt
+    assert "drawn on another scan" in external_beside(scan).doubt.message
     own = write(scan.path, name="own")
     assert external_beside(scan).file.path == str(own)
     write(scan.path, name="second")
@@ -122,6 +122,6 @@ def test_the_set_drawn_on_the_scan_wins_and_two_of_them_are_refused(scan):
 def test_a_scan_that_is_not_dicom_has_no_frame(tmp_path):
     (tmp_path / "scan.nii").touch()
     scan = Scan(tmp_path / "scan.nii")
-    assert "could not be checked" in external_in(write(tmp_path), scan).doubt
+    assert "could not be checked" in external_in(File.at(write(tmp_path)), scan).doubt.message
     with pytest.raises(InputError, match="needs a DICOM scan"):
         external_beside(scan)

@@ -16,9 +16,9 @@ class Scene:
     def column(self, x, y, half_width, half_depth=None):
         return ((self.x - x) / half_width) ** 2 + ((self.y - y) / (half_depth or half_width)) ** 2 <= 1
 
-    def image(self, *, field=True, fill=-1000, noise=15):
+    def image(self, *, fov_mask=True, fill=-1000, noise=15):
         noisy = np.round(self.hu + np.random.default_rng(0).normal(0, noise, self.hu.shape))
-        return self.on_grid(np.where(field, noisy, fill).astype(np.float32))
+        return self.on_grid(np.where(fov_mask, noisy, fill).astype(np.float32))
 
     def on_grid(self, array):
         image = sitk.GetImageFromArray(array.astype(np.uint8) if array.dtype == bool else array)

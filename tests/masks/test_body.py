@@ -7,8 +7,8 @@ import pytest
 import SimpleITK as sitk
 from scipy import ndimage
 
+from cbct2ct.cases.external import external_beside
 from cbct2ct.errors import InputError
-from cbct2ct.io.external import external_beside
 from cbct2ct.io.images import Scan, read_image
 from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.contours import rasterise
@@ -78,8 +78,8 @@ def test_gas_and_lungs_are_inside_though_the_scan_ends_in_them(make_scene, spaci
 
 def test_a_lung_that_the_field_cuts_is_inside(scene):
     scene.hu[scene.column(80, 0, 45, 55) | scene.column(-80, 0, 45, 55)] = -820
-    field = scene.column(0, 0, 110)
-    assert dice(found_body(scene.image(field=field)), scene.trunk & field) > 0.99
+    fov_mask = scene.column(0, 0, 110)
+    assert dice(found_body(scene.image(fov_mask=fov_mask)), scene.trunk & fov_mask) > 0.99
 
 
 def test_a_thin_wall_over_a_lung_is_not_taken_for_a_couch(scene):
@@ -97,9 +97,9 @@ def test_legs_and_an_arm_are_kept_and_the_gaps_between_them_are_not(scene, noise
 
 
 def test_an_arm_that_the_field_only_grazes_is_kept(scene):
-    arm, field = scene.column(190, 0, 40), scene.column(0, 0, 170)
+    arm, fov_mask = scene.column(190, 0, 40), scene.column(0, 0, 170)
     scene.hu[arm] = 0
-    assert found_body(scene.image(field=field))[arm & field].mean() > 0.99
+    assert found_body(scene.image(fov_mask=fov_mask))[arm & fov_mask].mean() > 0.99
 
 
 def test_an_ear_survives_the_opening(scene):
@@ -110,9 +110,9 @@ def test_an_ear_survives_the_opening(scene):
 
 @pytest.mark.parametrize("radius_mm", [120, 90])
 def test_a_dark_rim_is_kept(scene, radius_mm):
-    field = scene.column(0, 0, radius_mm)
+    fov_mask = scene.column(0, 0, radius_mm)
     scene.hu -= scene.trunk * 800 * np.clip((np.hypot(scene.x, scene.y) - radius_mm + 25) / 25, 0, 1) * (scene.x > 60)
-    assert found_body(scene.image(field=field))[scene.trunk & field].mean() > 0.995
+    assert found_body(scene.image(fov_mask=fov_mask))[scene.trunk & fov_mask].mean() > 0.995
 
 
 def test_an_end_slice_that_resampling_dimmed_is_kept(scene):
@@ -132,7 +132,7 @@ def test_closing_seals_a_passage_to_the_outside(scene):
 def test_axis_order_flips_and_tilt_change_nothing(make_scene, axes, function):
     scene = make_scene((2.0, 3.0, 5.0), (180, 110, 8))
     scene.hu[scene.column(60, 20, 30)] = -1000
-    image = scene.image(field=scene.column(30, 0, 150))
+    image = scene.image(fov_mask=scene.column(30, 0, 150))
     image.SetDirection(sitk.Euler3DTransform((0, 0, 0), 0.05, -0.03, 0.04).GetMatrix())
     turned = sitk.DICOMOrient(image, axes)
     before = sitk.Hash(turned)

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from cbct2ct.masks.clean_air import with_clean_air
-from cbct2ct.masks.field_of_view import field_of_view
+from cbct2ct.masks.field_of_view import field_of_view, with_clean_air
 
 Y_MM, X_MM = np.mgrid[-200:201:2, -220:221:2]
 BODY = np.hypot((X_MM - 8) / 170, (Y_MM + 15) / 110) < 1
@@ -21,12 +20,12 @@ def found_field(*measured, fill_hu=-1000):
 
 
 @pytest.mark.parametrize(
-    "field",
+    "fov_mask",
     [disc(190), disc(120, 30), disc(240), disc(130) & (Y_MM > -100), (np.abs(X_MM) < 130) & (np.abs(Y_MM) < 130)],
     ids=["wide", "off centre", "beyond the matrix", "flattened", "square"],
 )
-def test_a_scanners_field_stays(field):
-    assert (found_field(field, field) != field).mean() < 0.002
+def test_a_scanners_field_stays(fov_mask):
+    assert (found_field(fov_mask, fov_mask) != fov_mask).mean() < 0.002
 
 
 def test_the_air_round_a_masked_body_counts_as_seen_but_not_what_the_cone_cuts_off():

@@ -43,7 +43,7 @@ def test_names_are_resolved_whatever_their_case():
 def test_a_cases_own_mask_wins_under_any_method(scene, tmp_path, method):
     wider = scene.column(0, 0, 150, 105)
     found = outline(scene.image(), method, own_mask=write_mask(scene, wider, tmp_path / "mask.mha"))
-    assert (found.source, found.note, found.mask.GetPixelID()) == ("file", None, sitk.sitkUInt8)
+    assert (found.source, found.reasons, found.mask.GetPixelID()) == ("file", [], sitk.sitkUInt8)
     assert np.array_equal(sitk.GetArrayFromImage(found.mask), wider)
 
 
@@ -52,9 +52,9 @@ def test_the_method_file_needs_a_mask(scene):
         outline(scene.image(), "file")
 
 
-def test_a_small_mask_is_a_note_if_it_was_given_and_an_error_if_it_was_found(scene, tmp_path):
+def test_a_small_mask_is_a_warning_if_it_was_given_and_an_error_if_it_was_found(scene, tmp_path):
     target = write_mask(scene, scene.column(0, 0, 40), tmp_path / "mask.mha")
-    assert "holds only 12% of the body" in outline(scene.image(), own_mask=target).note
+    assert "holds 12% of the body" in outline(scene.image(), own_mask=target).reasons[0]
     with pytest.raises(InputError, match="is not a body mask, rename it"):
         outline(scene.image(), own_mask=target, mask_by_name=True)
 
@@ -83,7 +83,7 @@ def test_an_external_that_nothing_vouches_for_must_fit_the_body(cli, scene, tmp_
     assert "outlines this scan's body" in result.err
     with pytest.raises(InputError, match="outlines this scan's body"):
         outline(scene.image(), own_mask=Scan(narrow))
-    assert "could not be checked" in outline(scene.image(), own_mask=Scan(write_external(tmp_path))).note
+    assert "could not be checked" in outline(scene.image(), own_mask=Scan(write_external(tmp_path))).reasons[0]
 
 
 @pytest.mark.parametrize(

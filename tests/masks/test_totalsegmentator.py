@@ -74,7 +74,7 @@ def scene(make_scene):
 @pytest.fixture
 def run_mask(cli, scene, tmp_path):
     scene.hu += 1000
-    sitk.WriteImage(scene.image(field=scene.column(0, 0, 170), fill=-3024, noise=0), tmp_path / "scan.mha")
+    sitk.WriteImage(scene.image(fov_mask=scene.column(0, 0, 170), fill=-3024, noise=0), tmp_path / "scan.mha")
     return lambda method: cli("mask", tmp_path / "scan.mha", "--out", tmp_path / "body.mha", "--mask", method)
 
 
@@ -129,8 +129,8 @@ def test_both_labels_count_and_the_users_settings_are_left_alone(home, run_mask,
 @pytest.mark.parametrize(
     ("fault", "status", "message"),
     [
-        ("20", 0, "Warning: TotalSegmentator's mask and the threshold outline disagree (Dice 0.95)"),
-        ("45", 1, "disagree (Dice 0.67)"),
+        ("20", 0, "Warning: TotalSegmentator's mask and the threshold outline agree with a Dice of 0.95. That is low"),
+        ("45", 1, "Dice of 0.67. That is low"),
         ("crash", 1, "CUDA out of memory"),
         ("silent", 1, "it wrote no mask"),
     ],

@@ -9,9 +9,8 @@ from scipy import ndimage, signal
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from cbct2ct.errors import InputError
-from cbct2ct.metrics.conventions import CONVENTIONS, convention_named
+from cbct2ct.metrics.conventions import CONVENTIONS, convention_named, errors_by_tissue
 from cbct2ct.metrics.similarity import ssim_3d
-from cbct2ct.metrics.tissues import errors_by_tissue
 
 INNER = (slice(3, -3),) * 3
 

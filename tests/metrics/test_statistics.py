@@ -3,7 +3,7 @@ import math
 import pytest
 from scipy import stats
 
-from cbct2ct.metrics.statistics import Summary, paired_test, summarise
+from cbct2ct.metrics.results import Summary, paired_test, summarise
 
 
 def test_a_summary_counts_the_cases_that_have_the_score():

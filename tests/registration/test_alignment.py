@@ -104,10 +104,12 @@ def test_a_given_field_that_folds_fails(patients):
     _, pair = patients["pelvis"]
     shifts = np.zeros((*pair.ct.GetSize()[::-1], 3))
     shifts[10:20, 60:80, 60:70, 0] = 25
-    field = sitk.GetImageFromArray(shifts, isVector=True)
-    field.CopyInformation(pair.ct)
+    fov_mask = sitk.GetImageFromArray(shifts, isVector=True)
+    fov_mask.CopyInformation(pair.ct)
     assert (
-        verdicts(align(pair.cbct, pair.ct, deformable=False, given=sitk.DisplacementFieldTransform(field)))["jacobian"]
+        verdicts(align(pair.cbct, pair.ct, deformable=False, given=sitk.DisplacementFieldTransform(fov_mask)))[
+            "jacobian"
+        ]
         == "fail"
     )
 
@@ -123,9 +125,9 @@ def test_a_stored_alignment_that_is_off_gives_a_warning(patients):
 def test_gas_and_contrast_agent_differ_but_shading_does_not(patients):
     pair = simulate_pair(patients["pelvis"][0], 2, pixel_mm=2.0, length_mm=60, severity=1.0, field_radius_mm=220)
     cbct, ct = with_ball(pair.cbct, (-20, -15, 0), 12, to_hu=-900), with_ball(pair.ct, (20, -15, 0), 12, to_hu=600)
-    field = field_of_view(cbct)
+    fov_mask = field_of_view(cbct)
     unchanged, changed = (
-        differing_anatomy(*scans, field=field, where=field) for scans in ((pair.cbct, pair.ct), (cbct, ct))
+        differing_anatomy(*scans, fov_mask=fov_mask, where=fov_mask) for scans in ((pair.cbct, pair.ct), (cbct, ct))
     )
     assert sitk.GetArrayViewFromImage(unchanged).mean() < 0.001
     assert [changed[changed.TransformPhysicalPointToIndex((x, -15, 0))] for x in (-20, 20, 60)] == [1, 1, 0]

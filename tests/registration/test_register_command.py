@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from cbct2ct.io.cases import Case
+from cbct2ct.cases.case import Case
+from cbct2ct.checks.inputs import REFUSED
 from cbct2ct.io.images import Scan
 from small_jobs import run_module
 
@@ -79,7 +80,7 @@ def test_a_failed_write_leaves_nothing(cli, scans, tmp_path, monkeypatch):
 
 
 def test_a_pair_that_the_reader_objects_to_is_refused(cli, scans, tmp_path, monkeypatch):
-    case = Case("day", Scan(scans[0]), ct=Scan(scans[1]), problem="They have different patient IDs.")
+    case = Case("day", Scan(scans[0]), ct=Scan(scans[1]), checks=(REFUSED("They have different patient IDs."),))
     monkeypatch.setattr("cbct2ct.workflows.register.find_cases", lambda *_, **__: [case])
     result = cli("register", *scans, "--out", tmp_path / "out")
     assert (result.status, (tmp_path / "out").exists()) == (2, False)

@@ -7,8 +7,8 @@ import torch
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from cbct2ct.images import Grid
-from cbct2ct.masks.morphology import grown_in_3d
+from cbct2ct.core.grids import Grid
+from cbct2ct.core.morphology import grown_in_3d
 from cbct2ct.registration.resampling import resample
 from cbct2ct.registration.sampling import sample
 
@@ -39,13 +39,15 @@ def test_a_deformation_is_resampled_as_itk_does_it_on_any_grid(seed):
     source, target = grid(70), grid(80)
     points_mm = sitk.PhysicalPointSource(sitk.sitkVectorFloat32, *source)
     spline = sitk.BSplineTransformInitializer(
-        Grid((9, 9, 9), (-120,) * 3, (30,) * 3, np.eye(3).ravel()).allocate()[0], [4] * 3
+        Grid((9, 9, 9), (-120,) * 3, (30,) * 3, np.eye(3).ravel()).image(np.zeros((9, 9, 9))), [4] * 3
     )
     spline.SetParameters(rng.normal(0, 5, spline.GetNumberOfParameters()).tolist())
     for axis in range(3):  # Each voxel holds one of its own coordinates, so a difference is a distance.
         image = sitk.VectorIndexSelectionCast(points_mm, axis)
         ours = sitk.GetArrayFromImage(resample(image, target, spline, np.nan))
-        theirs = sitk.GetArrayFromImage(sitk.Resample(image, target.allocate()[0], spline, sitk.sitkLinear, np.nan))
+        theirs = sitk.GetArrayFromImage(
+            sitk.Resample(image, target.image(np.zeros(target.size[::-1])), spline, sitk.sitkLinear, np.nan)
+        )
         assert np.nanmax(np.abs(ours - theirs)) < 0.06 and 0.1 < np.isnan(theirs).mean() < 0.9
         assert (np.isnan(ours) != np.isnan(theirs)).mean() < 0.002
 

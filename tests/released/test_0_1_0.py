@@ -9,9 +9,9 @@ import pytest
 import SimpleITK as sitk
 import torch
 
-from cbct2ct.io import bundle
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
+from cbct2ct.store import bundles
 from cbct2ct.workflows.convert import convert
 from cbct2ct.workflows.evaluate import evaluate
 from cbct2ct.workflows.export import export
@@ -50,7 +50,7 @@ def test_a_run_exports_and_its_results_are_scored(stored):
 
 
 def test_a_guided_runs_configs_still_name_the_same_steps(stored):
-    shutil.copytree(bundle.find_bundle("ct_guided") / "models", stored / "guided" / "models")
+    shutil.copytree(bundles.find_bundle("ct_guided") / "models", stored / "guided" / "models")
     ct = lopsided(generate_patient("pelvis", 5, spacing_mm=(3, 3, 4), length_mm=100))
     sitk.WriteImage(ct, stored / "ct.nii")
     sitk.WriteImage(simulate_pair(ct, 12, pixel_mm=3.0, length_mm=36, field_radius_mm=215).cbct, stored / "cbct.nii")

@@ -9,13 +9,14 @@ import pytest
 import SimpleITK as sitk
 from PIL import Image
 
+from cbct2ct.core.findings import Check
 from cbct2ct.errors import InputError
 from cbct2ct.report.conversion import conversion_page
 from cbct2ct.report.gallery import CASES_SHOWN, Gallery
 from cbct2ct.report.pictures import cut, difference_png, slice_png, views_through
 from cbct2ct.report.review import ReviewEntry, pair_png, review_page
 from cbct2ct.report.viewer import slice_viewer
-from cbct2ct.verdicts import Check, findings
+from cbct2ct.store.results import ConversionResult
 
 MARKUP = "<script>alert(1)</script>{{ 7*7 }}"
 
@@ -64,10 +65,11 @@ def test_a_positive_difference_is_red_and_none_is_white():
 
 
 def test_the_conversion_page_is_self_contained_and_keeps_text_as_text():
-    record = {"case": MARKUP, "notes": [MARKUP], "simulated": False, **findings([Check("name", "warn", MARKUP)])}
+    checks = [Check("name", "warn", MARKUP), Check("name", "pass", MARKUP, note=True)]
+    record = ConversionResult(case=MARKUP, checks=checks, bundle=MARKUP, body_mask=MARKUP)
     images = {"cbct": marked() - 100, "sct": sitk.DICOMOrient(marked(), "IRA"), "source": None, "ct": None}
-    page = conversion_page(record=record, facts={MARKUP: MARKUP}, **images)
-    assert page.count("<script") == 1 and page.count("&lt;script&gt;alert(1)&lt;/script&gt;{{ 7*7 }}") == 7
+    page = conversion_page(record, **images)
+    assert page.count("<script") == 1 and page.count("&lt;script&gt;alert(1)&lt;/script&gt;{{ 7*7 }}") == 8
     assert re.findall(r'src="(.{14})', page) == ["data:image/jpe"] * 3 + ["data:image/png"] * 2
     assert "http:" not in page and "https:" not in page
     assert page.count("not a medical device") == 1

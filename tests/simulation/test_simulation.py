@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
+from cbct2ct.cases.find import find_cases
 from cbct2ct.errors import InputError
-from cbct2ct.io.cases import find_cases
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
 from cbct2ct.simulation.scanner import RandomScanner
@@ -57,8 +57,10 @@ def test_scanners_vary_in_calibration_and_noise_and_have_a_limited_field():
     volume, radius_mm = water_cylinder()
     levels, noises = [], []
     for seed in range(30):
-        image, field = RandomScanner(np.random.default_rng(seed), field_radius_mm=130).scan(volume, [0], pixel_mm=2.0)
-        assert np.array_equal(field, radius_mm <= 130) and not image[0][~field].any()
+        image, fov_mask = RandomScanner(np.random.default_rng(seed), field_radius_mm=130).scan(
+            volume, [0], pixel_mm=2.0
+        )
+        assert np.array_equal(fov_mask, radius_mm <= 130) and not image[0][~fov_mask].any()
         levels.append(image[0][radius_mm < 100].mean())
         noises.append(np.diff(image[0, 80:120, 80:120]).std())
     assert min(levels) < 0.8 < 1 < max(levels)

@@ -1,5 +1,5 @@
 # python -m monai.bundle run inference --config_file RUN/configs/inference.json --dataset_dir SCANS --output_dir OUT
-bundle_root: {_target_: cbct2ct.training.bundle_root}
+bundle_root: {_target_: cbct2ct.training.bundle_root}  # This bundle's folder. With a plain ConfigParser, set it.
 device: {_target_: cbct2ct.training.choose_device}
 dataset_dir: null
 series: []
@@ -46,65 +46,70 @@ network_def:
 scan_transforms:
   - {_target_: cbct2ct.transforms.LoadScand, keys: [image, label], allow_missing_keys: true}
   - {_target_: Orientationd, keys: image, axcodes: LPS, labels: null}
-  - {_target_: cbct2ct.transforms.FieldOfViewd}
-  - {_target_: cbct2ct.transforms.AirOffsetd}
+  - {_target_: cbct2ct.transforms.FieldOfViewd, keys: image}
+  - {_target_: cbct2ct.transforms.AirOffsetd, keys: image}
   - _target_: cbct2ct.transforms.BodyMaskd
+    keys: image
     method: "@mask_method"
     opening_mm: "@mask_opening_mm"
     closing_mm: "@mask_closing_mm"
 grid_transforms:
-  - _target_: cbct2ct.transforms.Keepd
-    keys: [image, label, body, valid, field]
+  - _target_: cbct2ct.transforms.AliasItemsd
+    keys: [image, label, body, valid, fov_mask]
     prefix: full_
     allow_missing_keys: true
   - {_target_: cbct2ct.transforms.SetAirOutsided, keys: [image, label], allow_missing_keys: true}
-  - {_target_: cbct2ct.transforms.Windowd, keys: [image, label], window_hu: "@window_hu", allow_missing_keys: true}
+  - {_target_: cbct2ct.transforms.Windowd, keys: [image, label, planning_ct], window_hu: "@window_hu", allow_missing_keys: true}
   - _target_: cbct2ct.transforms.ResampleSlicesd
-    keys: [image, label, body, valid]
+    keys: [image, label, body, valid, planning_ct]
     pixel_mm: "@pixel_mm"
     allow_missing_keys: true
   - _target_: cbct2ct.transforms.CropAroundBodyd
-    keys: [image, label, body, valid]
+    keys: [image, label, body, valid, planning_ct]
     size: "@crop_size"
     grow: "@crop_grows_to_body"
     allow_missing_keys: true
-  - {_target_: cbct2ct.transforms.ToAttenuationd, keys: [image, label], allow_missing_keys: true}
+  - {_target_: cbct2ct.transforms.ToAttenuationd, keys: [image, label, planning_ct], allow_missing_keys: true}
 
 inferer:
   _target_: cbct2ct.networks.SliceStackInferer
   context_slices: "@context_slices"
   batch_size: "@inference_batch_size"
   skip_air: "@skip_air"
+planning_ct_cache: {_target_: cbct2ct.planning_ct.cache.PlanningCTCache}
 first_transforms:
-  - {_target_: cbct2ct.transforms.LoadTreatmentd, dose: "@dose", isocentre: "@isocentre"}
-  - {_target_: cbct2ct.transforms.StartPlanningCTd}
+  - {_target_: cbct2ct.transforms.LoadTreatmentd, keys: case, allow_missing_keys: true, dose: "@dose", isocentre: "@isocentre"}
+  - {_target_: cbct2ct.transforms.StartPlanningCTd, keys: case, allow_missing_keys: true, cache: "@planning_ct_cache"}
 planning_transforms:
-  - {_target_: cbct2ct.transforms.PlacePlanningCTd, deformable: true, device: "@device", extend_mm: "@extend_mm"}
+  - {_target_: cbct2ct.transforms.PlacePlanningCTd, keys: image, deformable: true, device: "@device", extend_mm: "@extend_mm"}
 preprocessing: {_target_: Compose, transforms: $@first_transforms + @scan_transforms + @planning_transforms + @grid_transforms}
 postprocessing:
   _target_: Compose
   transforms:
-    - {_target_: cbct2ct.transforms.ApplyCorrectiond}
-    - {_target_: cbct2ct.transforms.ExtendWithCTd}
-    - {_target_: cbct2ct.transforms.CheckResultd, seen_ranges: "@seen_ranges"}
-    - {_target_: cbct2ct.transforms.ChooseFramed, frame: "@frame"}
-    - {_target_: cbct2ct.transforms.CarryContoursd, deform_targets: "@deform_targets"}
-    - {_target_: cbct2ct.transforms.EstimateDosed, deform_targets: "@deform_targets", site: "@site"}
+    - {_target_: cbct2ct.transforms.ApplyCorrectiond, keys: pred}
+    - {_target_: cbct2ct.transforms.ExtendWithCTd, keys: pred}
+    - {_target_: cbct2ct.transforms.CheckResultd, keys: pred, seen_ranges: "@seen_ranges"}
+    - {_target_: cbct2ct.transforms.ChooseFramed, keys: [pred, source, spread], allow_missing_keys: true, frame: "@frame"}
+    - {_target_: cbct2ct.transforms.CarryContoursd, keys: pred, deform_targets: "@deform_targets"}
+    - {_target_: cbct2ct.transforms.EstimateDosed, keys: cbct_frame_pred, deform_targets: "@deform_targets", site: "@site"}
+cases:
+  _target_: cbct2ct.cases.find.conversion_cases
+  source: "@dataset_dir"
+  ct: "@ct"
+  find_ct: "@find_ct"
+  series: "@series"
+  dose: "@dose"
+  rtstruct: "@rtstruct"
+  rtplan: "@rtplan"
+  rtdose: "@rtdose"
+  isocentre: "@isocentre"
+  mask_method: "@mask_method"
 dataset:
   _target_: Dataset
-  data:
-    _target_: cbct2ct.training.conversion_items
-    source: "@dataset_dir"
-    ct: "@ct"
-    find_ct: "@find_ct"
-    series: "@series"
-    dose: "@dose"
-    rtstruct: "@rtstruct"
-    rtplan: "@rtplan"
-    rtdose: "@rtdose"
+  data: {_target_: cbct2ct.transforms.case_items, cases: "@cases", labelled: false}
   transform: "@preprocessing"
 evaluator:
-  _target_: cbct2ct.training.Converter
+  _target_: cbct2ct.conversion.converter.Converter
   load_network:
     _target_: cbct2ct.networks.load_trained
     _mode_: callable
@@ -112,12 +117,17 @@ evaluator:
     bundle_root: "@bundle_root"
     other_runs: "@other_runs"
   open_writer:
-    _target_: cbct2ct.workflows.results.ResultWriter
+    _target_: cbct2ct.conversion.writer.ResultWriter
     _mode_: callable
     bundle_root: "@bundle_root"
     other_runs: "@other_runs"
     site: "@site"
     insist: "@insist"
+    mask_method: "@mask_method"
+    pixel_mm: "@pixel_mm"
+    window_hu: "@window_hu"
+    context_slices: "@context_slices"
+  planning_ct_cache: "@planning_ct_cache"
   dataset: "@dataset"
   inferer: "@inferer"
   postprocessing: "@postprocessing"
@@ -126,7 +136,7 @@ evaluator:
   device: "@device"
 
 initialize:
-  - {_target_: cbct2ct.training.explain_errors}
+  - {_target_: cbct2ct.cli.process.run_as_command}
 run:
   - $@evaluator.run()
   - $@evaluator.raise_failures()

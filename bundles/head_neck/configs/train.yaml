@@ -1,6 +1,7 @@
 # python -m monai.bundle run prepare  --config_file train.yaml --source PAIRS --dataset_dir PREPARED
 # python -m monai.bundle run training --config_file train.yaml --dataset_dir PREPARED --output_dir RUN
-bundle_root: {_target_: cbct2ct.training.bundle_root}
+bundle_root: {_target_: cbct2ct.training.bundle_root}  # This bundle's folder. With a plain ConfigParser, set it.
+config: {_target_: cbct2ct.training.running_config}  # This config as data, for prepared data and runs to keep.
 device: {_target_: cbct2ct.training.choose_device}
 source: null
 series: []
@@ -33,29 +34,30 @@ network_def:
 scan_transforms:
   - {_target_: cbct2ct.transforms.LoadScand, keys: [image, label], allow_missing_keys: true}
   - {_target_: Orientationd, keys: image, axcodes: LPS, labels: null}
-  - {_target_: cbct2ct.transforms.FieldOfViewd}
-  - {_target_: cbct2ct.transforms.AirOffsetd}
+  - {_target_: cbct2ct.transforms.FieldOfViewd, keys: image}
+  - {_target_: cbct2ct.transforms.AirOffsetd, keys: image}
   - _target_: cbct2ct.transforms.BodyMaskd
+    keys: image
     method: "@mask_method"
     opening_mm: "@mask_opening_mm"
     closing_mm: "@mask_closing_mm"
 grid_transforms:
-  - _target_: cbct2ct.transforms.Keepd
-    keys: [image, label, body, valid, field]
+  - _target_: cbct2ct.transforms.AliasItemsd
+    keys: [image, label, body, valid, fov_mask]
     prefix: full_
     allow_missing_keys: true
   - {_target_: cbct2ct.transforms.SetAirOutsided, keys: [image, label], allow_missing_keys: true}
-  - {_target_: cbct2ct.transforms.Windowd, keys: [image, label], window_hu: "@window_hu", allow_missing_keys: true}
+  - {_target_: cbct2ct.transforms.Windowd, keys: [image, label, planning_ct], window_hu: "@window_hu", allow_missing_keys: true}
   - _target_: cbct2ct.transforms.ResampleSlicesd
-    keys: [image, label, body, valid]
+    keys: [image, label, body, valid, planning_ct]
     pixel_mm: "@pixel_mm"
     allow_missing_keys: true
   - _target_: cbct2ct.transforms.CropAroundBodyd
-    keys: [image, label, body, valid]
+    keys: [image, label, body, valid, planning_ct]
     size: "@crop_size"
     grow: "@crop_grows_to_body"
     allow_missing_keys: true
-  - {_target_: cbct2ct.transforms.ToAttenuationd, keys: [image, label], allow_missing_keys: true}
+  - {_target_: cbct2ct.transforms.ToAttenuationd, keys: [image, label, planning_ct], allow_missing_keys: true}
 travels_with_weights:
   [pixel_mm, crop_size, window_hu, mask_method, mask_opening_mm, mask_closing_mm, context_slices, skip_air,
    seen_ranges, network_def, scan_transforms, grid_transforms]
@@ -65,15 +67,17 @@ seed: 0
 crop_grows_to_body: false
 deformable: false
 pair_transforms:
-  - {_target_: cbct2ct.transforms.RegisterCTd, deformable: "@deformable", device: "@device"}
-  - {_target_: cbct2ct.transforms.AirOffsetd, key: label, field_key: valid}
-  - {_target_: cbct2ct.transforms.MaskDifferencesd}
+  - {_target_: cbct2ct.transforms.RegisterCTd, keys: label, deformable: "@deformable", device: "@device"}
+  - {_target_: cbct2ct.transforms.AirOffsetd, keys: label, fov_key: valid}
+  - {_target_: cbct2ct.transforms.MaskDifferencesd, keys: label}
+cases: {_target_: cbct2ct.cases.find.pair_cases, source: "@source", series: "@series", mask_method: "@mask_method"}
 preparation:
-  _target_: cbct2ct.workflows.prepare.prepare_cohort
+  _target_: cbct2ct.training.prepare_cohort
   dataset:
     _target_: Dataset
-    data: {_target_: cbct2ct.training.pair_items, source: "@source", series: "@series"}
+    data: {_target_: cbct2ct.transforms.case_items, cases: "@cases", labelled: true}
     transform: {_target_: Compose, transforms: $@scan_transforms + @pair_transforms + @grid_transforms}
+  config: "@config"
   out: "@dataset_dir"
   seed: "@seed"
   overwrite: "@overwrite"
@@ -104,7 +108,7 @@ amp_on_cpu: false
 compile_on_cuda: true
 ddp: false
 
-cohort: {_target_: cbct2ct.training.Cohort, dataset_dir: "@dataset_dir", scanners: "@scanners"}
+cohort: {_target_: cbct2ct.training.Cohort, dataset_dir: "@dataset_dir", config: "@config", scanners: "@scanners"}
 network:
   _target_: cbct2ct.training.wrap_network
   network: "@network_def"
@@ -160,6 +164,8 @@ train:
       output_dir: "@output_dir"
       network: "@network_def"
       cohort: "@cohort"
+      config: "@config"
+      bundle_root: "@bundle_root"
       validator: "@validate::evaluator"
       checkpoint_seconds: "@checkpoint_seconds"
       initial_run: "@initial_run"
@@ -193,12 +199,15 @@ validate:
     device: "@device"
 
 initialize:
-  - {_target_: cbct2ct.training.explain_errors}
-  - {_target_: cbct2ct.training.start_process, seed: "@seed", device: "@device", ddp: "@ddp"}
+  - {_target_: cbct2ct.cli.process.run_as_command}
+  - {_target_: cbct2ct.training.start_process, device: "@device", ddp: "@ddp"}
 prepare:
   - $@preparation.raise_failures()
+seeded: {_target_: cbct2ct.training.Seeded, seed: "@seed"}
 run:
+  - "@seeded"
   - $@train::trainer.run()
+  - $@seeded.restore()
 training: "@run"
 finalize:
   - {_target_: cbct2ct.training.end_process_group}

@@ -1,1 +1,1 @@
-"""Checks of a synthetic CT that need no ground truth."""
+"""Every check and every limit, as rules. Other layers measure, and call a rule to have the value judged."""

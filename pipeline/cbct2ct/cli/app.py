@@ -1,35 +1,25 @@
 """The `cbct2ct` command."""
 
+import inspect
 import logging
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from functools import wraps
+from typing import Annotated, Any
 
 import typer
+from typer import Option
 
 from cbct2ct import __version__
-from cbct2ct.cli.bundles import bundles
-from cbct2ct.cli.compare import compare
-from cbct2ct.cli.compare_dose import compare_dose
+from cbct2ct.cli import doses, scans, training
 from cbct2ct.cli.console import MessageHandler, messages
-from cbct2ct.cli.convert import convert, dose
-from cbct2ct.cli.demo import demo
-from cbct2ct.cli.dvh import dvh
-from cbct2ct.cli.evaluate import evaluate
-from cbct2ct.cli.export import export
-from cbct2ct.cli.fetch_weights import fetch_weights
-from cbct2ct.cli.gamma import gamma
-from cbct2ct.cli.inspect import inspect
-from cbct2ct.cli.mask import mask
-from cbct2ct.cli.options import TAKES_OVERRIDES
-from cbct2ct.cli.prepare import prepare
 from cbct2ct.cli.process import tune_process
-from cbct2ct.cli.register import register
-from cbct2ct.cli.simulate import simulate
-from cbct2ct.cli.train import train
-from cbct2ct.errors import user_error
+from cbct2ct.errors import explained, user_error
 
 _INTERRUPTED = 130
+_Verbose = Annotated[
+    bool, Option("--verbose", help="Show the steps, their times, and an unexpected error's traceback.")
+]
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -41,38 +31,64 @@ app = typer.Typer(
 
 
 @app.callback(invoke_without_command=True)
-def _start(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+def _start(
+    context: typer.Context,
+    version: Annotated[bool, Option("--version", help="Print the version.")] = False,
+    verbose: _Verbose = False,
+) -> None:
     """Synthetic CT from radiotherapy cone-beam CT."""
     if version:
         typer.echo(__version__)
         raise typer.Exit
+    _show_steps(context, verbose)
 
 
-_COMMANDS: list[Callable] = [demo, inspect, convert, dose, gamma, dvh, compare_dose, simulate, prepare, train, evaluate]
-_COMMANDS += [compare, export, bundles, register, mask, fetch_weights]
-for command in _COMMANDS:
-    settings = TAKES_OVERRIDES if "context" in command.__annotations__ else None
+def _show_steps(context: typer.Context, verbose: bool) -> None:
+    if verbose:
+        context.obj.least_level = logging.DEBUG
+
+
+def _add(command: Callable) -> None:
+    """Give it `--verbose`, and the bundle's settings as further options if it takes the context."""
+    own = inspect.signature(command).parameters
+
+    @wraps(command)
+    def run(context: typer.Context, verbose: bool, **given: Any) -> None:
+        _show_steps(context, verbose)
+        command(**given, **{"context": context} if "context" in own else {})
+
+    shared = inspect.signature(_start).parameters
+    parameters = {"context": shared["context"], **own, "verbose": shared["verbose"]}
+    run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
+    run.__annotations__ = command.__annotations__ | {"context": typer.Context, "verbose": _Verbose}
+    settings = {"allow_extra_args": True, "ignore_unknown_options": True} if "context" in own else None
     summary = str(command.__doc__).partition("\n")[0]  # Given in full, or it would be cut off at the line's end.
-    app.command(context_settings=settings, short_help=summary)(command)
+    app.command(context_settings=settings, short_help=summary)(run)
+
+
+_COMMANDS: list[Callable] = [training.demo, scans.inspect, scans.convert, scans.dose, doses.gamma, doses.dvh]
+_COMMANDS += [doses.compare_dose, training.simulate, training.prepare, training.train, training.evaluate]
+_COMMANDS += [training.compare, training.export, training.bundles, scans.register, scans.mask, training.fetch_weights]
+for _command in _COMMANDS:
+    _add(_command)
 
 
 def main() -> None:
+    """Run the command, and end with its exit status."""
     tune_process()
-    logger = logging.getLogger("cbct2ct")
-    handler = MessageHandler()
+    logger, handler = logging.getLogger("cbct2ct"), MessageHandler()
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.DEBUG)
     try:
-        app(prog_name="cbct2ct")
+        app(prog_name="cbct2ct", obj=handler)
     except SystemExit as stop:
         if stop.code == _INTERRUPTED:
             messages.print("Stopped. Finished cases and checkpoints are kept; repeat the command to go on.")
         raise
     except Exception as error:
-        known = user_error(error)
-        if known is None:
-            raise
-        messages.print(f"Error: {known}")
+        if not user_error(error):
+            logger.debug("The command failed:", exc_info=True)
+        messages.print(f"Error: {(known := explained(error))}")
         sys.exit(known.exit_status)
     finally:
         handler.end_bar()

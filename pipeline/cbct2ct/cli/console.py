@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,11 +11,14 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
+from cbct2ct.core.findings import Checked
+from cbct2ct.core.process import is_first_rank
+
 messages = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def print_json(content: Any) -> None:
-    typer.echo(json.dumps(content, indent=2, allow_nan=False))
+    typer.echo(json.dumps(dict(content) if isinstance(content, Mapping) else content, indent=2, allow_nan=False))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
@@ -31,13 +33,14 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
     results.print(table)
 
 
-def prints_results() -> bool:
-    """Under torchrun, only the first process does."""
-    return os.environ.get("RANK", "0") == "0"
+def print_checks(result: Checked) -> None:
+    """Say what a result's checks found."""
+    for line in [f"Warning: {reason}" for reason in result.reasons] + [f"Note: {note}" for note in result.notes]:
+        messages.print(line)
 
 
 def print_outcomes(rows: Sequence[Mapping[str, object]], as_json: bool) -> None:
-    if not prints_results():
+    if not is_first_rank():
         return
     if as_json:
         print_json(rows)
@@ -52,10 +55,11 @@ class MessageHandler(logging.Handler):
     """Shows the log. A record with `progress`, as (done, total), also moves a progress bar on a terminal."""
 
     bar: Progress | None = None
+    least_level = logging.INFO
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.INFO:
-            messages.print(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage())
+        if record.levelno >= self.least_level:
+            messages.print(("Warning: " if record.levelno == logging.WARNING else "") + self.format(record))
         if hasattr(record, "progress") and messages.is_terminal:
             done, total = record.progress
             if self.bar is None:

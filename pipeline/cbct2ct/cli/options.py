@@ -8,9 +8,6 @@ import typer
 
 from cbct2ct.errors import InputError
 
-# Commands that take overrides get what typer does not know as `context.args`.
-TAKES_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
-
 Out = Annotated[Path, typer.Option(help="The output folder.")]
 Data = Annotated[Path, typer.Option(help="The folder that `prepare` wrote.")]
 BundleName = Annotated[

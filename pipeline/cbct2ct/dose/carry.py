@@ -2,16 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import contourpy
 import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
-from cbct2ct.dose.geometry import axial_grid, corners_mm
-from cbct2ct.dose.regions import contour_region, source_box_mm
-from cbct2ct.images import Grid
-from cbct2ct.radiotherapy import Structure
+from cbct2ct.checks.dose import NOT_CARRIED_STRUCTURE
+from cbct2ct.core.findings import Check
+from cbct2ct.core.geometry import axial_grid, corners_mm, to_axial
+from cbct2ct.core.grids import Grid
+from cbct2ct.core.radiotherapy import Structure
+from cbct2ct.dose.regions import contour_region, share_inside, slice_spacing_mm, source_box_mm
+from cbct2ct.errors import InputError
+from cbct2ct.masks.body import body_mask
+from cbct2ct.planning_ct.placement import Planning
 from cbct2ct.registration.resampling import resample
 
 # The outline comes from the day's scan, and the couch belongs to the room.
@@ -27,10 +33,44 @@ def moves_rigidly(structure: Structure, *, deform_targets: bool) -> bool:
     return structure.interpreted_type in _RIGID_TYPES or (structure.is_target and not deform_targets)
 
 
+def carry_structures(
+    planned: Sequence[Structure],
+    sct: sitk.Image,
+    planning: Planning,
+    *,
+    to_cbct: sitk.Transform,
+    seen: sitk.Image,
+    deform_targets: bool,
+) -> tuple[list[Structure], list[dict[str, Any]], list[Check]]:
+    """The day's outline and the `planned` structures on the slices of `sct`, a record of each, and any checks.
+
+    `to_cbct` takes the points of `sct` to the CBCT's, where `seen` masks what the CBCT shows.
+    """
+    rigid, deformed = (sitk.CompositeTransform([one, to_cbct]) for one in (planning.rigid, planning.cbct_to_ct))
+    slice_mm = slice_spacing_mm([one.contours_mm for one in planned]) or planning.ct.GetSpacing()[2]
+    slices, records, checks = to_axial(sct), [], []
+    structures = [outline(body_mask(sct, sct > -np.inf), slices, planned)]
+    for structure in (one for one in planned if one.interpreted_type not in NOT_CARRIED):
+        is_rigid = moves_rigidly(structure, deform_targets=deform_targets)
+        try:
+            today = carried(structure, slices, to_ct=rigid if is_rigid else deformed, rigid=rigid, slice_mm=slice_mm)
+        except InputError as error:
+            checks.append(NOT_CARRIED_STRUCTURE(structure.number, error))
+            continue
+        if today.contours_mm:
+            region = contour_region(today.contours_mm, slice_mm=slices.GetSpacing()[2], coarsest_mm=4, samples=3e4)
+            share = round(100 * share_inside(region, seen, to_cbct), 1)
+            records.append(
+                {"name": today.name, "moved": "rigidly" if is_rigid else "deformed", "in_cbct_percent": share}
+            )
+            structures.append(today)
+    return structures, records, checks
+
+
 def carried(
     structure: Structure, slices: sitk.Image, *, to_ct: sitk.Transform, rigid: sitk.Transform, slice_mm: float
 ) -> Structure:
-    """On the axial `slices`, whose points `to_ct` takes to the planning CT's. `rigid` is the rigid part of that."""
+    """One structure on the axial `slices`, whose points `to_ct` takes to the CT's. `rigid` is its rigid part."""
     region = contour_region(structure.contours_mm, slice_mm=slice_mm, coarsest_mm=_COARSEST_MM, samples=_SAMPLES)
     grid = _box_of(slices, *source_box_mm(structure.contours_mm, to_ct, rigid), max(region.GetSpacing()[:2]))
     if grid is None:

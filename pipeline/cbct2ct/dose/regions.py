@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.dose.geometry import applied, axial_grid, matrix_of
-from cbct2ct.masks.axial import index_ranges
+from cbct2ct.core.axial import index_ranges
+from cbct2ct.core.geometry import applied, axial_grid, matrix_of
 from cbct2ct.masks.contours import END_CORRECTION, PLANE_TOLERANCE_MM, rasterise
 
 # Small structures get about this many samples, and none gets more than the second number.

@@ -1,20 +1,20 @@
-"""What a folder, zip or DICOM file holds: image files, DICOM series, and notes on the rest."""
+"""What a folder, zip or DICOM file holds: image files, DICOM series, and what was noticed of the rest."""
 
-import logging
+import bisect
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+import numpy as np
+
+from cbct2ct.checks.inputs import UNREAD_FILES
+from cbct2ct.core.units import AIR_HU
 from cbct2ct.errors import InputError
-from cbct2ct.io.dicom.registration import Registration
+from cbct2ct.io.dicom.index import Index, index_files
+from cbct2ct.io.dicom.pixels import PixelReader
 from cbct2ct.io.dicom.series import XVI_RAW, Kind, Series
-from cbct2ct.io.files import READ_ERRORS, File, Opener, image_suffix, is_zip, list_files, may_be_dicom
-
-if TYPE_CHECKING:
-    from cbct2ct.io.dicom.stack import Stack
-
-logger = logging.getLogger(__name__)
+from cbct2ct.io.files import Noticed, image_suffix, is_zip, list_files
 
 _RECORDS = ("case.json", "result.json")
 _XVI_SUFFIXES = (".scan", ".his", ".ini.xvi")
@@ -22,61 +22,46 @@ _XVI_REMEDY = "In XVI, export the reconstruction as DICOM CT, or send it to the 
 
 
 @dataclass
-class Contents:
-    path: Path
+class Contents(Index):
+    """The image files at `path`, beside the index of its DICOM."""
+
+    path: Path = Path()
     images: list[Path] = field(default_factory=list)
-    series: list[Series] = field(default_factory=list)
-    stacks: dict[str, "Stack"] = field(default_factory=dict)  # By series id.
-    registrations: list[Registration] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    other_files: int = 0
 
     def volumes(self) -> list[Series]:
         """The CT-like series. A stray single slice counts only if it is a CBCT's, or if there is nothing else."""
         volumes = [series for series in self.series if series.is_volume]
         return [series for series in volumes if not series.single_slice or series.kind == Kind.CBCT] or volumes
 
-    def log_notes(self) -> None:
-        for note in self.notes:
-            logger.warning("%s", note)
-
     def nothing_found(self, wanted: str) -> InputError:
         counts = Counter(f"{series.kind} series" for series in self.series)
         counts.update({"image file(s)": len(self.images), "other file(s)": self.other_files})
         held = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count) or "nothing"
         remedy = "Give a NIfTI, MHA or NRRD file, or a folder or zip of DICOM slices."
-        if self.path.is_file() and not is_zip(self.path.name) and not self.series and not self.notes:
+        if self.path.is_file() and not is_zip(self.path.name) and not self.series and not self.noticed:
             return InputError(f"{self.path} is not an image in a known format. {remedy}")
-        return InputError(f"{self.path} holds no {wanted}; it holds {held}. {' '.join(self.notes) or remedy}")
+        return InputError(f"{self.path} holds no {wanted}; it holds {held}. {self.explanation() or remedy}")
+
+    def explanation(self) -> str:
+        """All that was noticed, for an error's message."""
+        return " ".join(one.check.message for one in self.noticed)
 
 
 def read_contents(path: Path) -> Contents:
-    files, notes = list_files(path)
-    contents = Contents(path, notes=notes)
-    rest = []
-    outputs = {
-        Path(file.path).parent for file in files if file.path.endswith(_RECORDS) and _is_own_record(Path(file.path))
-    }
-    for file in files:
-        if image_suffix(file.path):
-            if Path(file.path).parent not in outputs:  # An output folder inside the input holds no new patients.
-                contents.images.append(Path(file.path))
-        else:
-            rest.append(file)
-    contents.other_files = len(rest)
-    if _any_dicom(rest):
-        from cbct2ct.io.dicom.index import index_files  # pydicom is slow to import.
-
-        index = index_files(rest)
-        contents.series, contents.stacks, contents.registrations = index.series, index.stacks, index.registrations
-        contents.other_files = index.other_files
-        notes += index.notes
+    """List `path`, from names and headers alone."""
+    files, unread = list_files(path)
+    rest = [file for file in files if not image_suffix(file.path)]
+    # An output folder inside the input holds no new patients.
+    outputs = {file.folder for file in rest if file.path.endswith(_RECORDS) and _is_own_record(Path(file.path))}
+    images = [Path(file.path) for file in files if image_suffix(file.path) and file.folder not in outputs]
+    contents, foreign = Contents(**vars(index_files(rest)), path=path, images=images), []
     if any(str(file).lower().endswith(_XVI_SUFFIXES) for file in rest):
-        notes.append(f"{path} has files of an Elekta XVI database (.SCAN, .his), which are not read. {_XVI_REMEDY}")
+        foreign.append(f"{path} has files of an Elekta XVI database (.SCAN, .his), which are not read. {_XVI_REMEDY}")
     if any(series.kind == XVI_RAW for series in contents.series):
-        notes.append(f"{path} has {XVI_RAW}: labelled REG, but neither a registration nor an image. {_XVI_REMEDY}")
+        foreign.append(f"{path} has {XVI_RAW}: labelled REG, but neither a registration nor an image. {_XVI_REMEDY}")
     if packed := next((file for file in rest if image_suffix(file.member) or is_zip(file.member)), None):
-        notes.append(f"Only DICOM is read from within a zip. Unzip it to use {packed}.")
+        foreign.append(f"Only DICOM is read from within a zip. Unzip it to use {packed}.")
+    contents.noticed += unread + [Noticed(UNREAD_FILES(message)) for message in foreign]
     return contents
 
 
@@ -85,15 +70,47 @@ def _is_own_record(path: Path) -> bool:
         return b'"software_version"' in file.read(1000)
 
 
-def _any_dicom(files: list[File]) -> bool:
-    with Opener() as opener:
-        for file in files:
-            if str(file).lower().endswith(".dcm"):
-                return True
+_PROBES = (0.5, 0.25, 0.75, 0.125, 0.375, 0.625, 0.875, 0, 1)
+# A listing compares this many repeated slices in all. Reading a series compares every one.
+_MAX_REPEATS_COMPARED = 1000
+
+
+def usable_length_mm(read_slice: Callable[[int], np.ndarray], count: int, spacing_mm: float) -> float:
+    """From the first slice that is not blank to the last, on the premise that the blank ones are at the ends."""
+
+    def filled(number: int) -> bool:
+        hu = read_slice(number)
+        return bool(hu.max() > max(hu.min(), AIR_HU))
+
+    inside = next(filter(filled, (round(share * (count - 1)) for share in _PROBES)), None)
+    if inside is None:
+        return 0.0
+    first = 0 if filled(0) else bisect.bisect_left(range(inside), True, key=filled)
+    last = (
+        count if filled(count - 1) else bisect.bisect_left(range(count), True, lo=inside, key=lambda n: not filled(n))
+    )
+    return round((last - first) * spacing_mm, 2)
+
+
+def series_survey(contents: Contents) -> dict[str, tuple[float | None, str | None]]:
+    """By series id: the usable length, or the problem that its pixels show."""
+
+    surveys: dict[str, tuple[float | None, str | None]] = {}
+    budget = _MAX_REPEATS_COMPARED
+    with PixelReader() as reader:
+        for identifier, stack in contents.stacks.items():
             try:
-                with opener.open(file) as stream:
-                    if may_be_dicom(stream.read(132)):
-                        return True
-            except READ_ERRORS:
-                continue
-    return False
+                for plane in stack.planes:
+                    if 1 < len(plane) <= budget:
+                        budget -= len(plane) - 1
+                        reader.read_plane(plane, name=f"Series {identifier}")
+                slices = [plane[0] for plane in stack.planes]
+                length_mm = usable_length_mm(
+                    lambda number: reader.read_hu(slices[number]),  # noqa: B023 (called at once)
+                    len(slices),
+                    stack.grid.spacing_mm[2],
+                )
+                surveys[identifier] = None if stack.unevenness else length_mm, None
+            except InputError as error:
+                surveys[identifier] = None, str(error)
+    return surveys

@@ -13,8 +13,10 @@ from typing import IO, NamedTuple
 
 from isal import isal_zlib
 
+from cbct2ct.checks import limits
+from cbct2ct.checks.inputs import UNREAD_FILES
+from cbct2ct.core.findings import Check
 from cbct2ct.errors import InputError
-from cbct2ct.io import limits
 
 IMAGE_SUFFIXES = (".nii.gz", ".nii", ".mha", ".mhd", ".nrrd", ".nhdr")
 READ_ERRORS = (OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
@@ -33,12 +35,24 @@ class File(NamedTuple):
     size: int
     member: str = ""
 
+    @classmethod
+    def at(cls, path: Path) -> "File":
+        """The file on disk at `path`."""
+        return cls(str(path), path.stat().st_size)
+
     def __str__(self) -> str:
         return f"{self.path}/{self.member}" if self.member else self.path
 
     @property
     def folder(self) -> str:
         return os.path.dirname(str(self))  # noqa: PTH120 (pathlib would double the time to list an export)
+
+
+class Noticed(NamedTuple):
+    """A check that arose before there were cases. It is `about` a series' id, a patient's digest or a folder."""
+
+    check: Check
+    about: str = ""
 
 
 class Opener(ExitStack):
@@ -62,7 +76,8 @@ class Opener(ExitStack):
             yield stream
 
 
-def content_hashes(files: Iterable[File], *, name: object) -> list[str]:
+def content_hash(files: Iterable[File], *, name: object, any_order: bool = True) -> str:
+    """A SHA-256 of the files' bytes, whatever they are called. In `any_order`, a copy counts once."""
     digests = []
     try:
         with Opener() as opener:
@@ -71,7 +86,8 @@ def content_hashes(files: Iterable[File], *, name: object) -> list[str]:
                     digests.append(hashlib.file_digest(stream, "sha256").hexdigest())  # type: ignore[call-overload]
     except (*READ_ERRORS, KeyError) as error:
         raise InputError(f"{name} could not be read ({error}). Copy or export it again.") from error
-    return digests
+    digests = sorted(set(digests)) if any_order else digests
+    return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
 def image_suffix(name: str) -> str | None:
@@ -109,28 +125,28 @@ def read_text(path: Path, *, remedy: str) -> str:
         raise InputError(f"{path} is not UTF-8 text. {remedy}") from error
 
 
-def list_files(source: Path) -> tuple[list[File], list[str]]:
-    """Every file in `source`, a folder, zip or file, in a fixed order; and notes on what could not be looked into."""
+def list_files(source: Path) -> tuple[list[File], list[Noticed]]:
+    """Every file in `source`, a folder, zip or file, in a fixed order; and what could not be looked into."""
     require_exists(source)
     files: list[File] = []
-    notes: list[str] = []
-    for file in _walk(source, notes) if source.is_dir() else [File(str(source), source.stat().st_size)]:
+    unread: list[Noticed] = []
+    for file in _walk(source, unread) if source.is_dir() else [File.at(source)]:
         try:
             files.extend(_members(file.path) if is_zip(file.path) else [file])
         except InputError as error:
             if not source.is_dir():
                 raise
-            notes.append(str(error))
+            unread.append(Noticed(UNREAD_FILES(error), file.folder))
         if len(files) > limits.MAX_FILES:
             raise InputError(f"{source} holds more than the limit of {limits.MAX_FILES:,} files. Give a part of it.")
-    return sorted(files), notes
+    return sorted(files), unread
 
 
 def _is_hidden(name: str) -> bool:
     return (name.startswith(".") and name not in (".", "..")) or name == "__MACOSX"
 
 
-def _walk(folder: Path, notes: list[str]) -> Iterator[File]:
+def _walk(folder: Path, unread: list[Noticed]) -> Iterator[File]:
     # Links are followed, as cohorts are often built from them, but not into a folder that leads to them.
     pending = [(folder, frozenset(folder.resolve().parents))]
     while pending:
@@ -150,7 +166,8 @@ def _walk(folder: Path, notes: list[str]) -> Iterator[File]:
                     elif entry.is_file():
                         yield File(entry.path, entry.stat().st_size)
         except OSError as error:
-            notes.append(f"{folder} could not be listed ({error.strerror}). Check its permissions.")
+            check = UNREAD_FILES(f"{folder} could not be listed ({error.strerror}). Check its permissions.")
+            unread.append(Noticed(check, str(folder)))
 
 
 def _members(path: str) -> list[File]:
@@ -171,3 +188,8 @@ def _members(path: str) -> list[File]:
         for member in members
         if not any(map(_is_hidden, PurePosixPath(member.filename.replace("\\", "/")).parts))
     ]
+
+
+def short_digest(*parts: str, length: int = 8) -> str:
+    """A few hexadecimal digits that stand for the `parts`."""
+    return hashlib.sha256("\0".join(parts).encode(errors="backslashreplace")).hexdigest()[:length]

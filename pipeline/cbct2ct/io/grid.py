@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import SimpleITK as sitk
 
+from cbct2ct.checks import limits
+from cbct2ct.core.geometry import nearest_rotation
+from cbct2ct.core.grids import Grid, steps_mm
 from cbct2ct.errors import InputError, LimitError
-from cbct2ct.images import Grid
-from cbct2ct.io import limits
 
 # The cosine between two axes up to which they count as perpendicular; four decimals in a header stay well below it.
 MAX_SKEW = 1e-3
@@ -45,8 +47,7 @@ def checked_grid(shape: Sequence[int], steps_mm: np.ndarray, origin_mm: np.ndarr
             "Resample it to a rectangular grid."
         )
     if skew > 1e-12:
-        left, _, right = np.linalg.svd(direction)
-        direction = left @ right
+        direction = nearest_rotation(direction)
     return Grid(size, *(tuple((values.ravel() + 0.0).tolist()) for values in (origin_mm, spacing_mm, direction)))
 
 
@@ -54,3 +55,13 @@ def require_finite(voxels: np.ndarray, *, name: object) -> None:
     if not (np.isfinite(voxels.min()) and np.isfinite(voxels.max())):
         count = np.count_nonzero(~np.isfinite(voxels))
         raise InputError(f"{name} has {count:,} NaN or infinite voxels. Replace them, with air (-1000) for instance.")
+
+
+def checked_image(image: sitk.Image, *, name: object) -> sitk.Image:
+    """A caller's own image in float32, once it has passed what a file's would have to."""
+    if image.GetDimension() != 3 or image.GetNumberOfComponentsPerPixel() != 1:
+        raise InputError(f"{name} is not a 3D volume with one value a voxel. Give a CT or CBCT volume.")
+    grid = checked_grid(image.GetSize(), steps_mm(image), np.array(image.GetOrigin()), name=name)
+    voxels = sitk.GetArrayViewFromImage(image).astype(np.float32, copy=False)
+    require_finite(voxels, name=name)
+    return grid.image(voxels)

@@ -1,7 +1,10 @@
-"""MetaImage and NRRD, through ITK, with the checks that ITK leaves out."""
+"""MetaImage, NRRD and transform files, through ITK, with the checks that ITK leaves out."""
 
+import math
+import os
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,37 +12,29 @@ import numpy as np
 import SimpleITK as sitk
 from isal import igzip_lib
 
+from cbct2ct.core.grids import Grid
 from cbct2ct.errors import Cbct2ctError, InputError
-from cbct2ct.images import Grid
-from cbct2ct.io.files import DEFLATE_ERROR, GZIP_MAGIC
+from cbct2ct.io.files import DEFLATE_ERROR, GZIP_MAGIC, require_exists
 from cbct2ct.io.grid import checked_grid, require_finite, volume_size
 
 _META_SUFFIXES = (".mha", ".mhd")
 _MAX_HEADER_BYTES = 1 << 20
-_HEADER_END = re.compile(rb"^ElementDataFile\s*=.*\n?", re.MULTILINE)
-_DEFLATED = re.compile(rb"^(CompressedData\s*=\s*[Tt1]|encoding: gz)", re.MULTILINE)
-_BIG_ENDIAN = re.compile(rb"^(\w+ByteOrderMSB\s*=\s*[Tt1]|endian: big)", re.MULTILINE)
-_SKIPS_BYTES = re.compile(rb"^(HeaderSize\s*=|(byte|line) ?skip:)\s*[^0\s]", re.MULTILINE)
-_DATA_FILE = re.compile(r"^(?:ElementDataFile\s*=|data ?file:)[ \t]*(.*?)\s*$", re.MULTILINE)
 
 
 def read_with_itk(path: Path) -> sitk.Image:
-    header, detached = _header(path), data_files(path)
-    for file in detached:
+    """Read a MetaImage or NRRD file, in float32 and without its metadata."""
+    for file in data_files(path):
         if not file.is_file():
             raise InputError(f"{path} keeps its voxels in {file}, which does not exist. Copy both files.")
-    with _opened(path) as reader:
-        grid = _grid(reader, path)
-        if _DEFLATED.search(header) and not _SKIPS_BYTES.search(header) and len(detached) < 2:
-            stored = sitk.GetArrayFromImage(sitk.Image([1, 1], reader.GetPixelID())).dtype
-            stored = stored.newbyteorder(">" if _BIG_ENDIAN.search(header) else "<")
-            image = _inflate(*((detached[0], 0) if detached else (path, len(header))), stored, grid)
-        else:
-            if (rank := reader.GetDimension()) > 3:
-                reader.SetExtractSize([*grid.size] + [0] * (rank - 3))
-            image = grid.place(reader.Execute())
-        if reader.GetPixelID() in (sitk.sitkFloat32, sitk.sitkFloat64):
-            require_finite(sitk.GetArrayViewFromImage(image), name=path)
+    with _opened(path) as reader, ThreadPoolExecutor(1) as beside:
+        grid, stored = _grid(reader, path), sitk.Image([1, 1], reader.GetPixelID())
+        whole = beside.submit(_require_whole, path, math.prod(grid.size) * stored.GetSizeOfPixelComponent())
+        if (rank := reader.GetDimension()) > 3:
+            reader.SetExtractSize([*grid.size] + [0] * (rank - 3))
+        image = grid.place(reader.Execute())
+        whole.result()
+    if stored.GetPixelID() in (sitk.sitkFloat32, sitk.sitkFloat64):
+        require_finite(sitk.GetArrayViewFromImage(image), name=path)
     for key in image.GetMetaDataKeys():  # They may name the patient, and writers would pass them on.
         image.EraseMetaData(key)
     return image
@@ -58,7 +53,7 @@ def _opened(path: Path) -> Iterator[sitk.ImageFileReader]:
     reader.SetFileName(str(path))
     reader.SetOutputPixelType(sitk.sitkFloat32)
     try:
-        if is_meta and not _HEADER_END.search(_header(path)):
+        if is_meta and "elementdatafile" not in _header(path)[0]:
             raise EOFError  # On Windows, ITK can crash on a header that is cut short.
         reader.ReadImageInformation()
         yield reader
@@ -73,7 +68,7 @@ def _grid(reader: sitk.ImageFileReader, path: Path) -> Grid:
     if reader.GetNumberOfComponents() != 1:
         raise InputError(f"{path} is 4D, or has several values a voxel. Save one as a 3D image.")
     size, rank = volume_size(reader.GetSize(), name=path), reader.GetDimension()
-    if path.suffix.lower() not in _META_SUFFIXES and b"space directions:" not in _header(path):
+    if path.suffix.lower() not in _META_SUFFIXES and "spacedirections" not in _header(path)[0]:
         raise InputError(
             f"{path} has no orientation (no space directions), so left cannot be told from right. "
             "Convert it from DICOM again."
@@ -82,42 +77,48 @@ def _grid(reader: sitk.ImageFileReader, path: Path) -> Grid:
     return checked_grid(size, steps_mm, np.array(reader.GetOrigin()[:3]), name=path)
 
 
-def _header(path: Path) -> bytes:
+def _header(path: Path) -> tuple[dict[str, str], int]:
+    """The header's entries and its length in bytes: only to find the stored bytes, which ITK does not give."""
+    entries, separator = {}, "=" if path.suffix.lower() in _META_SUFFIXES else ":"
     with path.open("rb") as file:
-        start = file.read(_MAX_HEADER_BYTES)
-    end = _HEADER_END.search(start) if path.suffix.lower() in _META_SUFFIXES else re.search(rb"\n\r?\n", start)
-    return start[: end.end()] if end and b"LIST" not in end.group() else start
+        while file.tell() < _MAX_HEADER_BYTES and "elementdatafile" not in entries:
+            line = os.fsdecode(file.readline(_MAX_HEADER_BYTES))
+            if not (line.strip() if separator == ":" else line):
+                break
+            name, _, value = line.partition(separator)
+            entries[name.replace(" ", "").lower()] = value.strip()
+        return entries, file.tell()
 
 
 def data_files(path: Path) -> list[Path]:
     """The other files that hold this header's voxels: one, a list, or a numbered run."""
-    header = _header(path).decode(errors="surrogateescape")
-    found = _DATA_FILE.search(header)
-    if not found or found[1].upper() == "LOCAL":
-        return []
-    if found[1].startswith("LIST"):
-        names = [line.strip() for line in header[found.end() :].splitlines() if line.strip()]
-    elif run := re.fullmatch(r"([^%]*%\d{0,2}d[^%]*?)\s+(\d{1,5})\s+(\d{1,5})\s+([1-9]\d*)(?:\s+\d)?", found[1]):
-        names = [run[1] % number for number in range(int(run[2]), int(run[3]) + 1, int(run[4]))]
+    entries = _header(path)[0]
+    name = entries.get("elementdatafile") or entries.get("datafile") or "LOCAL"
+    pattern, *numbers = name.split()
+    if pattern == "LIST":
+        names = os.fsdecode(path.read_bytes()).rpartition(name)[2].strip().splitlines()
+    elif run := len(numbers) >= 3 and re.fullmatch(r"[^%]*%\d{0,2}d[^%]* (\d{1,5}) (\d{1,5}) ([1-9]\d*).*", name):
+        names = [pattern % number for number in range(int(run[1]), int(run[2]) + 1, int(run[3]))]
     else:
-        names = [found[1]]
-    return [path.parent / name for name in names]
+        names = [] if name.upper() == "LOCAL" else [name]
+    return [path.parent / name.strip() for name in names]
 
 
-def _inflate(path: Path, offset: int, stored: np.dtype, grid: Grid) -> sitk.Image:
-    """ITK passes over the checksum, and returns damaged compressed voxels as if they were sound."""
-    image, voxels = grid.allocate()
-    content = memoryview(path.read_bytes())[offset:]
-    inflater = igzip_lib.IgzipDecompressor(
-        igzip_lib.DECOMP_GZIP if content[:2] == GZIP_MAGIC else igzip_lib.DECOMP_ZLIB
-    )
-    with np.errstate(over="ignore"):
-        for plane in voxels:
-            inflated, content = inflater.decompress(content, plane.size * stored.itemsize), content[:0]
-            plane[...] = np.frombuffer(inflated, stored).reshape(plane.shape)
-    if not inflater.eof and (inflater.decompress(b"", 1) or not inflater.eof):
-        raise ValueError
-    return image
+def _require_whole(path: Path, expected_bytes: int) -> None:
+    """Check compressed voxels' size and checksum. ITK passes over both, and returns damaged voxels as sound."""
+    (entries, length), detached = _header(path), data_files(path)
+    is_deflated = entries.get("compresseddata", entries.get("encoding", "")).lower().startswith(("true", "1", "gz"))
+    if not is_deflated or entries.get("headersize", entries.get("lineskip", "0")) != "0":
+        return
+    for content in [file.read_bytes() for file in detached] or [path.read_bytes()[length:]]:
+        kind = igzip_lib.DECOMP_GZIP if content.startswith(GZIP_MAGIC) else igzip_lib.DECOMP_ZLIB
+        inflater = igzip_lib.IgzipDecompressor(kind)
+        while not inflater.eof:
+            if not (inflated := inflater.decompress(content, 1 << 22)) and not inflater.eof:
+                raise EOFError
+            expected_bytes, content = expected_bytes - len(inflated), b""
+    if expected_bytes > 0:
+        raise EOFError
 
 
 def write_with_itk(image: sitk.Image, partial: Path, *, name: Path) -> None:
@@ -130,3 +131,31 @@ def write_with_itk(image: sitk.Image, partial: Path, *, name: Path) -> None:
     except RuntimeError:
         pass
     raise Cbct2ctError(f"{name} could not be written. Check the free disk space and the folder's permissions.")
+
+
+_TRANSFORM_SUFFIXES = (".h5", ".hdf5", ".tfm", ".txt", ".mat")
+
+
+def is_transform_file(path: Path) -> bool:
+    return path.suffix.lower() in _TRANSFORM_SUFFIXES
+
+
+def read_transform(path: Path) -> sitk.Transform:
+    require_exists(path)
+    remedy = f"Give a 3D ITK transform ({', '.join(_TRANSFORM_SUFFIXES)}), as `cbct2ct register` or 3D Slicer saves it."
+    try:
+        transform = sitk.ReadTransform(str(path)) if is_transform_file(path) else None
+    except RuntimeError:
+        transform = None
+    if transform is None or transform.GetDimension() != 3:
+        raise InputError(f"{path} is not a transform. {remedy}")
+    return transform
+
+
+def write_transform(transform: sitk.Transform, path: Path) -> None:
+    try:
+        sitk.WriteTransform(transform, str(path))
+    except RuntimeError as error:
+        raise Cbct2ctError(
+            f"Could not write to {path.parent}. Check its permissions and the free disk space."
+        ) from error

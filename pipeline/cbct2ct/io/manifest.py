@@ -67,6 +67,11 @@ class Row:
         return self.manifest.parent / (Path(text).expanduser() if text.startswith("~/") else text)
 
 
+def is_manifest(path: Path) -> bool:
+    """Whether `path` has the name of one."""
+    return path.suffix.lower() in (".csv", ".tsv", ".txt")
+
+
 def read_manifest(path: Path, *, needs: str = "cbct") -> list[Row]:
     lines = io.StringIO(read_text(path, remedy=SAVE_AS_CSV)).readlines()
     start, delimiter, header = _find_header(path, lines, needs)

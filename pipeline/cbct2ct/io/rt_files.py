@@ -9,78 +9,68 @@ from typing import TypeVar
 import numpy as np
 import SimpleITK as sitk
 
+from cbct2ct.core.grids import Grid, grid_difference
+from cbct2ct.core.radiotherapy import Person, Structure
 from cbct2ct.errors import InputError
-from cbct2ct.io.dicom.dose import Dose, DoseLabel, read_dose_file, read_dose_label
+from cbct2ct.io.dicom.dose import Dose, DoseLabel, read_dose_file
+from cbct2ct.io.dicom.header import read_header
 from cbct2ct.io.dicom.objects import NAMES
-from cbct2ct.io.dicom.plan import Plan, read_plan
+from cbct2ct.io.dicom.plan import RTPlan, read_plan
 from cbct2ct.io.dicom.structures import StructureSet, read_structure_set
-from cbct2ct.io.files import READ_ERRORS, File, Opener, image_suffix, is_zip, list_files, require_exists
+from cbct2ct.io.files import READ_ERRORS, File, Opener, image_suffix, is_zip, list_files
 from cbct2ct.io.images import read_image
-from cbct2ct.io.records import read_json
-from cbct2ct.radiotherapy import Structure
 
 _MOST_LABELS = 200
-_ESTIMATE = "dose_estimate.nii.gz"
 
-RTObject = TypeVar("RTObject", StructureSet, Plan, DoseLabel)
+RTObject = TypeVar("RTObject", StructureSet, RTPlan, DoseLabel)
 
 
-def files_of(modality: str, files: Iterable[File], *, patient_id: str = "") -> list[File]:
-    from cbct2ct.io.dicom.header import read_header  # pydicom is slow to import.
-
+def files_of(modality: str, files: Iterable[File], *, person: Person | None = None) -> list[File]:
+    """The DICOM files of this modality among `files`; with a `person`, only those that could be theirs."""
     found = []
     with Opener() as opener:
         for file in files:
             with contextlib.suppress(*READ_ERRORS), opener.open(file) as stream:
                 header = read_header(stream, file)
                 if header and header.labels.Modality == modality:
-                    found += [file] if not patient_id or header.labels.PatientID in ("", patient_id) else []
+                    found += [] if person and person.conflict(header.labels.person) else [file]
     return found
 
 
-def any_files_at(path: Path, modality: str) -> list[File]:
-    """A lone file is taken at its word, so that reading it says what is wrong with it."""
-    files = list_files(path)[0]
-    return files_of(modality, files) if path.is_dir() or is_zip(path.name) else files
-
-
 def files_at(path: Path, modality: str) -> list[File]:
-    if not (files := any_files_at(path, modality)):
+    """The files of this modality at `path`. A lone file is taken at its word, so that reading it says what is wrong."""
+    files = list_files(path)[0]
+    if not (files := files_of(modality, files) if path.is_dir() or is_zip(path.name) else files):
         raise InputError(f"{path} holds no DICOM {NAMES[modality]}. Give the {modality} file.")
     return files
 
 
-def listed(files: Iterable[File]) -> str:
-    return "; ".join(map(str, files))
+def listed(objects: Iterable[RTObject]) -> str:
+    """The objects' files, for a message."""
+    return "; ".join(str(one.file) for one in objects)
 
 
-def read_dose(path: Path) -> Dose:
-    """An image in Gy, an RTDOSE file, or a folder with one plan's dose or its beams' doses."""
-    require_exists(path)
-    if image_suffix(path.name) and path.is_file():
-        record = path.with_name("result.json")  # Our own estimate's frame is known.
-        frame_uid = read_json(record).get("frame_uid") if path.name == _ESTIMATE and record.is_file() else None
-        return Dose(read_image(path), File(str(path), path.stat().st_size), frame_uid)
-    files = files_at(path, "RTDOSE")
-    return read_dose_file(files[0]) if len(files) == 1 else dose_of_one_plan([read_dose_label(one) for one in files])
-
-
-def dose_of_one_plan(labels: Sequence[DoseLabel]) -> Dose:
-    """The plan's dose if there is one, and otherwise the sum of its beams'. The two kinds are never added."""
+def doses_of_one_plan(labels: Sequence[DoseLabel]) -> tuple[File, ...]:
+    """Choose the plan's dose if there is one, and otherwise its beams'. The two kinds are never added."""
     labels = distinct(labels)
     labels = [label for label in labels if label.beams is None] or labels
     numbers = [number for label in labels for number in label.beams or ()]
     are_beams = all(label.beams for label in labels) and len(set(numbers)) == len(numbers)
     if len(labels) > 1 and not (are_beams and len({label.plan_uid for label in labels}) == 1):
-        raise InputError(f"There are {len(labels)} doses: {listed(label.file for label in labels)}. Give one file.")
-    total = read_dose_file(labels[0].file)
-    for label in labels[1:]:
-        part = read_dose_file(label.file).image
-        if not total.image.IsSameImageGeometryAs(part, 1e-3, 1e-4):
-            raise InputError(f"The beam dose {label.file} has a grid of its own. Export the plan's total dose.")
-        part.CopyInformation(total.image)
-        total = replace(total, image=total.image + part)
-    return replace(total, beams=tuple(sorted(numbers))) if len(labels) > 1 else total
+        raise InputError(f"There are {len(labels)} doses: {listed(labels)}. Give one file.")
+    return tuple(label.file for label in labels)
+
+
+def read_dose_sum(files: Sequence[File]) -> Dose:
+    """Read a plan's dose, or add up its beams'."""
+    total = read_dose_file(files[0])
+    for part in map(read_dose_file, files[1:]):
+        if grid_difference(Grid.of(total.image), Grid.of(part.image)):
+            raise InputError(f"The beam dose {part.file} has a grid of its own. Export the plan's total dose.")
+        part.image.CopyInformation(total.image)
+        beams = tuple(sorted((total.beams or ()) + (part.beams or ())))
+        total = replace(total, image=total.image + part.image, beams=beams)
+    return total
 
 
 @dataclass(frozen=True)
@@ -89,7 +79,7 @@ class Structures:
 
     contours: tuple[Structure, ...] = ()
     masks: tuple[tuple[str, Path, int | None], ...] = ()  # With the label, if the file has several.
-    patient_id: str = field(default="", repr=False)
+    person: Person = field(default_factory=Person)
     skipped: tuple[str, ...] = ()
 
 
@@ -106,10 +96,10 @@ def read_structures(path: Path, dose: Dose) -> Structures:
         in_frame = [one for one in sets if any(each.frame_uid == dose.frame_uid for each in one.structures)]
         sets = [one for one in sets if one.uid in wanted] or in_frame or sets
     if len(sets) > 1:
-        raise InputError(f"{path} holds {len(sets)} structure sets: {listed(one.file for one in sets)}. Give one file.")
+        raise InputError(f"{path} holds {len(sets)} structure sets: {listed(sets)}. Give one file.")
     if not sets[0].structures:
         raise InputError(f"{sets[0].file} holds no closed contours. Give the plan's structure set, not the CBCT's.")
-    return Structures(sets[0].structures, patient_id=sets[0].patient_id, skipped=sets[0].skipped)
+    return Structures(sets[0].structures, person=sets[0].person, skipped=sets[0].skipped)
 
 
 def distinct(objects: Iterable[RTObject]) -> list[RTObject]:

@@ -10,7 +10,7 @@ import yaml
 from cbct2ct.errors import InputError
 from cbct2ct.io.files import read_text
 
-FORMAT_VERSION = "1"
+SITE_VERSION = "1"
 _MAX_CHARACTERS = {"manufacturer": 64, "model": 64, "station": 16}
 _LIMITS = ("target_limit_percent", "organ_limit_percent")
 _KEYS = (*_MAX_CHARACTERS, "kvp", *_LIMITS, "format_version")
@@ -67,8 +67,8 @@ def read_site(path: Path | str | None) -> Site:
     if path is None:
         return Site()
     settings: dict[str, Any] = _read_settings(Path(str(path)))
-    if (version := settings.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise InputError(f"{path} has format_version {version}, and only {FORMAT_VERSION} is known. Update cbct2ct.")
+    if (version := settings.pop("format_version", SITE_VERSION)) != SITE_VERSION:
+        raise InputError(f"{path} has format_version {version}, and only {SITE_VERSION} is known. Update cbct2ct.")
     if not settings:
         raise InputError(f"{path} sets nothing. {_EXAMPLE}")
     for key in _NUMBERS.keys() & settings.keys():

@@ -6,9 +6,9 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
+from cbct2ct.core.axial import AxialStack, block_mean, block_shape, whole_blocks
+from cbct2ct.core.units import AIR_HU
 from cbct2ct.errors import InputError
-from cbct2ct.masks.axial import AxialStack, block_mean, block_shape, whole_blocks
-from cbct2ct.units import AIR_HU
 
 SAMPLE_MM = 5.0
 # Soft tissue is the brightest thing that is this thick: bones, metal and couches are thinner.
@@ -42,11 +42,11 @@ class Levels:
         return Levels(air=min(self.air, self.tissue - USUAL_CONTRAST_HU), tissue=self.tissue)
 
 
-def measure_levels(values: np.ndarray, field: np.ndarray, spacing_mm: np.ndarray) -> Levels:
+def measure_levels(values: np.ndarray, fov_mask: np.ndarray, spacing_mm: np.ndarray) -> Levels:
     """Read the levels from a (z, y, x) stack and its boolean field of view."""
     block = block_shape(spacing_mm, SAMPLE_MM)
     every = max(1, min(block[0], len(values) // 8))
-    inside = whole_blocks(field[::every], (1, *block[1:]))
+    inside = whole_blocks(fov_mask[::every], (1, *block[1:]))
     if not inside.any():
         raise InputError("The scan is blank: it holds no body. Check that the right series was exported.")
     samples = block_mean(values[::every], (1, *block[1:]))
@@ -61,10 +61,10 @@ def measure_levels(values: np.ndarray, field: np.ndarray, spacing_mm: np.ndarray
     return Levels(air=float(np.percentile(dark, 10)) if has_air else tissue + AIR_HU, tissue=tissue)
 
 
-def air_offset_hu(image: sitk.Image, field: sitk.Image) -> float:
+def air_offset_hu(image: sitk.Image, fov_mask: sitk.Image) -> float:
     """What to add to the values to put air near -1000 HU. Exactly 0 unless the scale is plainly shifted."""
     stack = AxialStack.of(image)
-    levels = measure_levels(stack.values, stack.read(field) > 0, stack.spacing_mm)
+    levels = measure_levels(stack.values, stack.read(fov_mask) > 0, stack.spacing_mm)
     too_high = levels.tissue > HIGHEST_TISSUE_HU and levels.air > AIR_HU + HIGHEST_TISSUE_HU
     too_low = levels.air < LOWEST_AIR_HU and levels.tissue < LOW_TISSUE_HU
     if not (too_high or too_low):

@@ -3,15 +3,13 @@
 import numpy as np
 import SimpleITK as sitk
 
+from cbct2ct.core.axial import AxialStack, block_mean, block_shape, enlarged, index_ranges, whole_blocks
+from cbct2ct.core.morphology import dilate, erode
 from cbct2ct.errors import InputError
 from cbct2ct.masks.air_level import Levels, measure_levels
-from cbct2ct.masks.axial import AxialStack, block_mean, block_shape, enlarged, index_ranges, whole_blocks
-from cbct2ct.masks.cavities import fill_cavities
-from cbct2ct.masks.couch import without_couch
+from cbct2ct.masks.couch import fill_cavities, without_couch
 from cbct2ct.masks.field_of_view import field_of_view
-from cbct2ct.masks.morphology import dilate, erode
-from cbct2ct.masks.skin import couch_shell, under_skin
-from cbct2ct.masks.tissue import DENSE, end_slice_gains, smooth_tissue
+from cbct2ct.masks.tissue import DENSE, couch_shell, end_slice_gains, smooth_tissue, under_skin
 
 OPENING_MM = 6.0
 CLOSING_MM = 4.0
@@ -24,7 +22,7 @@ LOWEST_TISSUE_HU = -750.0
 
 def body_mask(
     image: sitk.Image,
-    field: sitk.Image | None = None,
+    fov_mask: sitk.Image | None = None,
     *,
     opening_mm: float = OPENING_MM,
     closing_mm: float = CLOSING_MM,
@@ -37,31 +35,31 @@ def body_mask(
     if not (0 <= opening_mm < np.inf and 0 <= closing_mm < np.inf):
         raise InputError(f"opening_mm and closing_mm must be 0 or more, not {opening_mm} and {closing_mm}.")
     stack = AxialStack.of(image)
-    values, in_field = stack.values, stack.read(field_of_view(image) if field is None else field) > 0
-    levels = measure_levels(values, in_field, stack.spacing_mm).widened()
+    values, in_fov = stack.values, stack.read(field_of_view(image) if fov_mask is None else fov_mask) > 0
+    levels = measure_levels(values, in_fov, stack.spacing_mm).widened()
 
-    box = _box_round(in_field)
-    body = np.zeros_like(in_field)
+    box = _box_round(in_fov)
+    body = np.zeros_like(in_fov)
     if levels.tissue > LOWEST_TISSUE_HU:
-        body[box] = _outline(values[box], in_field[box], stack.spacing_mm, levels, opening_mm, closing_mm)
+        body[box] = _outline(values[box], in_fov[box], stack.spacing_mm, levels, opening_mm, closing_mm)
     if not body.any():
         raise InputError("The scan holds no body, only air or thin objects. Check that the right series was exported.")
     return stack.to_mask(body)
 
 
 def _outline(
-    values: np.ndarray, in_field: np.ndarray, voxel_mm: np.ndarray, levels: Levels, opening_mm: float, closing_mm: float
+    values: np.ndarray, in_fov: np.ndarray, voxel_mm: np.ndarray, levels: Levels, opening_mm: float, closing_mm: float
 ) -> np.ndarray:
     block = (1, *block_shape(voxel_mm[1:], WORKING_MM))
     spacing_mm = voxel_mm * block
-    inside = whole_blocks(in_field, block)
-    density = (block_mean(values, block) - levels.air) / levels.contrast
-    gains = end_slice_gains(density, inside)
-    density /= gains
+    inside = whole_blocks(in_fov, block)
+    intensity = (block_mean(values, block) - levels.air) / levels.contrast
+    gains = end_slice_gains(intensity, inside)
+    intensity /= gains
 
-    smooth = smooth_tissue(density, inside, spacing_mm)
-    body = without_couch(smooth | inside & (density > DENSE), density, inside, spacing_mm, opening_mm=opening_mm)
-    body = fill_cavities(body, density, inside, spacing_mm, closing_mm=closing_mm)
+    smooth = smooth_tissue(intensity, inside, spacing_mm)
+    body = without_couch(smooth | inside & (intensity > DENSE), intensity, inside, spacing_mm, opening_mm=opening_mm)
+    body = fill_cavities(body, intensity, inside, spacing_mm, closing_mm=closing_mm)
 
     step_mm = spacing_mm[1:].max()
     possible = dilate(body, step_mm, spacing_mm)
@@ -77,9 +75,9 @@ def _outline(
 
     mask, doubtful = (enlarged(part, block, values.shape) for part in (certain, possible & ~certain))
     mask[under_skin(values, doubtful, levels, gains=gains.ravel(), shell=shell)] = True
-    return mask & in_field
+    return mask & in_fov
 
 
-def _box_round(field: np.ndarray) -> tuple[slice, ...]:
+def _box_round(fov_mask: np.ndarray) -> tuple[slice, ...]:
     """The field's box, with a margin that keeps its edge in view."""
-    return tuple(slice(max(first - 1, 0), last + 2) for first, last in index_ranges(field))
+    return tuple(slice(max(first - 1, 0), last + 2) for first, last in index_ranges(fov_mask))

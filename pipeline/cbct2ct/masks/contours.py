@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import SimpleITK as sitk
 
+from cbct2ct.core.grids import like
 from cbct2ct.errors import InputError
-from cbct2ct.images import like
 
 # Planning systems round coordinates to 0.01 mm or 0.1 mm.
 PLANE_TOLERANCE_MM = 0.15

@@ -1,10 +1,35 @@
-"""Tells the patient from the couch and its fittings by shape, on whichever side they lie."""
+"""The patient by shape: without the couch, on whichever side it lies, and with gas, lungs and airways."""
 
 import numpy as np
 from scipy import ndimage
 
-from cbct2ct.masks.cavities import LUNG_DENSITY, field_edge
-from cbct2ct.masks.morphology import Regions, convex_hulls, dilate, erode, opened
+from cbct2ct.core.morphology import Regions, convex_hulls, dilate, erode, opened
+
+# Air round a patient lies mostly outside the body's hull; a lung that the field cuts lies mostly within it.
+POCKET_HULL_SHARE = 0.5
+# A masked scan's field is the body's hull, so there the gap between the legs is a pocket too. It is told from a
+# lung by being empty, and from gas by its width.
+LUNG_INTENSITY = 0.05
+GAS_LENGTH_MM = 50.0
+
+
+def fill_cavities(
+    body: np.ndarray, intensity: np.ndarray, inside: np.ndarray, spacing_mm: np.ndarray, *, closing_mm: float
+) -> np.ndarray:
+    """`body` with its cavities. Slices are filled one by one, so the scan's ends open nothing."""
+    sealed = erode(dilate(body, closing_mm, spacing_mm), closing_mm, spacing_mm) & inside
+    air = Regions(inside & ~sealed)
+    hull = convex_hulls(sealed)
+    enclosed = air.share(field_edge(inside, spacing_mm)) == 0
+    cut_lung = air.share(hull & (intensity > LUNG_INTENSITY)) > POCKET_HULL_SHARE
+    cut_gas = (air.share(hull) > POCKET_HULL_SHARE) & (air.lengths_mm(spacing_mm) < GAS_LENGTH_MM)
+    return sealed | air.select(enclosed | cut_lung | cut_gas)
+
+
+def field_edge(inside: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
+    """Air that reaches this is not enclosed."""
+    return ~erode(inside, spacing_mm[1:].max(), spacing_mm, border=False)
+
 
 # Thin things longer than this are couch shells, masks or blankets; ears, noses and fingers are shorter.
 SHEET_LENGTH_MM = 70.0
@@ -14,7 +39,7 @@ RAIL_LENGTH_MM = 60.0
 # A separate part this many times wider than deep is a couch top.
 SLAB_ASPECT = 5.0
 SLIVER_WIDTH_MM = 150.0
-SOFT_DENSITY = (0.7, 1.25)
+SOFT_INTENSITY = (0.7, 1.25)
 # The thinnest wall of a chest or belly has this radius. The air behind it lies well within the body's hull,
 # or is a lung, which is rounder than the foam in a couch top.
 WALL_RADIUS_MM = 2.0
@@ -23,7 +48,7 @@ LUNG_RADIUS_MM = 30.0
 
 
 def without_couch(
-    tissue: np.ndarray, density: np.ndarray, inside: np.ndarray, spacing_mm: np.ndarray, *, opening_mm: float
+    tissue: np.ndarray, intensity: np.ndarray, inside: np.ndarray, spacing_mm: np.ndarray, *, opening_mm: float
 ) -> np.ndarray:
     """The part of `tissue` that is the patient. `inside` is the field of view."""
     core = opened(tissue, opening_mm, spacing_mm)
@@ -31,14 +56,14 @@ def without_couch(
     is_sheet = thin.lengths_mm(spacing_mm) > SHEET_LENGTH_MM
     sheets = thin.select(is_sheet)
     thick = erode(core, LIMB_RADIUS_MM, spacing_mm, border=False)
-    fleshy = _fleshy(core, sheets, density, spacing_mm)
+    fleshy = _fleshy(core, sheets, intensity, spacing_mm)
     body = _body_parts(_without_rails(core, thick, fleshy, spacing_mm), thick, fleshy, spacing_mm)
 
     near = dilate(body, spacing_mm[1:].max(), spacing_mm)
     near[1:] |= body[:-1]
     near[:-1] |= body[1:]
     small_parts = thin.select((thin.share(near) > 0) & ~is_sheet)
-    return body | small_parts | _walls(body, tissue, sheets, density, inside, spacing_mm, reach_mm=2 * opening_mm)
+    return body | small_parts | _walls(body, tissue, sheets, intensity, inside, spacing_mm, reach_mm=2 * opening_mm)
 
 
 def _without_rails(core: np.ndarray, thick: np.ndarray, fleshy: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
@@ -66,10 +91,10 @@ def _body_parts(core: np.ndarray, thick: np.ndarray, fleshy: np.ndarray, spacing
     return body if (body & thick).any() else np.zeros_like(body)
 
 
-def _fleshy(core: np.ndarray, sheets: np.ndarray, density: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
+def _fleshy(core: np.ndarray, sheets: np.ndarray, intensity: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
     """The parts of each slice that are as dense as soft tissue, and not fixed to a sheet."""
     parts = Regions(core)
-    is_soft = parts.share((density > SOFT_DENSITY[0]) & (density < SOFT_DENSITY[1])) >= 0.5
+    is_soft = parts.share((intensity > SOFT_INTENSITY[0]) & (intensity < SOFT_INTENSITY[1])) >= 0.5
     return parts.select(is_soft & (parts.share(dilate(sheets, spacing_mm[1:].max(), spacing_mm)) == 0))
 
 
@@ -77,7 +102,7 @@ def _walls(
     body: np.ndarray,
     tissue: np.ndarray,
     sheets: np.ndarray,
-    density: np.ndarray,
+    intensity: np.ndarray,
     inside: np.ndarray,
     spacing_mm: np.ndarray,
     *,
@@ -92,7 +117,7 @@ def _walls(
         air, trunk = Regions(hollow), body[slices]
         is_lung = (
             (air.share(field_edge(inside[slices], spacing_mm)) == 0)
-            & (air.share(density[slices] > LUNG_DENSITY) > 0.5)
+            & (air.share(intensity[slices] > LUNG_INTENSITY) > 0.5)
             & (air.share(erode(hollow, LUNG_RADIUS_MM, spacing_mm)) > 0)
             & (air.share(dilate(trunk, WALL_RADIUS_MM * 2, spacing_mm)) > 0)
         )

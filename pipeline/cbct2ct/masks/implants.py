@@ -6,8 +6,8 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
-from cbct2ct.masks.axial import AxialStack
-from cbct2ct.masks.morphology import convex_hulls, dilate, erode
+from cbct2ct.core.axial import AxialStack
+from cbct2ct.core.morphology import convex_hulls, dilate, erode
 
 # Low enough to join a bone's cortex and marrow into one piece, and above enhancing soft tissue.
 DENSE_HU = 150.0

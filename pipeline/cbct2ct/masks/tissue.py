@@ -1,16 +1,18 @@
-"""Matter, as opposed to air, in a scan that may be shaded. Densities run from 0 for air to 1 for soft tissue."""
+"""Matter, as opposed to air, in a scan that may be shaded. Intensities run from 0 for air to 1 for soft tissue."""
 
 import numpy as np
+from scipy import ndimage
 
-from cbct2ct.masks.morphology import Regions, dilate
+from cbct2ct.core.morphology import Regions, dilate
+from cbct2ct.masks.air_level import Levels
 
 DENSE = 0.5
 # Shading darkens tissue to this at most; in the rim of the field, nearly to air.
-SHADED_DENSITY = 0.25
-RIM_DENSITY = 0.1
+SHADED_INTENSITY = 0.25
+RIM_INTENSITY = 0.1
 RIM_MM = 30.0
 FADED_MM = 10.0
-# Shading changes density more slowly than this. Skin is faster, or on a coarse grid takes one step.
+# Shading changes intensity more slowly than this. Skin is faster, or on a coarse grid takes one step.
 SHADING_PER_MM = 0.04
 SHADING_STEP = 0.2
 RIM_STEEPNESS = 2.0
@@ -18,38 +20,79 @@ END_SLICES = 2
 DIMMED_GAINS = (0.2, 0.8)
 
 
-def smooth_tissue(density: np.ndarray, inside: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
+def smooth_tissue(intensity: np.ndarray, inside: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
     """Regions that are mostly dense and that no skin crosses. They take in a CBCT's shading and its dark rim."""
-    steepness = _squared_steepness(density, inside, spacing_mm)
-    gentle = inside & (density > SHADED_DENSITY) & (steepness < 1)
+    steepness = _squared_steepness(intensity, inside, spacing_mm)
+    gentle = inside & (intensity > SHADED_INTENSITY) & (steepness < 1)
     # Only near something dense: a rim falls from tissue to air, where haze stays level.
-    rim = dilate(~inside, RIM_MM, spacing_mm) & dilate(density > DENSE, 2 * FADED_MM, spacing_mm)
-    gentle |= inside & rim & (density > RIM_DENSITY) & (steepness < RIM_STEEPNESS**2)
+    rim = dilate(~inside, RIM_MM, spacing_mm) & dilate(intensity > DENSE, 2 * FADED_MM, spacing_mm)
+    gentle |= inside & rim & (intensity > RIM_INTENSITY) & (steepness < RIM_STEEPNESS**2)
     regions = Regions(gentle)
-    smooth = regions.select(regions.share(density > DENSE) > 0.5)
+    smooth = regions.select(regions.share(intensity > DENSE) > 0.5)
     # Tissue that fades to air without a skin goes on to the field's edge.
-    faded = smooth & (density < SHADED_DENSITY) & dilate(~inside, FADED_MM, spacing_mm)
+    faded = smooth & (intensity < SHADED_INTENSITY) & dilate(~inside, FADED_MM, spacing_mm)
     return smooth | dilate(faded, FADED_MM, spacing_mm) & inside
 
 
-def _squared_steepness(density: np.ndarray, inside: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
+def _squared_steepness(intensity: np.ndarray, inside: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
     """The gradient, as a multiple of the steepest shading. The field's edge adds nothing."""
-    total = np.zeros_like(density)
+    total = np.zeros_like(intensity)
     for axis in range(3):
-        along, valid, target = (np.moveaxis(array, axis, 0) for array in (density, inside, total))
+        along, valid, target = (np.moveaxis(array, axis, 0) for array in (intensity, inside, total))
         limit = min(2 * float(spacing_mm[axis]) * SHADING_PER_MM, SHADING_STEP)
         target[1:-1] += np.square((along[2:] - along[:-2]) * (valid[2:] & valid[:-2]) / limit)
     return total
 
 
-def end_slice_gains(density: np.ndarray, inside: np.ndarray) -> np.ndarray:
+def end_slice_gains(intensity: np.ndarray, inside: np.ndarray) -> np.ndarray:
     """How far each slice is dimmed, with shape (z, 1, 1). Resampling blends a scan's last slices with the fill."""
-    gains = np.ones((len(density), 1, 1), np.float32)
+    gains = np.ones((len(intensity), 1, 1), np.float32)
     filled = np.flatnonzero(inside.any(axis=(1, 2)))
     for inwards in (filled, filled[::-1]) if len(filled) > 2 * END_SLICES else ():
-        body = density[inwards[END_SLICES]] > DENSE
+        body = intensity[inwards[END_SLICES]] > DENSE
         for index in inwards[:END_SLICES]:
-            same_place = density[index][body & inside[index]]
+            same_place = intensity[index][body & inside[index]]
             if same_place.size and DIMMED_GAINS[0] < (gain := np.median(same_place)) < DIMMED_GAINS[1]:
                 gains[index] = gain
     return gains
+
+
+# The skin lies half-way up from the haze beside it.
+SKIN_INTENSITY = 0.55
+# Planning systems draw it a little further in. That is followed only on the slope up to brighter tissue, so that
+# shaded skin, a thin ear or an immobilisation shell loses nothing by it.
+SLOPE_INTENSITY = 0.65
+SLOPE_RISE = 0.1
+# A couch top's shell is a thin ridge that runs level for this far, clear of the patient.
+SHELL_WIDTH_MM = 120.0
+SHELL_DEPTH_MM = 12.0
+SHELL_INTENSITY = 0.2
+
+
+def couch_shell(values: np.ndarray, clear: np.ndarray, levels: Levels, spacing_mm: np.ndarray) -> np.ndarray:
+    """The intensity that a flat couch top adds to each row (z, y), from the voxels that are `clear` of the body."""
+    every = max(1, round(SHELL_DEPTH_MM / 2 / spacing_mm[2]))
+    samples = np.where(clear[:, :, ::every], values[:, :, ::every], levels.air)
+    rank = min(round(SHELL_WIDTH_MM / (every * spacing_mm[2])), samples.shape[2])
+    level = (np.sort(samples, axis=2)[:, :, -rank] - levels.air) / levels.contrast
+    ridge = ndimage.white_tophat(level, (1, max(3, round(SHELL_DEPTH_MM / spacing_mm[1]))))
+    return np.where(ridge > SHELL_INTENSITY, ridge, 0)
+
+
+def under_skin(
+    values: np.ndarray, doubtful: np.ndarray, levels: Levels, *, gains: np.ndarray, shell: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """The indices of the `doubtful` voxels that lie inside the skin. `gains` is by slice, and `shell` by row."""
+    z, y, x = np.unravel_index(np.flatnonzero(doubtful), doubtful.shape)
+
+    def intensity(z: np.ndarray, y: np.ndarray, x: np.ndarray) -> np.ndarray:
+        return ((values[z, y, x] - levels.air) / levels.contrast - shell[z, y]) / gains[z]
+
+    own = intensity(z, y, x)
+    inside = own > SKIN_INTENSITY
+    faint = np.flatnonzero(inside & (own <= SLOPE_INTENSITY) & (shell[z, y] == 0))
+    rows = np.clip(y[faint] + np.array([[-1], [1], [0], [0]]), 0, values.shape[1] - 1)
+    columns = np.clip(x[faint] + np.array([[0], [0], [-1], [1]]), 0, values.shape[2] - 1)
+    around = intensity(z[faint], rows, columns)
+    inside[faint] = (around.min(axis=0) >= SKIN_INTENSITY) | (around.max(axis=0) <= own[faint] + SLOPE_RISE)
+    return z[inside], y[inside], x[inside]

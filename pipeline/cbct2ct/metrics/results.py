@@ -1,12 +1,66 @@
-"""What an evaluation found. Scores are kept by image: a run's name, or `CBCT` for the raw scan."""
+"""What an evaluation found, with its statistics. Scores are kept by image: a run's name, or `CBCT` for the raw scan."""
 
+import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from cbct2ct.metrics.conventions import METRICS, Convention, Scores
-from cbct2ct.metrics.statistics import PairedTest, Summary, paired_test, summarise
-from cbct2ct.metrics.tissues import TISSUE_METRICS, TISSUES_HU, TissueErrors
+import numpy as np
+
+from cbct2ct.core.findings import Check, Checked
+from cbct2ct.metrics.conventions import METRICS, TISSUE_METRICS, TISSUES_HU, Convention, Scores, TissueErrors
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The mean and sample standard deviation of the `count` cases that have the score."""
+
+    mean: float
+    sd: float
+    count: int
+
+
+@dataclass(frozen=True)
+class PairedTest:
+    """The mean difference, its 95% interval and two-sided p-values. What too few patients cannot give is NaN."""
+
+    patients: int
+    difference: float
+    low: float = math.nan
+    high: float = math.nan
+    t_test_p: float = math.nan
+    wilcoxon_p: float = math.nan
+
+
+def summarise(values: Sequence[float]) -> Summary:
+    known = [value for value in values if not math.isnan(value)]
+    mean = sum(known) / len(known) if known else math.nan
+    sd = float(np.std(known, ddof=1)) if len(known) > 1 and math.isfinite(mean) else math.nan
+    return Summary(mean, sd, len(known))
+
+
+def paired_test(differences: Sequence[float], patients: Sequence[str]) -> PairedTest:
+    """Test whether the cases' differences centre on zero. A patient's scans, not being independent, are averaged."""
+    by_patient: dict[str, list[float]] = {}
+    for difference, patient in zip(differences, patients, strict=True):
+        if math.isfinite(difference):
+            by_patient.setdefault(patient, []).append(difference)
+    means = [summarise(values).mean for values in by_patient.values()]
+    overall = summarise(means)
+    if overall.count < 2:
+        return PairedTest(overall.count, overall.mean)
+    if not any(means):
+        return PairedTest(overall.count, 0.0, 0.0, 0.0, 1.0, 1.0)
+
+    from scipy import stats  # Slow to import, and one case never needs it.
+
+    with warnings.catch_warnings(action="ignore"):  # Of equal differences, which have no t.
+        student = stats.ttest_1samp(means, 0)
+        low, high = map(float, student.confidence_interval()) if overall.sd else [overall.mean] * 2
+    p = float(student.pvalue) if overall.sd else math.nan
+    return PairedTest(overall.count, overall.mean, low, high, p, float(stats.wilcoxon(means).pvalue))
+
 
 CBCT = "CBCT"
 
@@ -26,11 +80,11 @@ class CaseResult:
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """Every image is scored on the same `cases`, which are ordered by the first run's MAE, worst first.
+class Evaluation(Checked):
+    """The scores of a cohort. Every image is scored on the same `cases`, the worst by the first run's MAE first.
 
     `failed` gives the reason for each case that should be among them and is not, and `skipped` for each converted
-    case that was not asked for. `notes` say what a reader must know before quoting a figure.
+    case that was not asked for.
     """
 
     convention: Convention
@@ -39,7 +93,12 @@ class Evaluation:
     cases: Sequence[CaseResult]
     failed: Mapping[str, str]
     skipped: Mapping[str, str]
-    notes: Sequence[str]
+    checks: Sequence[Check]
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader must know before quoting a figure: every check's message."""
+        return [check.message for check in self.checks]
 
     @property
     def has_cbct(self) -> bool:

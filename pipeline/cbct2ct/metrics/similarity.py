@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cbct2ct.masks.axial import index_ranges
+from cbct2ct.core.axial import index_ranges
 
 WINDOW = 7
 BORDER = WINDOW // 2

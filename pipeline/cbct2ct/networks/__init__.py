@@ -3,5 +3,3 @@
 from cbct2ct.networks.inferer import SliceStackInferer
 from cbct2ct.networks.trained import load_trained, load_weights
 from cbct2ct.networks.unet import UNet
-
-__all__ = ["SliceStackInferer", "UNet", "load_trained", "load_weights"]

@@ -45,9 +45,9 @@ def blended(cbct: torch.Tensor, ct: torch.Tensor, maps: torch.Tensor) -> torch.T
     smooth = _box_blur(_box_blur((today + cbct.mean(1, keepdim=True)) / 2))
     padded = functional.pad(planned, [1, 1, 1, 1], mode="replicate")
     share, offset, sharp, soften, air, along_z, along_y, along_x = maps.float().contiguous().chunk(8, dim=1)
-    nudge = along_z * (ct[:, 2:] - ct[:, :1]) + soften * (_box_blur(planned) - planned) * 2
-    nudge = nudge + along_y * (padded[:, :, 2:, 1:-1] - padded[:, :, :-2, 1:-1])
-    nudge = nudge + along_x * (padded[:, :, 1:-1, 2:] - padded[:, :, 1:-1, :-2])
-    lent = torch.sigmoid(2 * share) * (planned + 0.5 * nudge - smooth)
+    subpixel_shift = along_z * (ct[:, 2:] - ct[:, :1]) + soften * (_box_blur(planned) - planned) * 2
+    subpixel_shift = subpixel_shift + along_y * (padded[:, :, 2:, 1:-1] - padded[:, :, :-2, 1:-1])
+    subpixel_shift = subpixel_shift + along_x * (padded[:, :, 1:-1, 2:] - padded[:, :, 1:-1, :-2])
+    ct_term = torch.sigmoid(2 * share) * (planned + 0.5 * subpixel_shift - smooth)
     # Scatter fills gas with haze, which only a factor can take out together with its noise.
-    return (smooth + lent + sharp * (today - smooth) + 0.1 * offset) * (1 - torch.sigmoid(3 * air - 6))
+    return (smooth + ct_term + sharp * (today - smooth) + 0.1 * offset) * (1 - torch.sigmoid(3 * air - 6))

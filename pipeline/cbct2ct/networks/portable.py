@@ -10,9 +10,9 @@ import onnxruntime
 import torch
 from torch import nn
 
+from cbct2ct.core.units import HU_PER_ATTENUATION
 from cbct2ct.errors import Cbct2ctError
 from cbct2ct.networks.trained import fold_norms
-from cbct2ct.units import HU_PER_ATTENUATION
 
 _TOLERANCE_HU = 1.0
 _CHECKED_SHAPES = ((1, 128, 128), (2, 75, 146))  # The second fits no level's grid.

@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from cbct2ct.errors import InputError
-from cbct2ct.io import bundle
 from cbct2ct.io.atomic import atomic_file
+from cbct2ct.store import bundles
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def save_weights(network: nn.Module, path: Path) -> None:
 
 def load_weights(network: nn.Module, root: Path | str) -> nn.Module:
     """Fill `network` with the weights of the trained bundle at `root`."""
-    path = bundle.weights_file(Path(root))
+    path = bundles.weights_file(Path(root))
     try:
         network.load_state_dict(read_checkpoint(path))
     except (RuntimeError, TypeError) as error:
@@ -75,7 +75,10 @@ class Ensemble(nn.Module):
 
 def network_of(root: Path) -> nn.Module:
     """The network of a trained bundle, as its own config defines it."""
-    return load_weights(ConfigParser(bundle.read_config(root, "inference")).get_parsed_content("network_def"), root)
+    with torch.random.fork_rng([]):  # Building it draws the weights that are then replaced.
+        return load_weights(
+            ConfigParser(bundles.read_config(root, "inference")).get_parsed_content("network_def"), root
+        )
 
 
 def load_trained(

@@ -8,13 +8,13 @@ import SimpleITK as sitk
 import torch
 from torch.nn import functional
 
-from cbct2ct.devices import choose_device
-from cbct2ct.masks.morphology import grown_in_3d
-from cbct2ct.registration.moving import MovingCT
-from cbct2ct.registration.overlap import Densities, on_common_grid
-from cbct2ct.registration.refine import BONE_DENSITY
+from cbct2ct.core.devices import choose_device
+from cbct2ct.core.morphology import grown_in_3d
+from cbct2ct.core.separable import Neighbourhoods, along_axes, transposed
+from cbct2ct.registration.overlap import Intensities, on_common_grid
+from cbct2ct.registration.refine import BONE_INTENSITY
 from cbct2ct.registration.sampling import sample
-from cbct2ct.registration.separable import Neighbourhoods, along_axes, transposed
+from cbct2ct.registration.volumes import MovingCT
 from cbct2ct.registration.waves import Waves, newton_step, volume_ratios
 
 
@@ -37,9 +37,9 @@ BONE_STIFFNESS = 12.0
 # Where a cell shrinks or swells past the first factor it is stiffened. No step may take it past the second.
 STRAINED_RATIO, LEAST_RATIO = 0.4, 0.15
 # The scans differ by this much noise and, at an edge, by as much as a shift of this many voxels would make.
-NOISE_DENSITY, EDGE_VOXELS = 0.015, 0.4
+NOISE_INTENSITY, EDGE_VOXELS = 0.015, 0.4
 FLAT_VARIANCE = 0.006
-GAS_DENSITY, LUNG_DENSITIES = 0.6, (0.08, 0.5)
+GAS_INTENSITY, LUNG_INTENSITIES = 0.6, (0.08, 0.5)
 SHADING_MM, NOISE_MM, GAS_MM, LUNG_MM = 6.5, 6.0, 10.0, 30.0
 
 
@@ -59,12 +59,12 @@ def register_deformable(
     ct: MovingCT,
     rigid: sitk.Transform,
     *,
-    field: sitk.Image,
+    fov_mask: sitk.Image,
     device: torch.device | str | None,
 ) -> Deformation:
-    """Follow the soft tissue, from the `rigid` fit of the bones. `field` is the CBCT's field of view."""
+    """Follow the soft tissue, from the `rigid` fit of the bones. `fov_mask` is the CBCT's field of view."""
     fixed, moving, grid = on_common_grid(
-        cbct, ct, rigid, field=field, device=choose_device(None if device is None else str(device))
+        cbct, ct, rigid, fov_mask=fov_mask, device=choose_device(None if device is None else str(device))
     )
     low_mm = [-FADE_MM] * 3
     high_mm = [np.ceil(float(axis[-1]) / STORED_MM) * STORED_MM + FADE_MM for axis in fixed.axes_mm]
@@ -80,7 +80,7 @@ def register_deformable(
 class _Fit:
     """One resolution."""
 
-    def __init__(self, fixed: Densities, moving: Densities, waves: Waves, level: Level) -> None:
+    def __init__(self, fixed: Intensities, moving: Intensities, waves: Waves, level: Level) -> None:
         self.fixed, self.moving, self.waves, self.level = fixed, moving, waves, level
         self.target, self.known = fixed.values.nan_to_num(), fixed.values.isfinite()
         self.nodes, self.shading, self.noise = (
@@ -93,7 +93,7 @@ class _Fit:
         step_mm, voxel_mm3 = self.level.node_mm, float(np.prod(self.fixed.spacing_mm))
         values, body = (self._warped(amplitudes, each) for each in (self.moving.values, self.moving.body))
         usable = self.known & ~self._changed_gas(values, body)
-        bone = self.nodes.means((values > BONE_DENSITY).float())
+        bone = self.nodes.means((values > BONE_INTENSITY).float())
         stiffness = BONE_STIFFNESS * (2 * functional.avg_pool3d(bone[None], 2, 1)[0]).clamp(max=1).square()
         weights = usable.float()
         for step in range(self.level.steps):
@@ -136,9 +136,9 @@ class _Fit:
         under_skin = (
             grown_in_3d((self.fixed.body < 0.99) | (body < 0.99)).logical_not_() & self.known & values.isfinite()
         )
-        today, planned = ((each < GAS_DENSITY) & under_skin for each in (self.target, values))
+        today, planned = ((each < GAS_INTENSITY) & under_skin for each in (self.target, values))
         changed, either = (nearby.blur(each.float()) for each in (today ^ planned, today | planned))
-        lung = widely.blur(((values > LUNG_DENSITIES[0]) & (values < LUNG_DENSITIES[1]) & under_skin).float()) > 0.2
+        lung = widely.blur(((values > LUNG_INTENSITIES[0]) & (values < LUNG_INTENSITIES[1]) & under_skin).float()) > 0.2
         return grown_in_3d((today | planned) & (changed > 0.5 * either) & ~lung)
 
     def _compare(
@@ -158,7 +158,7 @@ class _Fit:
         # A voxel counts for less where the scans are noisy or unlike nearby, and where it differs much itself.
         squared = residual.square()
         nearby = self.noise.spread(self.noise.sums(squared) / (self.noise.sums(seen) + 1e-3))
-        variance = steepness.mul_((EDGE_VOXELS * self.level.voxel_mm) ** 2).add_(NOISE_DENSITY**2)
+        variance = steepness.mul_((EDGE_VOXELS * self.level.voxel_mm) ** 2).add_(NOISE_INTENSITY**2)
         return residual, gradient, seen.div_(variance.add_(nearby, alpha=0.5).add_(squared, alpha=0.25))
 
     def _without_shading(self, values: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -176,23 +176,28 @@ class _Fit:
 
 
 def _deformation(
-    amplitudes: torch.Tensor, waves: Waves, fixed: Densities, grid: sitk.Image, rigid: sitk.Transform
+    amplitudes: torch.Tensor, waves: Waves, fixed: Intensities, grid: sitk.Image, rigid: sitk.Transform
 ) -> Deformation:
     axes_mm = [
         torch.arange(low, high + STORED_MM / 2, STORED_MM).to(amplitudes)
         for low, high in zip(waves.low_mm, waves.high_mm, strict=True)
     ]
-    field_mm = along_axes(amplitudes, waves.at(axes_mm))
+    displacement_mm = along_axes(amplitudes, waves.at(axes_mm))
     direction = np.reshape(grid.GetDirection(), (3, 3))
-    stored = sitk.GetImageFromArray(field_mm.flip(0).permute(1, 2, 3, 0).double().cpu().numpy() @ direction.T, True)
+    stored = sitk.GetImageFromArray(
+        displacement_mm.flip(0).permute(1, 2, 3, 0).double().cpu().numpy() @ direction.T, True
+    )
     stored.SetSpacing([STORED_MM] * 3)
     stored.SetDirection(grid.GetDirection())
     stored.SetOrigin((grid.GetOrigin() + direction @ waves.low_mm[::-1]).tolist())
 
     cells = (
-        (fixed.body.nonzero()[::7] * field_mm.new_tensor(fixed.spacing_mm) + FADE_MM).div(STORED_MM).long().unbind(1)
+        (fixed.body.nonzero()[::7] * displacement_mm.new_tensor(fixed.spacing_mm) + FADE_MM)
+        .div(STORED_MM)
+        .long()
+        .unbind(1)
     )
-    ratios, shifts_mm = volume_ratios(field_mm, STORED_MM)[cells], field_mm.square().sum(0).sqrt()[cells]
+    ratios, shifts_mm = volume_ratios(displacement_mm, STORED_MM)[cells], displacement_mm.square().sum(0).sqrt()[cells]
     return Deformation(
         sitk.CompositeTransform([rigid, sitk.DisplacementFieldTransform(stored)]),
         least_jacobian=float(ratios.min()),

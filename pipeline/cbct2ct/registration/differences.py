@@ -6,13 +6,13 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
+from cbct2ct.core.axial import AxialStack, block_mean, block_shape, enlarged, whole_blocks
+from cbct2ct.core.morphology import dilate, erode
+from cbct2ct.core.units import to_attenuation
 from cbct2ct.masks.air_level import measure_levels
-from cbct2ct.masks.axial import AxialStack, block_mean, block_shape, enlarged, whole_blocks
-from cbct2ct.masks.morphology import dilate, erode
-from cbct2ct.units import to_attenuation
 
 WORKING_MM, SHADING_MM = 2.0, 24.0
-# Densities, from 0 for air to 1 for soft tissue. A difference counts when it jumps a whole gap.
+# Intensities, from 0 for air to 1 for soft tissue. A difference counts when it jumps a whole gap.
 AIR_BELOW, TISSUE_ABOVE = 0.45, 0.75
 SOFT_BELOW, DENSE_ABOVE = 1.12, 1.35
 # Near the field's edge, a difference may be the CBCT's rim.
@@ -20,8 +20,8 @@ RIM_MM = 24.0
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """Both scans as (z, y, x) densities on a working grid, the CBCT without shading. `known` is where both count."""
+class AnatomyComparison:
+    """Both scans as (z, y, x) intensities on a working grid, the CBCT without shading. `known` is where both count."""
 
     cbct: np.ndarray
     ct: np.ndarray
@@ -31,16 +31,16 @@ class Comparison:
     block: tuple[int, ...]
 
     @classmethod
-    def of(cls, cbct: sitk.Image, ct: sitk.Image, *, field: sitk.Image, where: sitk.Image) -> "Comparison":
+    def of(cls, cbct: sitk.Image, ct: sitk.Image, *, fov_mask: sitk.Image, where: sitk.Image) -> "AnatomyComparison":
         """All four share a grid, and `ct` is in HU."""
         stack = AxialStack.of(cbct)
-        block, in_field = (1, *block_shape(stack.spacing_mm[1:], WORKING_MM)), stack.read(field) > 0
+        block, in_fov = (1, *block_shape(stack.spacing_mm[1:], WORKING_MM)), stack.read(fov_mask) > 0
         levels, spacing_mm = (
-            measure_levels(stack.values, in_field, stack.spacing_mm).widened(),
+            measure_levels(stack.values, in_fov, stack.spacing_mm).widened(),
             stack.spacing_mm * block,
         )
         today = (block_mean(stack.values, block) - levels.air) / levels.contrast
-        planned, inside = to_attenuation(block_mean(stack.read(ct), block)), whole_blocks(in_field, block)
+        planned, inside = to_attenuation(block_mean(stack.read(ct), block)), whole_blocks(in_fov, block)
         known = inside & whole_blocks(stack.read(where) > 0, block)
         soft = known & (np.abs(planned - 1) < 0.2) & (today > AIR_BELOW)
         cell = block_shape(spacing_mm, SHADING_MM / 2)
@@ -71,8 +71,8 @@ class Comparison:
         return float(np.count_nonzero(mask) * self.spacing_mm.prod() / 1000)
 
 
-def differing_anatomy(cbct: sitk.Image, ct: sitk.Image, *, field: sitk.Image, where: sitk.Image) -> sitk.Image:
+def differing_anatomy(cbct: sitk.Image, ct: sitk.Image, *, fov_mask: sitk.Image, where: sitk.Image) -> sitk.Image:
     """1 round gas, skin, bone and contrast agent that only one scan has."""
-    both, stack = Comparison.of(cbct, ct, field=field, where=where), AxialStack.of(cbct)
+    both, stack = AnatomyComparison.of(cbct, ct, fov_mask=fov_mask, where=where), AxialStack.of(cbct)
     found = dilate(both.air_against_tissue() | both.dense_against_soft(), WORKING_MM, both.spacing_mm)
     return stack.to_mask(enlarged(found, both.block, stack.values.shape))

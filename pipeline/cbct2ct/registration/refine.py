@@ -1,13 +1,39 @@
-"""Gauss-Newton refinement of a rigid pose on the correlation of two volumes' structure."""
+"""A rigid pose by the correlation of two volumes' structure: every translation at once, then Gauss-Newton steps."""
 
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage
+from scipy import fft, ndimage
 from scipy.spatial.transform import Rotation
 
-from cbct2ct.masks.morphology import grown_in_3d
-from cbct2ct.registration.volumes import MATTER_DENSITY, Volume
+from cbct2ct.core.morphology import grown_in_3d
+from cbct2ct.registration.volumes import MATTER_INTENSITY, Volume
+
+PEAK_SEPARATION_VOXELS = 5
+
+
+def best_translations_mm(cbct: Volume, ct: Volume, *, count: int) -> list[np.ndarray]:
+    """The shifts from CBCT points to CT points at which the two are most alike, best first."""
+    used = cbct.valid & grown_in_3d(cbct.intensity > MATTER_INTENSITY)
+    fixed, moving = cbct.structure * used, ct.structure
+    shape = [fft.next_fast_len(a + b - 1, real=True) for a, b in zip(fixed.shape, moving.shape, strict=True)]
+
+    def correlate(of_cbct: np.ndarray, of_ct: np.ndarray) -> np.ndarray:
+        spectra = [fft.rfftn(each.astype(np.float32), shape) for each in (of_cbct[::-1, ::-1, ::-1], of_ct)]
+        return fft.irfftn(spectra[0] * spectra[1], shape)
+
+    # The correlation within the overlap, times the root of the overlap's share, so that a sliver cannot win by
+    # chance: the CBCT's energy within the overlap cancels.
+    energy = correlate(used, moving**2)
+    score = correlate(fixed, moving) / np.sqrt(np.maximum(energy, 0.05 * energy.max()) + 1e-6)
+
+    shifts = []
+    for _ in range(count):
+        peak = np.array(np.unravel_index(score.argmax(), score.shape))
+        score[tuple(slice(max(i - PEAK_SEPARATION_VOXELS, 0), i + PEAK_SEPARATION_VOXELS + 1) for i in peak)] = -np.inf
+        shifts.append(ct.origin_mm - cbct.origin_mm + (peak - fixed.shape + 1) * cbct.step_mm)
+    return shifts
+
 
 FEWEST_POINTS = 200
 FEWEST_BONE_POINTS = 1500
@@ -15,7 +41,7 @@ MOST_STEPS = 25
 LONGEST_STRIDE = 4.0
 SETTLED_VOXELS = 0.01
 # Above organs that contrast agent brightens.
-BONE_DENSITY = 1.28
+BONE_INTENSITY = 1.28
 # Residuals beyond this, in units of structure, are anatomy that changed, and count for less.
 OUTLIER_RESIDUAL = 0.7
 
@@ -27,7 +53,7 @@ class Pose:
     overlap: float
 
     @property
-    def merit(self) -> float:
+    def score(self) -> float:
         """Likeness over a sliver is worth less than over the whole scan."""
         return self.similarity * self.overlap**0.5
 
@@ -40,7 +66,7 @@ class Matcher:
         self._fixed = cbct.structure
         self._moving = np.where(ct.valid, ct.structure, np.nan)
         # Interior points only: a gradient needs valid neighbours.
-        self._candidates = np.argwhere(ndimage.binary_erosion(cbct.valid) & (cbct.density > MATTER_DENSITY / 2))
+        self._candidates = np.argwhere(ndimage.binary_erosion(cbct.valid) & (cbct.intensity > MATTER_INTENSITY / 2))
         self._indices = _thin_out(self._candidates, points)
 
     def refine(self, cbct_to_ct: np.ndarray) -> Pose:
@@ -48,8 +74,8 @@ class Matcher:
 
     def refine_on_bone(self, cbct_to_ct: np.ndarray) -> Pose:
         """Skin, gas and organs move between the days. The skeleton does not, and it tells one patient from another."""
-        density = self._ct.density
-        near_bone = grown_in_3d(density > BONE_DENSITY) & ~grown_in_3d(density < MATTER_DENSITY)
+        intensity = self._ct.intensity
+        near_bone = grown_in_3d(intensity > BONE_INTENSITY) & ~grown_in_3d(intensity < MATTER_INTENSITY)
         chosen = self._candidates[self._sample(near_bone.astype(np.float32), self._candidates, cbct_to_ct) > 0.5]
         indices = _thin_out(chosen, self._points) if len(chosen) >= FEWEST_BONE_POINTS else self._indices
         return self._pose(indices, self._descend(indices, cbct_to_ct))

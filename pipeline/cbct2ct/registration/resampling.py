@@ -2,9 +2,9 @@
 
 import SimpleITK as sitk
 
-from cbct2ct.images import Grid, as_float
+from cbct2ct.core.grids import Grid, as_float
+from cbct2ct.core.units import AIR_HU
 from cbct2ct.masks.field_of_view import field_of_view
-from cbct2ct.units import AIR_HU
 
 
 def resample(image: sitk.Image, grid: Grid, transform: sitk.Transform, fill: float) -> sitk.Image:
@@ -18,11 +18,11 @@ def resample(image: sitk.Image, grid: Grid, transform: sitk.Transform, fill: flo
 
 def resample_ct(ct: sitk.Image, grid: sitk.Image, cbct_to_ct: sitk.Transform) -> tuple[sitk.Image, sitk.Image]:
     """The CT on `grid`, in float32, and the mask of where it has data. Elsewhere it is air."""
-    field = field_of_view(ct)
+    fov_mask = field_of_view(ct)
     # Full weight only: a voxel that is blended with fill, or with a blank slice, is not a measurement.
-    coverage = resample(field, Grid.of(grid), cbct_to_ct, 0.0) > 0.99
-    return resample_values(ct, grid, cbct_to_ct, field), coverage
+    coverage = resample(fov_mask, Grid.of(grid), cbct_to_ct, 0.0) > 0.99
+    return resample_values(ct, grid, cbct_to_ct, fov_mask), coverage
 
 
-def resample_values(ct: sitk.Image, grid: sitk.Image, cbct_to_ct: sitk.Transform, field: sitk.Image) -> sitk.Image:
-    return resample(sitk.Mask(as_float(ct), field, AIR_HU), Grid.of(grid), cbct_to_ct, AIR_HU)
+def resample_values(ct: sitk.Image, grid: sitk.Image, cbct_to_ct: sitk.Transform, fov_mask: sitk.Image) -> sitk.Image:
+    return resample(sitk.Mask(as_float(ct), fov_mask, AIR_HU), Grid.of(grid), cbct_to_ct, AIR_HU)

@@ -7,12 +7,13 @@ from typing import Literal
 import numpy as np
 import SimpleITK as sitk
 
+from cbct2ct.checks.registration import OVERLAP, SIMILARITY
+from cbct2ct.core.findings import worst
+from cbct2ct.core.geometry import is_rigid, nearest_rotation
 from cbct2ct.errors import InputError
 from cbct2ct.masks.field_of_view import field_of_view
-from cbct2ct.registration.moving import RIGID_MM, MovingCT
-from cbct2ct.registration.refine import Matcher, Pose
-from cbct2ct.registration.search import best_translations_mm
-from cbct2ct.registration.volumes import MATTER_DENSITY, Volume
+from cbct2ct.registration.refine import Matcher, Pose, best_translations_mm
+from cbct2ct.registration.volumes import MATTER_INTENSITY, RIGID_MM, MovingCT, Volume
 
 Origin = Literal["given", "search"]
 
@@ -21,8 +22,6 @@ COARSE_POINTS, FINE_POINTS = 10_000, 30_000
 RIM_MM = 9.0
 PEAKS, MIRROR_PEAKS = 5, 2
 CLEARLY_BETTER = 1.1
-LEAST_SIMILARITY = 0.6
-LEAST_OVERLAP = 0.3
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class _Fitter:
 
     def search(self, peaks: int) -> Pose:
         shifts_mm = [np.zeros(3), *best_translations_mm(*self._coarse_volumes, count=peaks)]
-        return max((self.coarse.refine(_translation(shift_mm)) for shift_mm in shifts_mm), key=lambda pose: pose.merit)
+        return max((self.coarse.refine(_translation(shift_mm)) for shift_mm in shifts_mm), key=lambda pose: pose.score)
 
     def finish(self, rough: Pose) -> Pose:
         fine = Matcher(self.fixed, self.moving, points=FINE_POINTS)
@@ -60,17 +59,23 @@ def register_rigid(
     cbct: sitk.Image,
     ct: sitk.Image | MovingCT,
     *,
-    field: sitk.Image | None = None,
+    fov_mask: sitk.Image | None = None,
     start: np.ndarray | None = None,
     search: bool = True,
 ) -> RigidFit:
-    """Align the skeletons. `field` is the CBCT's field of view; `start` is a 4x4 matrix from CBCT to CT points.
+    """Align the skeletons. `fov_mask` is the CBCT's field of view; `start` is a 4x4 matrix from CBCT to CT points.
 
     A start is refined. With `search`, it is given up if there is a clearly better place: a shared frame of reference
     does not promise that the scans are aligned.
     """
-    given = None if start is None else _rigid_matrix(start)
-    fixed = Volume.of(cbct, field_of_view(cbct) if field is None else field, step_mm=RIGID_MM, rim_mm=RIM_MM)
+    given = None if start is None else np.array(start, float)
+    if given is not None:
+        if not is_rigid(given):
+            raise InputError(
+                "The start of a registration must be a finite 4x4 matrix that never mirrors, scales or shears."
+            )
+        given[:3, :3] = nearest_rotation(given[:3, :3])
+    fixed = Volume.of(cbct, field_of_view(cbct) if fov_mask is None else fov_mask, step_mm=RIGID_MM, rim_mm=RIM_MM)
     moving, coarse_fixed = MovingCT.of(ct).for_rigid, fixed.halved()
     mirror = _Fitter(fixed, coarse_fixed, moving.mirrored())
     with ThreadPoolExecutor(1) as beside:
@@ -87,28 +92,18 @@ def _best_pose(fitter: _Fitter, given: np.ndarray | None, search: bool) -> tuple
     if given is None:
         return fitter.finish(fitter.search(PEAKS)), "search"
     refined = fitter.coarse.refine(given)
-    if search and (found := fitter.search(PEAKS)).merit > CLEARLY_BETTER * refined.merit:
+    if search and (found := fitter.search(PEAKS)).score > CLEARLY_BETTER * refined.score:
         pose = fitter.finish(found)
-        if pose.similarity >= LEAST_SIMILARITY and pose.overlap >= LEAST_OVERLAP:
+        if worst([SIMILARITY(pose.similarity), OVERLAP(pose.overlap)]) != "fail":
             return pose, "search"
     return fitter.finish(refined), "given"
 
 
 def _distance_mm(cbct: Volume, one: np.ndarray, other: np.ndarray) -> float:
-    points_mm = np.argwhere(cbct.density >= min(MATTER_DENSITY, cbct.density.max())) * cbct.step_mm + cbct.origin_mm
+    points_mm = (
+        np.argwhere(cbct.intensity >= min(MATTER_INTENSITY, cbct.intensity.max())) * cbct.step_mm + cbct.origin_mm
+    )
     return float(np.linalg.norm(points_mm @ (one - other)[:3, :3].T + (one - other)[:3, 3], axis=1).mean())
-
-
-def _rigid_matrix(start: np.ndarray) -> np.ndarray:
-    """`start`, less the rounding of a matrix that was stored as text."""
-    matrix = np.array(start, float)
-    if matrix.shape != (4, 4) or not np.isfinite(matrix).all():
-        raise InputError("The start of a registration must be a 4x4 matrix of finite numbers.")
-    left, stretches, right = np.linalg.svd(matrix[:3, :3])
-    if np.abs(np.r_[stretches - 1, matrix[3] - (0, 0, 0, 1)]).max() > 0.01 or np.linalg.det(matrix[:3, :3]) < 0:
-        raise InputError("The start of the registration mirrors, scales or shears. Give a rigid one, or none.")
-    matrix[:3, :3] = left @ right
-    return matrix
 
 
 def _translation(shift_mm: np.ndarray) -> np.ndarray:

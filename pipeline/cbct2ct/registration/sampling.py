@@ -5,7 +5,7 @@ import SimpleITK as sitk
 import torch
 from torch.nn import functional
 
-from cbct2ct.images import Grid, as_float, steps_mm, voxels_of
+from cbct2ct.core.grids import Grid, as_float, steps_mm
 
 # A deformation is smooth, so it is evaluated this far apart and interpolated between.
 PROBE_MM = 4.0
@@ -38,7 +38,7 @@ def sample(volume: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
 
 def deform(image: sitk.Image, grid: Grid, transform: sitk.Transform, fill: float) -> sitk.Image:
     """ITK's linear `Resample`, which takes ten times as long since it evaluates `transform` at every voxel."""
-    source, (result, voxels) = torch.from_numpy(voxels_of(as_float(image))), grid.allocate()
+    source, voxels = torch.from_numpy(sitk.GetArrayFromImage(as_float(image))), np.empty(grid.size[::-1], np.float32)
     steps = np.maximum(PROBE_MM // np.array(grid.spacing_mm), 1).astype(int)
     probes = _indices_at_probes(image, grid, transform, steps)
     (depth, height, width), chunk = voxels.shape, max(_CHUNK_VOXELS // voxels[0].size, 1)
@@ -51,7 +51,8 @@ def deform(image: sitk.Image, grid: Grid, transform: sitk.Transform, fill: float
         outside = _is_outside(places, source).numpy() if _is_outside(planes, source).any() else False
         voxels[start : start + chunk] = sample(source, places).numpy()
         np.copyto(voxels[start : start + chunk], fill, where=outside)
-    return result
+    del source
+    return grid.image(voxels)
 
 
 def _is_outside(places: torch.Tensor, volume: torch.Tensor) -> torch.Tensor:
@@ -65,7 +66,7 @@ def _indices_at_probes(image: sitk.Image, grid: Grid, transform: sitk.Transform,
     probes = grid._replace(size=size.tolist(), spacing_mm=(steps * grid.spacing_mm).tolist())
     shifts = sitk.TransformToDisplacementField(transform, sitk.sitkVectorFloat32, *probes)
     to_index = np.linalg.inv(steps_mm(image))[::-1]
-    indices = torch.tensor(to_index.copy()).float() @ torch.from_numpy(voxels_of(shifts)).view(-1, 3).T
+    indices = torch.tensor(to_index.copy()).float() @ torch.from_numpy(sitk.GetArrayFromImage(shifts)).view(-1, 3).T
     indices = indices.view(3, *size[::-1])
     indices += torch.tensor(to_index @ np.subtract(grid.origin_mm, image.GetOrigin())).view(3, 1, 1, 1).float()
     for axis, step in enumerate((to_index @ np.reshape(grid.direction, (3, 3)) * probes.spacing_mm).T):

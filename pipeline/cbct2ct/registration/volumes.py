@@ -7,44 +7,45 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
+from cbct2ct.core.axial import AxialStack, block_mean, block_shape, index_ranges, whole_blocks
+from cbct2ct.core.grids import as_float, steps_mm
+from cbct2ct.core.morphology import erode
 from cbct2ct.errors import InputError
-from cbct2ct.images import steps_mm
 from cbct2ct.masks.air_level import measure_levels
-from cbct2ct.masks.axial import AxialStack, block_mean, block_shape, index_ranges, whole_blocks
-from cbct2ct.masks.morphology import erode
+from cbct2ct.masks.field_of_view import field_of_view
 
-# Densities run from 0 for air to 1 for soft tissue. Clipping keeps metal from outweighing bone.
-HIGHEST_DENSITY = 2.2
-MATTER_DENSITY = 0.5
+# Intensities run from 0 for air to 1 for soft tissue. Clipping keeps metal from outweighing bone.
+HIGHEST_INTENSITY = 2.2
+MATTER_INTENSITY = 0.5
 MARGIN_VOXELS = 4
 NEAR_VOXELS, AROUND_VOXELS = 0.6, 2.0
 # Local contrast weaker than this is noise, and is not amplified.
-NOISE_DENSITY = 0.03
+NOISE_INTENSITY = 0.03
 
 
 @dataclass(frozen=True)
 class Volume:
     """Arrays are indexed (x, y, z) in LPS; `origin_mm` is the first voxel's centre."""
 
-    density: np.ndarray
+    intensity: np.ndarray
     valid: np.ndarray
     origin_mm: np.ndarray
     step_mm: float
 
     @classmethod
-    def of(cls, image: sitk.Image, field: sitk.Image, *, step_mm: float, rim_mm: float = 0.0) -> "Volume":
+    def of(cls, image: sitk.Image, fov_mask: sitk.Image, *, step_mm: float, rim_mm: float = 0.0) -> "Volume":
         """Cropped to the matter in the field. `rim_mm` of the field's edge does not count as valid."""
         stack = AxialStack.of(image)
-        levels = measure_levels(stack.values, stack.read(field) > 0, stack.spacing_mm).widened()
+        levels = measure_levels(stack.values, stack.read(fov_mask) > 0, stack.spacing_mm).widened()
         block = block_shape(np.array(image.GetSpacing()[::-1]), step_mm)
         values = block_mean(sitk.GetArrayViewFromImage(image), block)
-        inside = whole_blocks(sitk.GetArrayViewFromImage(field) > 0, block)
-        density = np.clip((values - levels.air) / levels.contrast, 0, HIGHEST_DENSITY)
+        inside = whole_blocks(sitk.GetArrayViewFromImage(fov_mask) > 0, block)
+        intensity = np.clip((values - levels.air) / levels.contrast, 0, HIGHEST_INTENSITY)
 
         factors = np.array(block[::-1])
         index_to_mm = steps_mm(image) * factors
         first_mm = np.array(image.TransformContinuousIndexToPhysicalPoint(((factors - 1) / 2).tolist()))
-        matter = ((density > MATTER_DENSITY) & inside).T
+        matter = ((intensity > MATTER_INTENSITY) & inside).T
         if not matter.any():
             raise InputError("The scan is too small to register. Give a volume that shows the patient.")
         corners_mm = np.reshape(np.meshgrid(*index_ranges(matter)), (3, -1)).T @ index_to_mm.T + first_mm
@@ -52,33 +53,57 @@ class Volume:
         shape = np.ceil(np.ptp(corners_mm, axis=0) / step_mm).astype(int) + 2 * MARGIN_VOXELS + 1
 
         mm_to_index = np.linalg.inv(index_to_mm)
-        density[~inside] = np.nan
-        density = ndimage.affine_transform(
-            density.T, mm_to_index * step_mm, mm_to_index @ (origin_mm - first_mm), tuple(shape), order=1, cval=np.nan
+        intensity[~inside] = np.nan
+        intensity = ndimage.affine_transform(
+            intensity.T, mm_to_index * step_mm, mm_to_index @ (origin_mm - first_mm), tuple(shape), order=1, cval=np.nan
         )
-        valid = erode(np.isfinite(density).T, rim_mm, (step_mm,) * 3).T
-        return cls(np.where(valid, density, 0), valid, origin_mm, step_mm)
+        valid = erode(np.isfinite(intensity).T, rim_mm, (step_mm,) * 3).T
+        return cls(np.where(valid, intensity, 0), valid, origin_mm, step_mm)
 
     def halved(self) -> "Volume":
         share = block_mean(self.valid, (2, 2, 2))
-        density = block_mean(self.density, (2, 2, 2)) / np.maximum(share, 0.1)
-        return Volume(density, share >= 0.5, self.origin_mm + self.step_mm / 2, 2 * self.step_mm)
+        intensity = block_mean(self.intensity, (2, 2, 2)) / np.maximum(share, 0.1)
+        return Volume(intensity, share >= 0.5, self.origin_mm + self.step_mm / 2, 2 * self.step_mm)
 
     def mirrored(self) -> "Volume":
         """Left for right, in the same box."""
-        mirrored = Volume(self.density[::-1], self.valid[::-1], self.origin_mm, self.step_mm)
+        mirrored = Volume(self.intensity[::-1], self.valid[::-1], self.origin_mm, self.step_mm)
         vars(mirrored)["structure"] = self.structure[::-1]
         return mirrored
 
     @cached_property
     def structure(self) -> np.ndarray:
-        """Band-passed density over its local strength: alike in a CT and a CBCT. 0 where not valid."""
+        """Band-passed intensity over its local strength: alike in a CT and a CBCT. 0 where not valid."""
         # Only valid voxels are averaged, so that the field's edge is not taken for anatomy.
         near, around = (np.maximum(_blur(self.valid, sigma), 1e-3) for sigma in (NEAR_VOXELS, AROUND_VOXELS))
-        density = self.density * self.valid
-        detail = (_blur(density, NEAR_VOXELS) / near - _blur(density, AROUND_VOXELS) / around) * self.valid
-        return detail / np.sqrt(_blur(detail**2, AROUND_VOXELS) / around + NOISE_DENSITY**2)
+        intensity = self.intensity * self.valid
+        detail = (_blur(intensity, NEAR_VOXELS) / near - _blur(intensity, AROUND_VOXELS) / around) * self.valid
+        return detail / np.sqrt(_blur(detail**2, AROUND_VOXELS) / around + NOISE_INTENSITY**2)
 
 
 def _blur(values: np.ndarray, sigma_voxels: float) -> np.ndarray:
     return ndimage.gaussian_filter(values, sigma_voxels, output=np.float32, mode="constant", truncate=2.5)
+
+
+RIGID_MM, DEFORMABLE_MM = 3.0, 2.0
+
+
+@dataclass(frozen=True)
+class MovingCT:
+    for_rigid: Volume
+    for_deformable: sitk.Image
+
+    @classmethod
+    def of(cls, ct: "sitk.Image | MovingCT", fov_mask: sitk.Image | None = None) -> "MovingCT":
+        """`fov_mask` is the CT's field of view, if that is already known."""
+        if isinstance(ct, MovingCT):
+            return ct
+        volume = Volume.of(ct, field_of_view(ct) if fov_mask is None else fov_mask, step_mm=RIGID_MM)
+        _ = volume.structure
+        return cls(volume, shrunk(ct))
+
+
+def shrunk(image: sitk.Image) -> sitk.Image:
+    """By whole factors, to about the finest voxels of the deformable step."""
+    block = np.minimum(block_shape(np.array(image.GetSpacing()), DEFORMABLE_MM), image.GetSize())
+    return sitk.BinShrink(as_float(image), block.tolist())

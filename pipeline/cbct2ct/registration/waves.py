@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from cbct2ct.registration.separable import along_axes, transposed
+from cbct2ct.core.separable import along_axes, transposed
 
 # Bending is penalised. Motion wider than REACH_MM is not free, and detail finer than GRAIN_MM costs extra.
 REACH_MM, GRAIN_MM = 60.0, 8.0
@@ -40,24 +40,24 @@ class Waves:
         ]
 
 
-def slopes(field_mm: torch.Tensor, step_mm: float) -> torch.Tensor:
+def slopes(displacement_mm: torch.Tensor, step_mm: float) -> torch.Tensor:
     """[i, j] is the change of component i along axis j, in each cell between the nodes."""
-    corner = field_mm[:, :-1, :-1, :-1]
-    ahead = (field_mm[:, 1:, :-1, :-1], field_mm[:, :-1, 1:, :-1], field_mm[:, :-1, :-1, 1:])
+    corner = displacement_mm[:, :-1, :-1, :-1]
+    ahead = (displacement_mm[:, 1:, :-1, :-1], displacement_mm[:, :-1, 1:, :-1], displacement_mm[:, :-1, :-1, 1:])
     return torch.stack(ahead, 1).sub_(corner[:, None]).div_(step_mm)
 
 
-def volume_ratios(field_mm: torch.Tensor, step_mm: float) -> torch.Tensor:
+def volume_ratios(displacement_mm: torch.Tensor, step_mm: float) -> torch.Tensor:
     """The Jacobian's determinant in each cell. At 0 or less, the field folds."""
-    a, b, c = slopes(field_mm, step_mm) + torch.eye(3).to(field_mm)[..., None, None, None]
+    a, b, c = slopes(displacement_mm, step_mm) + torch.eye(3).to(displacement_mm)[..., None, None, None]
     return a[0] * (b[1] * c[2] - b[2] * c[1]) - a[1] * (b[0] * c[2] - b[2] * c[0]) + a[2] * (b[0] * c[1] - b[1] * c[0])
 
 
-def _elastic_force(field_mm: torch.Tensor, stiffness: torch.Tensor, step_mm: float) -> torch.Tensor:
+def _elastic_force(displacement_mm: torch.Tensor, stiffness: torch.Tensor, step_mm: float) -> torch.Tensor:
     """The gradient of the energy of strain. Turning and shifting cost nothing."""
-    gradient = slopes(field_mm, step_mm)
+    gradient = slopes(displacement_mm, step_mm)
     stress = (gradient + gradient.transpose(0, 1)).mul_(stiffness * step_mm**2)
-    force = torch.zeros_like(field_mm)
+    force = torch.zeros_like(displacement_mm)
     force[:, :-1, :-1, :-1] = -stress.sum(1)
     force[:, 1:, :-1, :-1] += stress[:, 0]
     force[:, :-1, 1:, :-1] += stress[:, 1]
@@ -84,15 +84,15 @@ def newton_step(
     residual = pull - along_axes(strain, from_nodes) - roughness * amplitudes
     usual = curvature.diagonal().mean(-1).median() / step_mm**3
     scale = 1 / (roughness + usual + curvature.diagonal().mean() / step_mm**3 * 0.1)
-    change, heading = torch.zeros_like(amplitudes), residual * scale
-    size = (residual * heading).sum()
+    change, search_direction = torch.zeros_like(amplitudes), residual * scale
+    size = (residual * search_direction).sum()
     for _ in range(_CG_STEPS):
-        field_mm = along_axes(heading, at_nodes)
-        force = _elastic_force(field_mm, stiffness, step_mm).add_((curvature * field_mm).sum(1))
-        response = along_axes(force, from_nodes).addcmul_(roughness, heading)
-        length = size / (heading * response).sum().clamp(min=1e-30)
-        change += length * heading
+        displacement_mm = along_axes(search_direction, at_nodes)
+        force = _elastic_force(displacement_mm, stiffness, step_mm).add_((curvature * displacement_mm).sum(1))
+        response = along_axes(force, from_nodes).addcmul_(roughness, search_direction)
+        length = size / (search_direction * response).sum().clamp(min=1e-30)
+        change += length * search_direction
         residual -= length * response
         earlier, size = size, (residual.square() * scale).sum()
-        heading = residual * scale + heading * (size / earlier.clamp(min=1e-30))
+        search_direction = residual * scale + search_direction * (size / earlier.clamp(min=1e-30))
     return change

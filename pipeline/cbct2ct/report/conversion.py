@@ -6,40 +6,43 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.guidance.sources import FROM_CBCT
+from cbct2ct.core.units import FROM_CBCT
 from cbct2ct.report import pictures
 from cbct2ct.report.dvh_chart import dvh_chart
 from cbct2ct.report.pages import render
 from cbct2ct.report.viewer import DIFFERENCE_LIMIT_HU, slice_viewer
+from cbct2ct.store.results import CaseRecord, ConversionResult
 
 if TYPE_CHECKING:
-    from cbct2ct.dose.changes import Change
+    from cbct2ct.dose.estimate.changes import Change
 
 
 def conversion_page(
+    record: ConversionResult,
     *,
-    record: Mapping[str, Any],
-    facts: Mapping[str, str],
     cbct: sitk.Image,
     sct: sitk.Image,
     source: sitk.Image | None,
     ct: tuple[sitk.Image, sitk.Transform] | None,
     changes: Sequence["Change"] = (),
 ) -> str:
-    """`record` is what `result.json` holds. `ct` is the planning CT with its rigid fit, if it was used."""
-    change = record.get("depth_change")
+    """A case's report. The images are in the CBCT's frame. `ct` is the planning CT with its rigid fit, if used."""
     return render(
         "conversion.html",
-        title=f"Synthetic CT: {record['case']}",
+        title=f"Synthetic CT: {record.case}",
         record=record,
-        facts=facts,
         viewer=slice_viewer(cbct=cbct, sct=sct, ct=ct),
         lengthways={view.plane: _lengthways(sct, source, view) for view in _views(sct, source)},
         extended=source is not None,
-        chart=change and _depth_chart(change),
+        chart=record.depth_change and _depth_chart(record.depth_change),
         dvh_chart=dvh_chart([(one.name, one.planned, one.today) for one in changes]),
         limit_hu=DIFFERENCE_LIMIT_HU,
     )
+
+
+def refusal_page(record: CaseRecord) -> str:
+    """The report of a case that has no synthetic CT."""
+    return render("refusal.html", title=f"No synthetic CT: {record.case}", record=record)
 
 
 def _views(sct: sitk.Image, source: sitk.Image | None) -> list[pictures.View]:

@@ -4,20 +4,20 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.dose.comparison import Comparison
+from cbct2ct.dose.analysis.comparison import CaseDoses
 from cbct2ct.report import pictures
 from cbct2ct.report.dvh_chart import dvh_chart
 from cbct2ct.report.pages import render
+from cbct2ct.store.evaluations import DoseComparisonRecord
 
 _DIFFERENCE_PERCENT = 5
 
 
-def gamma_table(cases: Sequence[Comparison]) -> tuple[list[str], list[list[str]]]:
+def gamma_table(cases: Sequence[CaseDoses]) -> tuple[list[str], list[list[str]]]:
     rates = np.array([[one["pass_percent"] for one in case.gammas] for case in cases])
     rows = [[case.case, *(f"{rate:.1f}" for rate in row)] for case, row in zip(cases, rates, strict=True)]
     if len(cases) > 1:
@@ -25,7 +25,7 @@ def gamma_table(cases: Sequence[Comparison]) -> tuple[list[str], list[list[str]]
     return ["Case", *(one["criterion"] for one in cases[0].gammas)], rows
 
 
-def differences(cases: Sequence[Comparison]) -> dict[str, list[float]]:
+def differences(cases: Sequence[CaseDoses]) -> dict[str, list[float]]:
     """Percent differences over the cohort, by structure and figure. `PTV_70` and `ptv70` are one structure."""
     labels: dict[tuple[str, str], str] = {}
     found = defaultdict(list)
@@ -36,7 +36,7 @@ def differences(cases: Sequence[Comparison]) -> dict[str, list[float]]:
     return dict(found)
 
 
-def difference_table(cases: Sequence[Comparison]) -> tuple[list[str], list[list[str]]]:
+def difference_table(cases: Sequence[CaseDoses]) -> tuple[list[str], list[list[str]]]:
     rows = [
         [name, str(len(values)), *(f"{figure(values):+.2f}" for figure in (np.median, np.min, np.max))]
         for name, values in differences(cases).items()
@@ -61,7 +61,7 @@ def dose_pictures(ct_dose: sitk.Image, sct_dose: sitk.Image, gamma: sitk.Image) 
 
 
 def comparison_page(
-    cases: Sequence[Comparison], pictured: Sequence[tuple[Comparison, Mapping[str, bytes]]], record: Mapping[str, Any]
+    cases: Sequence[CaseDoses], pictured: Sequence[tuple[CaseDoses, Mapping[str, bytes]]], record: DoseComparisonRecord
 ) -> str:
     spread = differences(cases)
     limit_percent = int(max([0, *(abs(value) for values in spread.values() for value in values)]) + 1)

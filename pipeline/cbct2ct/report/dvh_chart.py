@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cbct2ct.dose.dvh import DVH
+from cbct2ct.dose.analysis.dvh import DVH
 
 _COLOURS = (
     "#d62728",

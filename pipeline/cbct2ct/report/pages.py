@@ -1,8 +1,10 @@
-"""Self-contained HTML from the templates. Every value is escaped, and pictures are embedded."""
+"""Self-contained pages from the templates. Every value is escaped, and pictures are embedded."""
 
 from base64 import b64encode
+from collections.abc import Mapping
 from functools import cache, partial
 from hashlib import sha256
+from typing import Any
 
 import jinja2
 from markupsafe import Markup
@@ -37,3 +39,15 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals.update(version=__version__, window_hu=WINDOW_HU, difference_colours=DIFFERENCE_COLOURS)
     return environment
+
+
+def model_card(*, name: str, metadata: Mapping[str, Any], config: Mapping[str, Any]) -> str:
+    """Markdown, from the bundle's metadata and training config."""
+    return render(
+        "model_card.md",
+        name=name,
+        meta=metadata,
+        facts=metadata["cbct2ct"],
+        scores=metadata["eval_metrics"],
+        config=config,
+    )

@@ -9,7 +9,7 @@ import numpy as np
 import SimpleITK as sitk
 from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageFont
 
-from cbct2ct.images import orientation
+from cbct2ct.core.grids import orientation
 
 Plane = Literal["axial", "coronal", "sagittal"]
 

@@ -1,53 +1,45 @@
 """An evaluation as JSON content and CSV rows, at full precision. A score that is not finite becomes None."""
 
-import math
-from dataclasses import asdict, is_dataclass
-from typing import Any
+from dataclasses import asdict
 
-from cbct2ct import __version__
 from cbct2ct.metrics.results import CBCT, Evaluation
+from cbct2ct.store.evaluations import EvaluationRecord
+from cbct2ct.store.records import plain
 
-FORMAT_VERSION = 1
 CSV_FILES = ("cases.csv", "summary.csv", "paired_tests.csv")
 
 
-def json_content(evaluation: Evaluation) -> dict[str, Any]:
-    """The top-level metrics are the first run's means."""
+def evaluation_record(evaluation: Evaluation) -> EvaluationRecord:
+    """What `evaluation.json` holds."""
     images = evaluation.images
-    content = {
-        "format_version": FORMAT_VERSION,
-        "software_version": __version__,
-        "convention": evaluation.convention.name,
-        **_means(evaluation, evaluation.runs[0]),
-        "cbct": _means(evaluation, CBCT) if evaluation.has_cbct else None,
-        "runs": evaluation.runs,
-        "split": evaluation.split,
-        "simulated": evaluation.simulated,
-        "notes": evaluation.notes,
-        "failed": evaluation.failed,
-        "skipped": evaluation.skipped,
-        "summary": {image: evaluation.summary(image) for image in images},
-        "by_scanner": {
-            scanner: {image: evaluation.summary(image, scanner=scanner) for image in images}
-            for scanner in evaluation.scanners
+    return EvaluationRecord(
+        **{
+            name: getattr(evaluation, name)
+            for name in ("runs", "split", "simulated", "notes", "checks", "failed", "skipped")
         },
-        "by_tissue": {image: evaluation.tissue_summary(image) for image in images},
-        "paired_tests": _test_rows(evaluation),
+        convention=evaluation.convention.name,
+        means=_means(evaluation, evaluation.runs[0]),
+        cbct=_means(evaluation, CBCT) if evaluation.has_cbct else None,
+        summary={image: evaluation.summary(image) for image in images},
+        by_scanner={
+            name: {image: evaluation.summary(image, scanner=name) for image in images} for name in evaluation.scanners
+        },
+        by_tissue={image: evaluation.tissue_summary(image) for image in images},
+        paired_tests=_test_rows(evaluation),
         # `patient` can be a hospital's patient ID.
-        "cases": [{key: value for key, value in vars(case).items() if key != "patient"} for case in evaluation.cases],
-    }
-    return _plain(content)
+        cases=[{key: value for key, value in vars(case).items() if key != "patient"} for case in evaluation.cases],
+    )
 
 
 def csv_rows(evaluation: Evaluation) -> dict[str, list[dict[str, object]]]:
     """The rows of each of `CSV_FILES`."""
     return {
-        name: _plain([row | {"convention": evaluation.convention.name} for row in rows(evaluation)])
+        name: plain([row | {"convention": evaluation.convention.name} for row in rows(evaluation)])
         for name, rows in zip(CSV_FILES, (_case_rows, _summary_rows, _test_rows), strict=True)
     }
 
 
-def _means(evaluation: Evaluation, image: str) -> dict[str, float]:
+def _means(evaluation: Evaluation, image: str) -> dict[str, float | None]:
     return {metric: summary.mean for metric, summary in evaluation.summary(image).items()}
 
 
@@ -83,13 +75,3 @@ def _test_rows(evaluation: Evaluation) -> list[dict[str, object]]:
         for (image, baseline), tests in evaluation.paired_tests.items()
         for metric, test in tests.items()
     ]
-
-
-def _plain(value: Any) -> Any:
-    if is_dataclass(value):
-        value = vars(value)
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -7,10 +7,10 @@ import numpy as np
 import SimpleITK as sitk
 from PIL import Image
 
-from cbct2ct.metrics.grids import on_grid_of
+from cbct2ct.core.findings import VERDICTS
+from cbct2ct.core.grids import on_grid_of
 from cbct2ct.report import pictures
 from cbct2ct.report.pages import render
-from cbct2ct.verdicts import VERDICTS
 
 # About each image's own soft tissue, since a CBCT's values can be hundreds of HU off.
 _WINDOW_ABOUT_TISSUE_HU = (-600.0, 700.0)
@@ -30,12 +30,12 @@ class ReviewEntry:
     png: bytes | None
 
 
-def review_page(entries: Sequence[ReviewEntry]) -> str:
-    """By verdict, worst first, and then the least similar; pairs that were not measured come last."""
+def review_page(entries: Sequence[ReviewEntry], notes: Sequence[str] = ()) -> str:
+    """The page: by verdict, worst first, and then the least similar; pairs that were not measured come last."""
     ordered = sorted(
         entries, key=lambda e: (VERDICTS[::-1].index(e.verdict), e.similarity is None, e.similarity or 0, e.case)
     )
-    return render("review.html", title="Review of the prepared pairs", entries=ordered)
+    return render("review.html", title="Review of the prepared pairs", entries=ordered, notes=notes)
 
 
 def pair_png(cbct: sitk.Image, ct: sitk.Image, body: sitk.Image, *, masked: sitk.Image | None = None) -> bytes:

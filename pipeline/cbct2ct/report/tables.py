@@ -4,10 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from cbct2ct.metrics.conventions import METRICS
-from cbct2ct.metrics.results import CBCT, Evaluation
-from cbct2ct.metrics.statistics import Summary
-from cbct2ct.metrics.tissues import TISSUE_METRICS
+from cbct2ct.metrics.conventions import METRICS, TISSUE_METRICS
+from cbct2ct.metrics.results import CBCT, Evaluation, Summary
 
 LABELS = dict(zip(METRICS, ("MAE (HU)", "RMSE (HU)", "Bias (HU)", "PSNR (dB)", "SSIM", "MS-SSIM"), strict=True))
 _DECIMALS = dict(zip(METRICS, (1, 1, 1, 2, 4, 4), strict=True))

@@ -8,10 +8,10 @@ import numpy as np
 import SimpleITK as sitk
 from PIL import Image
 
-from cbct2ct.images import axial_axis
-from cbct2ct.masks.axial import AxialStack, index_ranges
+from cbct2ct.core.axial import AxialStack, index_ranges
+from cbct2ct.core.grids import axial_axis
+from cbct2ct.core.units import AIR_HU
 from cbct2ct.report import pictures
-from cbct2ct.units import AIR_HU
 
 DIFFERENCE_LIMIT_HU = 400.0
 _MOST_SLICES, _SIDE_PIXELS, _MARGIN_MM = 64, 320, 15.0

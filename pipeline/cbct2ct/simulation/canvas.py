@@ -4,7 +4,7 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
-from cbct2ct.units import AIR_HU
+from cbct2ct.core.units import AIR_HU
 
 Triple = tuple[float, float, float]
 

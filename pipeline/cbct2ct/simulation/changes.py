@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import ndimage
 
-from cbct2ct.masks.morphology import dilate
+from cbct2ct.core.morphology import dilate
 
 _SOFT = (0.8, 1.18)
 

@@ -11,13 +11,13 @@ import torch
 from scipy import ndimage
 from torch.nn import functional
 
-from cbct2ct.guidance.shading import shading_gain
-from cbct2ct.guidance.surroundings import SHELL_REACH_MM
-from cbct2ct.masks.morphology import dilate
+from cbct2ct.core.morphology import dilate
+from cbct2ct.core.units import NO_DATA
+from cbct2ct.planning_ct.patient import SHELL_REACH_MM
+from cbct2ct.planning_ct.shading import shading_gain
 from cbct2ct.simulation import scatter
 from cbct2ct.simulation.changes import Painter
 from cbct2ct.simulation.scanner import RandomScanner
-from cbct2ct.units import NO_DATA
 
 # How many of each change a patch has, on average: in both scans, today only, and on the planning day only.
 _BOTH = {Painter.denser_or_lighter: 0.2, Painter.gas: 0.2, Painter.lung: 0.05, Painter.metal: 0.2, Painter.shell: 0.06}
@@ -29,7 +29,7 @@ _DEPTH_SLICES, _WARP_MARGIN_PIXELS = 3, 10
 
 
 @dataclass(frozen=True)
-class Day:
+class SimulatedDay:
     cbct: np.ndarray
     """Without its slow shading."""
     guide: np.ndarray
@@ -41,7 +41,7 @@ class Day:
 
 def simulate_day(
     ct: np.ndarray, centre: np.ndarray, rng: np.random.Generator, *, side: int, pixel_mm: float, ceiling: float
-) -> Day:
+) -> SimulatedDay:
     """A patch of `side` pixels about the voxel `centre` of a planning CT, resized, turned and mirrored at random."""
     angle = rng.uniform(-0.25, 0.25) if rng.random() < 0.8 else rng.uniform(0, 2 * np.pi)
     to_ct = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]) * [1, rng.choice([-1, 1])]
@@ -59,7 +59,7 @@ def simulate_day(
     if rng.random() < 0.04:
         cbct[rng.choice([0, 2])] = NO_DATA
     gain = shading_gain(torch.from_numpy(cbct), torch.from_numpy(planned), (3.0, pixel_mm, pixel_mm), fit_rim=False)
-    return Day(np.where(cbct < 0, cbct, np.minimum(cbct / gain.numpy(), ceiling)), planned, today, changed)
+    return SimulatedDay(np.where(cbct < 0, cbct, np.minimum(cbct / gain.numpy(), ceiling)), planned, today, changed)
 
 
 def _paint(slices: np.ndarray, rates: dict, rng: np.random.Generator, pixel_mm: float) -> None:
@@ -134,11 +134,11 @@ def _scan(
     y_mm, x_mm = ((steps_mm + mm).astype(np.float32) for mm in place_mm)
     veiled = rng.random() < 0.35
     seen = (today + _veil(today, rng) if veiled else today) + _blotches(today[1], rng, pixel_mm)
-    cbct, field = scanner.image(seen, y_mm, x_mm, coarse=np.minimum(coarse, 3), pixel_mm=pixel_mm)
+    cbct, fov_mask = scanner.image(seen, y_mm, x_mm, coarse=np.minimum(coarse, 3), pixel_mm=pixel_mm)
     # On the couch's side, the mask ends close to the skin.
     reach_mm = rng.uniform(2, 6) if rng.random() < (0.6 if veiled else 0.15) else SHELL_REACH_MM
     near = dilate(today > 0.5, reach_mm, [pixel_mm] * 3) | (today > 0.1)
-    return np.where(field, cbct * near, NO_DATA).astype(np.float32)
+    return np.where(fov_mask, cbct * near, NO_DATA).astype(np.float32)
 
 
 def _veil(today: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -6,10 +6,10 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
+from cbct2ct.core.grids import like
+from cbct2ct.core.units import AIR_HU, to_attenuation, to_hu
 from cbct2ct.errors import InputError
-from cbct2ct.images import like
 from cbct2ct.simulation.scanner import RandomScanner
-from cbct2ct.units import AIR_HU, to_attenuation, to_hu
 
 _TISSUE_HU = -300
 _SURVEY_MM = 5.0
@@ -111,9 +111,9 @@ def _draw_motion(ct: sitk.Image, rng: np.random.Generator, size_mm: float) -> si
     spacing_mm, bone = np.array(survey.GetSpacing()[::-1]), sitk.GetArrayViewFromImage(survey) > _BONE_HU
     shifts = ndimage.gaussian_filter(rng.standard_normal((*bone.shape, 3)), (*_MOTION_WIDTH_MM / spacing_mm, 0))
     freedom = 1 - np.exp(-((ndimage.distance_transform_edt(~bone, spacing_mm) / _MOTION_WIDTH_MM) ** 2))
-    field = sitk.GetImageFromArray(shifts * (size_mm / shifts.std()) * freedom[..., None], isVector=True)
-    field.CopyInformation(survey)
-    return sitk.DisplacementFieldTransform(field)
+    displacement_mm = sitk.GetImageFromArray(shifts * (size_mm / shifts.std()) * freedom[..., None], isVector=True)
+    displacement_mm.CopyInformation(survey)
+    return sitk.DisplacementFieldTransform(displacement_mm)
 
 
 def _add_gas(attenuation: np.ndarray, spacing_mm: np.ndarray, rng: np.random.Generator) -> None:

@@ -3,9 +3,9 @@
 import numpy as np
 import SimpleITK as sitk
 
+from cbct2ct.core.units import AIR_HU
 from cbct2ct.errors import InputError
 from cbct2ct.simulation.canvas import Canvas, Triple
-from cbct2ct.units import AIR_HU
 
 SITES = ("pelvis", "head")
 _FAT_HU, _MUSCLE_HU = -100.0, 45.0

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
+from cbct2ct.core.units import HU_PER_ATTENUATION
 from cbct2ct.simulation import scatter
-from cbct2ct.units import HU_PER_ATTENUATION
 
 _WHOLE = (slice(None), slice(None))
 _RING_STEP_MM, _LARGEST_RADIUS_MM = 0.5, 300.0
@@ -121,8 +121,8 @@ class RandomScanner:
         image += (1 - contrast) * gain * haze + self._draw_streaks(coarse, y_mm, x_mm)
         image += self._draw_noise(image.shape, pixel_mm) * noisiness
 
-        field = radius_mm <= min(self.field_radius_mm, _SOURCE_MM * (1 - abs(z_mm) / cone_mm))
-        return np.maximum(image, 0) * field, field
+        fov_mask = radius_mm <= min(self.field_radius_mm, _SOURCE_MM * (1 - abs(z_mm) / cone_mm))
+        return np.maximum(image, 0) * fov_mask, fov_mask
 
     def _smooth_gain(self, coarse: np.ndarray, z_mm: float, bulk: float) -> np.ndarray:
         axis = scatter.AXIS_MM

@@ -1,21 +1,22 @@
 """The prepared cases that a run trains and validates on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cbct2ct.checks.traits import ranges_of
 from cbct2ct.errors import InputError
-from cbct2ct.io.bundle import PREPARATION_IDS, check_same_settings
-from cbct2ct.io.datalist import TRAINING_FILES, read_datalist, scan_hashes
-from cbct2ct.io.slices import map_volume
-from cbct2ct.training.running_bundle import running_config
+from cbct2ct.io.nifti import map_volume
+from cbct2ct.metrics.traits import ranges_of
+from cbct2ct.store.bundles import PREPARATION_IDS, check_same_settings
+from cbct2ct.store.datalist import TRAINING_FILES, read_datalist, scan_hashes
 
 
 class Cohort:
-    """Checked before training starts: the settings must be the bundle's, and every file must be whole."""
+    """The training and validation cases. Their settings must be those of `config`, and every file must be whole."""
 
-    def __init__(self, *, dataset_dir: Path | str | None, scanners: Sequence[str] | None = ()) -> None:
+    def __init__(
+        self, *, dataset_dir: Path | str | None, config: Mapping[str, Any], scanners: Sequence[str] | None = ()
+    ) -> None:
         self.training: list[dict[str, Any]] = []
         self.validation: list[dict[str, Any]] = []
         self.settings: dict[str, Any] = {}
@@ -23,16 +24,16 @@ class Cohort:
             return
         self.folder = Path(str(dataset_dir)).resolve()
         datalist = read_datalist(self.folder)
-        config, method = running_config(), datalist["settings"]["mask_method"]
+        method = datalist.settings["mask_method"]
         asked = str(config["mask_method"]).lower()
         check_same_settings(
-            datalist["settings"],
-            config | {"mask_method": method if asked == "auto" else asked},
+            datalist.settings,
+            {**config, "mask_method": method if asked == "auto" else asked},
             ids=PREPARATION_IDS,
             owner="The prepared data",
             remedy="Give `prepare` and `train` the same bundle and the same overrides.",
         )
-        present = sorted({entry["scanner"] for entry in datalist["training"]})
+        present = sorted({entry["scanner"] for entry in datalist.training})
         if scanners is None:
             raise InputError(
                 f"Name the scanner with `--scanners '[\"NAME\"]'`. The training cases are from: {present}."
@@ -43,8 +44,8 @@ class Cohort:
         if unknown := set(scanners) - set(present):
             raise InputError(f"No training case is from {', '.join(sorted(unknown))}. Set `scanners` from: {present}.")
         self.training, self.validation = (
-            [entry for entry in datalist[section] if not scanners or entry["scanner"] in scanners]
-            for section in ("training", "validation")
+            [entry for entry in section if not scanners or entry["scanner"] in scanners]
+            for section in (datalist.training, datalist.validation)
         )
         for entry in self.training + self.validation:
             for key in TRAINING_FILES:

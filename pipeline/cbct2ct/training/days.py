@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from monai.data import Dataset
 
+from cbct2ct.core.units import to_attenuation
 from cbct2ct.errors import InputError
-from cbct2ct.io.slices import map_volume
+from cbct2ct.io.nifti import map_volume
 from cbct2ct.simulation.days import simulate_day
 from cbct2ct.training.validator import VolumeValidator
-from cbct2ct.units import to_attenuation
 
 _SURVEY_STEP, _VALIDATION_PATCHES = 8, 48
 _SMALLEST_PATCH = 16

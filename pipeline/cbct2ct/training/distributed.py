@@ -9,9 +9,12 @@ from typing import TypeVar
 import torch
 from torch import distributed, nn
 
-from cbct2ct.devices import choose_device
+from cbct2ct.core.devices import choose_device
+from cbct2ct.core.process import is_first_rank, rank_and_world_size
 from cbct2ct.errors import InputError
-from cbct2ct.io.ranks import rank_and_world_size
+from cbct2ct.io.tables import write_csv
+from cbct2ct.store.batch import Batch
+from cbct2ct.store.results import SUMMARY, Outcome
 
 Item = TypeVar("Item")
 
@@ -21,8 +24,8 @@ _BATCH_TIMEOUT = timedelta(days=2)
 logger = logging.getLogger(__name__)
 
 
-def start_process(*, seed: int, device: torch.device | str, ddp: bool) -> None:
-    torch.manual_seed(seed)
+def start_process(*, device: torch.device | str, ddp: bool) -> None:
+    """Take this process's GPU and, with `ddp`, join the others."""
     device = choose_device(str(device))
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
@@ -56,10 +59,6 @@ def wrap_network(*, network: nn.Module, device: torch.device | str, compile_on_c
     return torch.compile(network)  # type: ignore[return-value]
 
 
-def is_first_rank() -> bool:
-    return rank_and_world_size()[0] == 0
-
-
 def mean_over_ranks(values: torch.Tensor) -> torch.Tensor:
     if not distributed.is_initialized():
         return values
@@ -79,3 +78,11 @@ def gather_shards(own: list[Item]) -> list[Item]:
     distributed.all_gather_object(shards, own)
     end_process_group()
     return [shards[index % world_size][index // world_size] for index in range(sum(map(len, shards)))]
+
+
+def finish_batch(batch: Batch) -> list[Outcome]:
+    """Gather the outcomes of all ranks. The first one writes them to the summary."""
+    outcomes = gather_shards(batch.outcomes)
+    if is_first_rank():
+        write_csv(batch.out / SUMMARY, [outcome.row() for outcome in outcomes])
+    return outcomes

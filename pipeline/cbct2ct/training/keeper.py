@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +11,19 @@ import torch
 from ignite.engine import Events
 from torch import nn
 
+from cbct2ct.core.process import is_first_rank
 from cbct2ct.errors import Cbct2ctError, InputError
-from cbct2ct.io import bundle
-from cbct2ct.io.atomic import is_taken, write_json
-from cbct2ct.io.records import check_format_version, read_json
+from cbct2ct.io.atomic import is_taken
 from cbct2ct.networks.trained import load_weights, read_checkpoint, save_weights, write_checkpoint
-from cbct2ct.training import run_folder
+from cbct2ct.store import bundles
+from cbct2ct.store.records import check_format_version
+from cbct2ct.store.runs import TrainingRecord, check_resumable, create_run
 from cbct2ct.training.cohort import Cohort
-from cbct2ct.training.distributed import is_first_rank, mean_over_ranks
-from cbct2ct.training.running_bundle import bundle_root, running_config
+from cbct2ct.training.distributed import mean_over_ranks
 from cbct2ct.training.trainer import StagedTrainer, TrainingEvents
 from cbct2ct.training.validator import VolumeValidator
 
+CHECKPOINT_VERSION = 1
 # In a timed run: the share of the time that validation aims at, and the share above which one volume is too dear.
 _VALIDATION_SHARE, _MOST_FOR_ONE_VOLUME = 0.12, 0.1
 _STEP_COST_IN_FORWARD_PASSES = 4
@@ -29,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 class RunKeeper:
-    """A handler for `StagedTrainer`. Only the first rank writes."""
+    """A handler for `StagedTrainer` that writes the run: the bundle at `bundle_root`, as set up by `config`."""
 
     def __init__(
         self,
@@ -38,15 +41,15 @@ class RunKeeper:
         network: nn.Module,
         cohort: Cohort,
         validator: VolumeValidator,
+        config: Mapping[str, Any],
+        bundle_root: Path | str,
         checkpoint_seconds: float,
         initial_run: Path | str | None = None,
     ) -> None:
         self.folder, self.network, self.cohort = Path(str(output_dir)).resolve(), network, cohort
         self.validator, self.checkpoint_seconds, self.initial_run = validator, checkpoint_seconds, initial_run
-        self.record: dict[str, Any] = {"format_version": bundle.FORMAT_VERSION, "cohort": cohort.summary()}
-        self.record |= {"finished": False, "validations": [], "best": None, "validated_cases": None}
-        self.record["seen_scans"] = sorted(cohort.scan_hashes())
-        self.config, self.source = running_config() | cohort.settings, Path(bundle_root())
+        self.record = TrainingRecord(cohort=cohort.summary(), seen_scans=sorted(cohort.scan_hashes()))
+        self.config, self.source = {**config, **cohort.settings}, Path(bundle_root)
         self._saved_at = time.perf_counter()
 
     def attach(self, trainer: StagedTrainer) -> None:
@@ -71,32 +74,27 @@ class RunKeeper:
         config, exists = self.config, is_taken(self.folder)
         mean_over_ranks(torch.zeros(1, device=self.trainer.state.device))  # All ranks look before the first writes.
         if exists:
-            run_folder.check_resumable(self.folder, config=config)
-        if (self.folder / bundle.CHECKPOINT).is_file():
+            check_resumable(self.folder, config=config)
+        if (self.folder / bundles.CHECKPOINT).is_file():
             return self._resume()
-        if (self.folder / bundle.WEIGHTS).is_file():
+        if (self.folder / bundles.WEIGHTS).is_file():
             raise InputError(f"{self.folder} holds weights but no checkpoint to resume from. Choose a new folder.")
         if self.initial_run is not None:
             self._load_initial_weights(config)
         if not exists and is_first_rank():
-            run_folder.create_run(
-                self.folder,
-                source=self.source,
-                config=config,
-                dataset_dir=self.cohort.folder,
-                record=self.record,
+            create_run(
+                self.folder, source=self.source, config=config, dataset_dir=self.cohort.folder, record=self.record
             )
 
     def _load_initial_weights(self, config: dict[str, Any]) -> None:
         if not self.initial_run:
             raise InputError("Name the run to fine-tune with `--initial_run RUN`.")
-        root = bundle.find_bundle(str(self.initial_run))
+        root = bundles.find_bundle(str(self.initial_run))
         load_weights(self.network, root)
-        if (root / bundle.TRAINING_RECORD).is_file():
-            earlier = read_json(root / bundle.TRAINING_RECORD)["seen_scans"]
-            self.record["seen_scans"] = sorted({*earlier, *self.record["seen_scans"]})
-        bundle.check_same_settings(
-            bundle.read_config(root, "inference"),
+        if earlier := TrainingRecord.find(root):
+            self.record = replace(self.record, seen_scans=sorted({*earlier.seen_scans, *self.record.seen_scans}))
+        bundles.check_same_settings(
+            bundles.read_config(root, "inference"),
             config,
             ids=("pixel_mm", "window_hu"),
             owner=f"The run {root.name}",
@@ -104,11 +102,12 @@ class RunKeeper:
         )
 
     def _resume(self) -> None:
-        checkpoint, schedule = read_checkpoint(self.folder / bundle.CHECKPOINT), self.trainer.schedule
-        check_format_version(checkpoint, bundle.FORMAT_VERSION, self.folder / bundle.CHECKPOINT)
-        if checkpoint["record"]["cohort"] != self.record["cohort"]:
+        checkpoint, schedule = read_checkpoint(self.folder / bundles.CHECKPOINT), self.trainer.schedule
+        check_format_version(checkpoint, CHECKPOINT_VERSION, self.folder / bundles.CHECKPOINT)
+        record = TrainingRecord.of(checkpoint["record"], self.folder / bundles.CHECKPOINT)
+        if record.cohort != self.record.cohort:
             raise InputError(f"The run in {self.folder} was started on other data. Choose a new folder.")
-        self.record = checkpoint["record"]
+        self.record = record
         for name, part in self._parts().items():
             if checkpoint[name]:  # The scaler has no state on a CPU.
                 part.load_state_dict(checkpoint[name])
@@ -120,7 +119,7 @@ class RunKeeper:
 
     def _after_step(self) -> None:
         schedule = self.trainer.schedule
-        if schedule.budget_seconds is not None and self.record["validated_cases"] is None and schedule.step <= 3:
+        if schedule.budget_seconds is not None and self.record.validated_cases is None and schedule.step <= 3:
             self._plan_validation(schedule.budget_seconds)
         if time.perf_counter() - self._saved_at > self.checkpoint_seconds and not self.trainer.at_milestone:
             self._save()
@@ -136,51 +135,54 @@ class RunKeeper:
         cases = 0 if volume_seconds > _MOST_FOR_ONE_VOLUME * budget_seconds else min(affordable, len(pixels))
         if 0 < cases < len(pixels):
             logger.warning("The time allows validation on only %d of %d cases.", cases, len(pixels))
-        self.record["validated_cases"] = cases
+        self.record = replace(self.record, validated_cases=cases)
         schedule.reserve_seconds = cases * volume_seconds + min(1.0, 0.02 * budget_seconds)
 
     def _milestone(self) -> None:
         schedule = self.trainer.schedule
-        self.validator.cases = self.validator.cases[: self.record["validated_cases"]]
+        self.validator.cases = self.validator.cases[: self.record.validated_cases]
         if self.validator.cases:
             self.validator.run()
-            scores = {"step": schedule.step} | self.validator.state.metrics
-            self.record["validations"].append(scores)
-            if self.record["best"] is None or scores["mae_hu"] < self.record["best"]["mae_hu"]:
-                self.record["best"] = scores
+            scores: Any = {"step": schedule.step} | self.validator.state.metrics
+            validations = [*self.record.validations, scores]
+            self.record = replace(
+                self.record, validations=validations, best=min(validations, key=lambda one: one["mae_hu"])
+            )
             self.trainer.state.metrics = scores
             self.trainer.fire_event(TrainingEvents.VALIDATED)
         self._save()
 
     def _save(self) -> None:
         trainer, schedule = self.trainer, self.trainer.schedule
-        scores = [validation["mae_hu"] for validation in self.record["validations"]]
+        scores = [validation["mae_hu"] for validation in self.record.validations]
         if not all(values.isfinite().all() for values in (torch.tensor(scores), *self.network.state_dict().values())):
             raise Cbct2ctError(
                 "Training diverged; the last good checkpoint is kept. Train again with a lower learning_rate."
             )
-        self.record |= {"finished": schedule.finished, "steps": schedule.step, "seconds": round(schedule.seconds, 1)}
+        self.record = replace(
+            self.record, finished=schedule.finished, steps=schedule.step, seconds=round(schedule.seconds, 1)
+        )
         if trainer.state.device.type == "cpu":  # A GPU works ahead of the clock.
-            self.record["network_time_share"] = round(trainer.network_seconds / trainer.loop_seconds, 3)
+            self.record = replace(
+                self.record, network_time_share=round(trainer.network_seconds / trainer.loop_seconds, 3)
+            )
         if is_first_rank():
             states = {name: part.state_dict() for name, part in self._parts().items()}
-            write_checkpoint(
-                states | {"format_version": bundle.FORMAT_VERSION, "record": self.record},
-                self.folder / bundle.CHECKPOINT,
-            )
+            states |= {"format_version": CHECKPOINT_VERSION, "record": self.record.content()}
+            write_checkpoint(states, self.folder / bundles.CHECKPOINT)
         self._publish()
         self._saved_at = time.perf_counter()
 
     def _publish(self) -> None:
         """Write the weights that inference uses, if the present ones are the best or nothing has been validated."""
         if is_first_rank():
-            best = self.record["best"]
+            best = self.record.best
             if best is None or best["step"] == self.trainer.schedule.step:
-                save_weights(self.network, self.folder / bundle.WEIGHTS)
-            write_json(self.folder / bundle.TRAINING_RECORD, self.record)
+                save_weights(self.network, self.folder / bundles.WEIGHTS)
+            self.record.write(self.folder)
 
     def _say_what_was_kept(self) -> None:
-        schedule, best = self.trainer.schedule, self.record["best"]
+        schedule, best = self.trainer.schedule, self.record.best
         if not is_first_rank():
             return
         if schedule.budget_seconds is not None and schedule.seconds > 1.1 * schedule.budget_seconds:

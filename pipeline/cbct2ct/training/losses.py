@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from cbct2ct.core.units import HU_PER_ATTENUATION, to_attenuation
 from cbct2ct.errors import InputError
 from cbct2ct.training.distributed import mean_over_ranks
-from cbct2ct.units import HU_PER_ATTENUATION, to_attenuation
 
 _SCALE_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
 _WINDOW, _WINDOW_SIGMA = 11, 1.5

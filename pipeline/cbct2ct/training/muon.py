@@ -29,11 +29,11 @@ class Muon(torch.optim.AdamW):
             momentum = self.state[kernel].setdefault("momentum", torch.zeros_like(kernel))
             self.state[kernel].setdefault("step", torch.zeros(()))  # AdamW looks for it when a run resumes.
             momentum.lerp_(kernel.grad, 1 - _MOMENTUM)
-            heading = kernel.grad.lerp_(momentum, _MOMENTUM).permute(0, 2, 3, 1)
-            matrix = _orthogonalised(heading.flatten(1))
+            search_direction = kernel.grad.lerp_(momentum, _MOMENTUM).permute(0, 2, 3, 1)
+            matrix = _orthogonalised(search_direction.flatten(1))
             size = 0.2 * max(matrix.shape) ** 0.5  # That of a usual Adam step.
             kernel.mul_(1 - group["lr"] * group["weight_decay"])
-            kernel.permute(0, 2, 3, 1).sub_(matrix.reshape(heading.shape), alpha=group["lr"] * size)
+            kernel.permute(0, 2, 3, 1).sub_(matrix.reshape(search_direction.shape), alpha=group["lr"] * size)
             kernel.grad = None  # So that Adam passes it by.
         super().step(closure)
 

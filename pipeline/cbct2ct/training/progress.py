@@ -8,10 +8,10 @@ import numpy as np
 from ignite.engine import Events
 from torch.utils.tensorboard import SummaryWriter
 
-from cbct2ct.training.distributed import is_first_rank
+from cbct2ct.core.process import is_first_rank
+from cbct2ct.core.units import to_hu
 from cbct2ct.training.trainer import StagedTrainer, TrainingEvents
 from cbct2ct.training.validator import VolumeValidator
-from cbct2ct.units import to_hu
 
 _PICTURE_WINDOW_HU = (-400, 400)
 

@@ -1,50 +1,43 @@
-"""What a config cannot ask MONAI for: where it lies, and what it says once overlays and overrides are in."""
+"""What `monai.bundle run` does not tell a config: where it lies, and what it says once overlays and overrides are in.
+
+Our own jobs pass both as arguments, and so can anyone with a `ConfigParser`.
+"""
 
 import inspect
-import json
-import sys
-from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
-from monai.bundle import ConfigWorkflow
+from monai.bundle import ConfigParser, ConfigWorkflow
 
-from cbct2ct.errors import InputError, user_error
-from cbct2ct.memory import tune_memory
+from cbct2ct.errors import InputError
+from cbct2ct.store.migration import migrated
+from cbct2ct.store.records import plain
+
+Caller = TypeVar("Caller")
 
 
-def _running_workflow() -> ConfigWorkflow:
-    """MONAI hands components no reference to their workflow, but it is always among their callers."""
+def _caller(kind: type[Caller]) -> Caller | None:
+    """MONAI hands a component no reference to the workflow or parser that builds it, but they are among its callers."""
     frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), ConfigWorkflow):
-            return frame.f_locals["self"]
+    while frame and not (frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), kind)):
         frame = frame.f_back
-    raise InputError(
-        "This part of the config needs a workflow. Use `monai.bundle run` or `monai.bundle.create_workflow`."
-    )
+    return frame.f_locals["self"] if frame else None
 
 
 def bundle_root() -> str:
-    """The folder of the running bundle, whatever the working directory is."""
-    return str(_running_workflow().config_root_path.resolve().parent)
+    """The default of `bundle_root`: the folder of a workflow's config, and otherwise the working one, as in the zoo."""
+    workflow = _caller(ConfigWorkflow)
+    return str(workflow.config_root_path.resolve().parent) if workflow else "."
 
 
 def running_config() -> dict[str, Any]:
-    """The running config as plain JSON data, with its overlays and overrides."""
-    config = {name: value for name, value in _running_workflow().parser.get().items() if name != "_meta_"}
-    return json.loads(json.dumps(config, default=str))
-
-
-def _explain(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    known = user_error(error)
-    if known is None:
-        return sys.__excepthook__(kind, error, trace)
-    sys.stderr.write(f"Error: {known}\n")
-    raise SystemExit(known.exit_status)
+    """The default of `config`: the training config as plain data, which prepared data and runs are to keep."""
+    if not (parser := _caller(ConfigParser)):
+        raise InputError("Only a config can name running_config.")
+    return plain({name: value for name, value in parser.get().items() if name != parser.meta_key})
 
 
 def explain_errors() -> None:
-    """Under `python -m monai.bundle`, take over the process as `cbct2ct` does: its messages, exit status and memory."""
-    if getattr(sys.modules["__main__"], "__package__", None) == "monai.bundle":
-        sys.excepthook = _explain
-        tune_memory()
+    """Migrate the running config, in memory. Each of format 1 names this as its first step, so the name stays."""
+    if parser := _caller(ConfigParser):
+        parser.set(migrated(parser.get()))
+        parser.get_parsed_content("initialize::0")

@@ -14,14 +14,14 @@ from monai.data import Dataset
 from monai.transforms import Compose
 from torch.utils.data import DataLoader
 
+from cbct2ct.core.process import rank_and_world_size
+from cbct2ct.core.units import to_attenuation
 from cbct2ct.errors import InputError
-from cbct2ct.io.datalist import TRAINING_FILES
-from cbct2ct.io.ranks import rank_and_world_size
-from cbct2ct.io.slices import map_volume
+from cbct2ct.io.nifti import map_volume
 from cbct2ct.simulation.pairs import draw_field_radius_mm
 from cbct2ct.simulation.scanner import RandomScanner
+from cbct2ct.store.datalist import TRAINING_FILES
 from cbct2ct.training.schedule import Schedule
-from cbct2ct.units import to_attenuation
 
 _SURVEY_STEP = 8
 # Scans that were resampled to a CT's grid end in blank slices, which the network must learn to ignore.
@@ -94,10 +94,10 @@ class SliceDataset(Dataset):
         if rng.random() >= self.simulated_share:
             return sample | {"image": volumes["image"][stack, rows, columns]}
         radius_mm = draw_field_radius_mm(rng, np.ptp(survey[:, 1]) * self.pixel_mm)
-        image, field = RandomScanner(rng, field_radius_mm=radius_mm).scan(
+        image, fov_mask = RandomScanner(rng, field_radius_mm=radius_mm).scan(
             volumes["label"], stack, pixel_mm=self.pixel_mm, region=(rows, columns)
         )
-        sample = {key: values * field for key, values in sample.items()}
+        sample = {key: values * fov_mask for key, values in sample.items()}
         return sample | {"image": np.minimum(image, self.ceiling) * body[stack, rows, columns]}
 
     def _patch(self, centre: np.ndarray, shape: tuple[int, ...]) -> tuple[slice, slice]:

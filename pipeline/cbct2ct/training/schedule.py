@@ -5,8 +5,8 @@ from collections.abc import Sequence, Sized
 from itertools import accumulate
 from typing import Any
 
+from cbct2ct.core.process import rank_and_world_size
 from cbct2ct.errors import InputError
-from cbct2ct.io.ranks import rank_and_world_size
 
 _WARM_UP_SHARE = 0.02
 _STATE = ("step", "stage", "seconds", "step_seconds", "reserve_seconds", "finished")

@@ -12,10 +12,11 @@ from monai.engines.workflow import Workflow
 from torch import nn
 from torch.nn import functional
 
+from cbct2ct.core.process import silent_logger
+from cbct2ct.core.units import HU_PER_ATTENUATION
 from cbct2ct.errors import Cbct2ctError
 from cbct2ct.training.distributed import mean_over_ranks
 from cbct2ct.training.schedule import Schedule
-from cbct2ct.units import HU_PER_ATTENUATION
 
 _DIVERGED_STEPS = 20
 
@@ -28,6 +29,22 @@ class TrainingEvents(EventEnum):
     MILESTONE = "milestone"
     """Time to validate and save: a stage or `val_interval` epochs have ended."""
     VALIDATED = "validated"
+
+
+class Seeded:
+    """Seeds torch for a run, from before its network is built until `restore` gives the caller's state back."""
+
+    def __init__(self, *, seed: int) -> None:
+        self._cpu, self._gpus = (
+            torch.get_rng_state(),
+            torch.cuda.get_rng_state_all() if torch.cuda.is_available() else [],
+        )
+        torch.manual_seed(seed)
+
+    def restore(self) -> None:
+        """Put the random state back."""
+        torch.set_rng_state(self._cpu)
+        torch.cuda.set_rng_state_all(self._gpus)
 
 
 def coarsen(batch: Mapping[str, torch.Tensor], factor: int) -> dict[str, torch.Tensor]:
@@ -68,7 +85,7 @@ class StagedTrainer(SupervisedTrainer):
             event_names=[TrainingEvents],
             **kwargs,
         )
-        self.logger.disabled = True  # It would print each error a second time.
+        self.logger = silent_logger()  # It would print each error a second time.
         self.scaler = torch.amp.GradScaler(enabled=self.amp)  # type: ignore[assignment]
         self._norms = [
             layer for layer in self.network.modules() if isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm)

@@ -10,12 +10,12 @@ from monai.engines import Evaluator
 from monai.inferers import Inferer
 from torch import nn
 
-from cbct2ct.io.datalist import TRAINING_FILES
-from cbct2ct.io.ranks import rank_and_world_size
-from cbct2ct.io.slices import map_volume
+from cbct2ct.core.process import rank_and_world_size, silent_logger
+from cbct2ct.core.units import HU_PER_ATTENUATION
+from cbct2ct.io.nifti import map_volume
 from cbct2ct.networks.trained import fold_norms
+from cbct2ct.store.datalist import TRAINING_FILES
 from cbct2ct.training.distributed import mean_over_ranks
-from cbct2ct.units import HU_PER_ATTENUATION
 
 
 class VolumeValidator(Evaluator):
@@ -23,7 +23,7 @@ class VolumeValidator(Evaluator):
 
     def __init__(self, *, dataset: Dataset, network: nn.Module, inferer: Inferer, device: torch.device | str) -> None:
         super().__init__(device=device, val_data_loader=[], decollate=False)
-        self.logger.disabled = True
+        self.logger = silent_logger()
         self.cases: Sequence[Mapping[str, Any]] = dataset.data
         self.network, self.inferer = network, inferer
         self.picture = np.zeros((1, 1))

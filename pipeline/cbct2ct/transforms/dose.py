@@ -1,150 +1,118 @@
 """The planning system's part of a case: its contours on the synthetic CT, and the day's dose."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
-from monai.transforms import Transform
+from monai.config import KeysCollection
 
-from cbct2ct.dose.carry import NOT_CARRIED, carried, moves_rigidly, outline
-from cbct2ct.dose.densities import overrides_in_use
-from cbct2ct.dose.geometry import matrix_of
-from cbct2ct.dose.kernel import beam_quality
-from cbct2ct.dose.placement import place_plan
-from cbct2ct.dose.regions import contour_region, share_inside, slice_spacing_mm
+from cbct2ct.cases.treatment import read_planning_structures, read_treatment
+from cbct2ct.checks.dose import NO_ESTIMATE
+from cbct2ct.core.findings import worst
+from cbct2ct.core.geometry import matrix_of, moved
+from cbct2ct.core.units import FROM_CBCT
+from cbct2ct.dose.carry import carry_structures
+from cbct2ct.dose.engine.kernel import beam_quality
+from cbct2ct.dose.estimate.densities import overrides_in_use
 from cbct2ct.errors import InputError
-from cbct2ct.guidance.sources import FROM_CBCT
-from cbct2ct.io.dicom.axial import to_axial
 from cbct2ct.io.site import read_site
-from cbct2ct.io.treatment import planning_structures, read_treatment, treated_place
-from cbct2ct.masks.body import body_mask
-from cbct2ct.transforms.scan import Data, with_findings
-from cbct2ct.verdicts import Check, graded, worst
-
-# An engine that is this far from the planning system has other beams or another patient in it.
-MODEL_WARN_PERCENT, MODEL_FAIL_PERCENT = 10.0, 30.0
+from cbct2ct.store.results import CarriedContours
+from cbct2ct.transforms.bridge import to_image, to_meta_tensor
+from cbct2ct.transforms.keys import CaseTransform, Data
 
 
-class LoadTreatmentd(Transform):
-    """Adds the planning `structures` if there are any; with `dose`, also the `treatment` and its `place`."""
+class LoadTreatmentd(CaseTransform):
+    """Adds the `structures` that were chosen for the case and, with `dose`, its `treatment`.
 
-    def __init__(self, *, dose: bool, isocentre: Sequence[float] | str | None) -> None:
+    An `isocentre`, as X, Y, Z in the CBCT or as `fit`, places the plan in place of the case's own files.
+    """
+
+    def __init__(self, keys: KeysCollection, *, dose: bool, isocentre: Any, allow_missing_keys: bool = False) -> None:
+        super().__init__(keys, allow_missing_keys)
         is_point = (
             isinstance(isocentre, list | tuple) and [isinstance(mm, int | float) for mm in isocentre] == [True] * 3
         )
-        if not (isocentre in (None, "fit") or (is_point and np.isfinite(isocentre).all())):  # type: ignore[arg-type]
+        if not (isocentre in (None, "fit") or (is_point and np.isfinite(isocentre).all())):
             raise InputError(f"The isocentre must be X,Y,Z in mm, or fit; not {isocentre!r}.")
         self.dose, self.isocentre = dose, isocentre
 
-    def __call__(self, data: Mapping) -> Data:
-        case = data["case"]
-        if self.dose and "planning_ct" not in data:
-            raise InputError("A dose estimate needs the planning CT. Give it with --ct.")
-        if "planning_ct" not in data or case.mismatch:
-            return dict(data)
-        if self.dose:
-            treatment = read_treatment(case)
-            overrides_in_use(treatment.structures.structures, treatment.plan.beams)  # Refused now, before the work.
-            for beam in treatment.plan.beams:
-                beam_quality(beam.energy_mv, unflattened=beam.unflattened)
-            given = "given", None if self.isocentre == "fit" else np.array(self.isocentre, float)
-            place = treated_place(case) if self.isocentre is None else given
-            return {**data, "structures": treatment.structures, "treatment": treatment, "place": place}
-        try:
-            return {**data, "structures": planning_structures(case)}
-        except InputError as error:
-            if case.rt_given:
-                raise
-            return with_findings(data, checks=[Check("contours", "warn", f"No contours were carried. {error}")])
+    def _changes(self, data: Mapping, key: str) -> Data:
+        case = data[key]
+        found: Data = {"structures": read_planning_structures(case)} if case.structure_set else {}
+        if not (self.dose and case.plan):
+            return found
+        treatment = read_treatment(case)
+        overrides_in_use(found["structures"].structures, treatment.beams)  # Refused now, before the work.
+        for beam in treatment.beams:
+            beam_quality(beam.energy_mv, unflattened=beam.unflattened)
+        if self.isocentre == "fit":
+            treatment = replace(treatment, placed_by="fit", place=None)
+        elif self.isocentre:
+            treatment = replace(treatment, placed_by="given", place=np.array(self.isocentre, float))
+        return found | {"treatment": treatment}
 
 
-class CarryContoursd(Transform):
-    """Adds `contours`: the planning structures on the slices of the DICOM series, and the day's outline."""
+class CarryContoursd(CaseTransform):
+    """Adds `contours`: the planning structures on the synthetic CT's slices, and the day's outline. For DICOM only."""
 
-    def __init__(self, *, deform_targets: bool) -> None:
+    def __init__(self, keys: KeysCollection, *, deform_targets: bool, allow_missing_keys: bool = False) -> None:
+        super().__init__(keys, allow_missing_keys)
         self.deform_targets = deform_targets
 
-    def __call__(self, data: Mapping) -> Data:
-        if not (data.get("structures") and "planning" in data):
-            return dict(data)
-        if not data["case"].cbct.is_dicom:
-            return with_findings(
-                data, note=None if "treatment" in data else "Contours are carried for DICOM CBCTs only."
-            )
-        planning, found, sct = data["planning"], data["structures"], data["outputs"]["sct"]
-        to_cbct = planning.rigid.GetInverse() if data["facts"]["frame"] == "ct" else sitk.Transform()
-        rigid, deformed = (sitk.CompositeTransform([one, to_cbct]) for one in (planning.rigid, planning.cbct_to_ct))
-        slices, planned = to_axial(sct), found.structures
-        slice_mm = slice_spacing_mm([one.contours_mm for one in planned]) or planning.ct.GetSpacing()[2]
-        seen, records = data["source"] == FROM_CBCT, []
-        contours = [outline(body_mask(sct, sct > -np.inf), slices, planned)]
-        for structure in (one for one in planned if one.interpreted_type not in NOT_CARRIED):
-            is_rigid = moves_rigidly(structure, deform_targets=self.deform_targets)
-            to_ct = rigid if is_rigid else deformed
-            try:
-                moved = carried(structure, slices, to_ct=to_ct, rigid=rigid, slice_mm=slice_mm)
-            except InputError as error:
-                message = f"Structure number {structure.number} was not carried. {error}"
-                data = with_findings(data, checks=[Check("contours", "warn", message)])
-                continue
-            if moved.contours_mm:
-                region = contour_region(moved.contours_mm, slice_mm=slices.GetSpacing()[2], coarsest_mm=4, samples=3e4)
-                share = round(100 * share_inside(region, seen, to_cbct), 1)
-                records.append(
-                    {"name": moved.name, "moved": "rigidly" if is_rigid else "deformed", "in_cbct_percent": share}
-                )
-                contours.append(moved)
+    def _changes(self, data: Mapping, key: str) -> Data:
+        if not ("structures" in data and "planning" in data and data["case"].cbct.is_dicom):
+            return {}
+        planning, found = data["planning"], data["structures"]
+        contours, records, checks = carry_structures(
+            found.structures,
+            to_image(data[key]),
+            planning,
+            to_cbct=planning.rigid.GetInverse() if data["facts"].get("frame") == "ct" else sitk.Transform(),
+            seen=to_image(data["cbct_frame_source"]) == FROM_CBCT,
+            deform_targets=self.deform_targets,
+        )
         kept = {one.number for one in contours}
-        left_out = [*(one.name for one in planned if one.number not in kept), *found.skipped]
-        return with_findings(data, contours={"carried": records, "left_out": left_out}) | {"contours": contours}
-
-
-class EstimateDosed(Transform):
-    """For a case with a `treatment`: adds the output `dose_estimate`, the `dvh_changes` and their checks."""
-
-    def __init__(self, *, deform_targets: bool, site: str | None) -> None:
-        self.deform_targets, self.site = deform_targets, site
-
-    def __call__(self, data: Mapping) -> Data:
-        if "treatment" not in data:
-            return dict(data)
-        if worst(data["checks"]) == "fail":
-            return with_findings(data, note="No dose was estimated, since the synthetic CT failed its checks.")
-        from cbct2ct.dose.changes import coverage_check, dvh_changes, replanning_check  # Loads numba.
-        from cbct2ct.dose.estimate import Day, estimate_dose
-
-        planning, treatment, limits = data["planning"], data["treatment"], read_site(self.site).limits()
-        planned, beams, structures = treatment.dose.image, treatment.plan.beams, treatment.structures.structures
-        to_plan, placed = place_plan(beams, planning.rigid, *data["place"])
-        day = Day(data["sct"], to_plan, planning.rigid, planning.cbct_to_ct, self.deform_targets)
-        estimate = estimate_dose(planned, beams, structures, planning.ct, day)
-        model = graded(
-            "beam_model",
-            estimate.model_error_percent,
-            warn=MODEL_WARN_PERCENT,
-            fail=MODEL_FAIL_PERCENT,
-            finding=f"On the planning CT, our dose differs from the plan's by {estimate.model_error_percent:.1f}%.",
-            advice="The estimate is unreliable. Check that plan, dose and CT belong together, and recalculate it.",
-        )
-        if model.verdict == "fail":
-            raise InputError(model.message)
-        changes = dvh_changes(planned, estimate.dose, structures, day, seen=data["source"] == FROM_CBCT, **limits)
-        record = {"estimate": True, "placed_by": "fit" if data["place"][1] is None else data["place"][0], **limits}
-        record["structures"] = [change.record() for change in changes]
-        data = with_findings(
-            data, checks=[replanning_check(changes), placed, model, coverage_check(changes)], dose=record
-        )
-        to_output = matrix_of(planning.rigid if data["facts"]["frame"] == "ct" else None)
-        outputs = data["outputs"] | {
-            "dose_estimate": _moved(estimate.dose, to_output @ np.linalg.inv(matrix_of(to_plan)))
+        left_out = [*(one.name for one in found.structures if one.number not in kept), *found.skipped]
+        return {
+            "contours": contours,
+            "checks": checks,
+            "facts": {"contours": CarriedContours(carried=records, left_out=left_out)},
         }
-        return data | {"outputs": outputs, "dvh_changes": changes}
 
 
-def _moved(image: sitk.Image, matrix: np.ndarray) -> sitk.Image:
-    """The same voxels at other coordinates."""
-    left, _, right = np.linalg.svd(matrix[:3, :3] @ np.reshape(image.GetDirection(), (3, 3)))
-    moved = sitk.Image(image)
-    moved.SetDirection((left @ right).ravel().tolist())
-    moved.SetOrigin((matrix @ [*image.GetOrigin(), 1])[:3].tolist())
-    return moved
+class EstimateDosed(CaseTransform):
+    """Adds a `treatment`'s `dose_estimate` on a synthetic CT in the CBCT's frame, and its `dvh_changes`."""
+
+    def __init__(
+        self, keys: KeysCollection, *, deform_targets: bool, site: str | None, allow_missing_keys: bool = False
+    ) -> None:
+        super().__init__(keys, allow_missing_keys)
+        self.deform_targets, self.limits = deform_targets, read_site(site).limits()
+
+    def _changes(self, data: Mapping, key: str) -> Data:
+        if "treatment" not in data:
+            return {}
+        if worst(data["checks"]) == "fail":
+            return {"checks": [NO_ESTIMATE()]}
+        from cbct2ct.dose.estimate.changes import assess_day  # Loads numba.
+
+        treatment, planning, seen = (
+            data["treatment"],
+            data["planning"],
+            to_image(data["cbct_frame_source"]) == FROM_CBCT,
+        )
+        structures, sct = data["structures"].structures, to_image(data[key])
+        day = assess_day(
+            treatment, structures, planning, sct, seen=seen, deform_targets=self.deform_targets, **self.limits
+        )
+        dose_gy = moved(day.dose_gy, matrix_of(planning.rigid)) if data["facts"].get("frame") == "ct" else day.dose_gy
+        record = {"estimate": True, "placed_by": treatment.placed_by, **self.limits}
+        facts = {"dose": record | {"structures": [change.record() for change in day.changes]}}
+        return {
+            "dose_estimate": to_meta_tensor(dose_gy),
+            "dvh_changes": day.changes,
+            "checks": day.checks,
+            "facts": facts,
+        }

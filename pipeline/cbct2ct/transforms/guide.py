@@ -1,152 +1,137 @@
-"""The planning CT as a guide to the network, and as the body beyond the CBCT's field."""
+"""The planning CT as a guide to the network, and as the body beyond the CBCT's field of view."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import SimpleITK as sitk
 import torch
+from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.data.utils import affine_to_spacing
-from monai.transforms import Transform
 
+from cbct2ct.checks.inputs import NO_PATIENT_IDS, SAME_PATIENT_ID
+from cbct2ct.core.grids import on_grid_of
+from cbct2ct.core.units import AIR_HU, NO_DATA, to_attenuation
 from cbct2ct.errors import InputError
-from cbct2ct.guidance.extension import extend
-from cbct2ct.guidance.placement import PlacedCT, in_ct_frame, place_ct
-from cbct2ct.guidance.shading import shading_gain
-from cbct2ct.guidance.surroundings import with_surroundings
-from cbct2ct.io.limits import MAX_VOXELS
-from cbct2ct.metrics.grids import on_grid_of
-from cbct2ct.planning import start_planning_ct
-from cbct2ct.transforms.bridge import from_slices, slices_of, to_image, to_meta_tensor
+from cbct2ct.planning_ct.cache import PlanningCTCache
+from cbct2ct.planning_ct.extension import extend
+from cbct2ct.planning_ct.placement import Planning, in_ct_frame, place_ct
+from cbct2ct.planning_ct.shading import shading_gain
+from cbct2ct.transforms.bridge import from_slices, on_input_grid, slices_of, to_image, to_meta_tensor
+from cbct2ct.transforms.keys import CaseTransform, Data
 from cbct2ct.transforms.pair import align_case
-from cbct2ct.transforms.restore import on_input_grid
-from cbct2ct.transforms.scan import Data, with_findings
-from cbct2ct.units import AIR_HU, NO_DATA, to_attenuation
-from cbct2ct.verdicts import Check, worst
-
-FRAMES = ("cbct", "ct")
 
 
-@dataclass(frozen=True)
-class Planning:
-    """A planning CT that fits the CBCT. `ct` is in its own frame, without its couch."""
+class StartPlanningCTd(CaseTransform):
+    """Adds `started_ct`: the case's CT, which is read and rid of its couch beside the steps that follow."""
 
-    ct: sitk.Image
-    rigid: sitk.Transform
-    cbct_to_ct: sitk.Transform
-    placed: PlacedCT
+    def __init__(self, keys: KeysCollection, *, cache: PlanningCTCache, allow_missing_keys: bool = False) -> None:
+        super().__init__(keys, allow_missing_keys)
+        self.cache = cache
 
-
-class SurroundBodyd(Transform):
-    """Widens `body` to hold the skin's blurred edge and an immobilisation shell. The bare body becomes `outline`."""
-
-    def __call__(self, data: Mapping) -> Data:
-        wider = with_surroundings(to_image(data["image"]), to_image(data["body"])) & to_image(data["field"])
-        return {**data, "outline": data["body"], "body": to_meta_tensor(wider)}
+    def _changes(self, data: Mapping, key: str) -> Data:
+        case = data[key]
+        if not case.ct or case.verdict == "fail":
+            return {}
+        has_ids = all(scan.series and scan.series.person.id for scan in (case.cbct, case.ct))
+        return {"started_ct": self.cache.start(case.ct), "checks": [SAME_PATIENT_ID() if has_ids else NO_PATIENT_IDS()]}
 
 
-class StartPlanningCTd(Transform):
-    """Starts reading `planning_ct` and taking its couch away, beside the steps that follow. Adds `ct_futures`."""
+class PlacePlanningCTd(CaseTransform):
+    """Registers `started_ct`, if there is one, to the CBCT. Adds `planning`, unless the pair fails its checks."""
 
-    def __call__(self, data: Mapping) -> Data:
-        if "planning_ct" not in data or data["case"].mismatch:
-            return dict(data)
-        return {**data, "ct_futures": start_planning_ct(data["planning_ct"])}
-
-
-class PlacePlanningCTd(Transform):
-    """Registers the case's `planning_ct`, if it has one, and adds `planning` unless the pair fails its checks."""
-
-    def __init__(self, *, deformable: bool, device: torch.device | str, extend_mm: float | None = None) -> None:
+    def __init__(
+        self,
+        keys: KeysCollection,
+        *,
+        deformable: bool,
+        device: Any,
+        extend_mm: float | None = None,
+        allow_missing_keys: bool = False,
+    ) -> None:
+        super().__init__(keys, allow_missing_keys)
         if extend_mm is not None and extend_mm < 0:
             raise InputError("extend_mm must be 0 or more, or null for the whole planning CT.")
-        self.deformable, self.device, self.extend_mm = deformable, device, extend_mm
+        self.deformable, self.device, self.extend_mm = deformable, torch.device(device), extend_mm
 
-    def __call__(self, data: Mapping) -> Data:
-        if "planning_ct" not in data:
-            return dict(data)
-        identity = _identity(data)
-        if identity.verdict == "fail":
-            return with_findings(data, checks=[identity])
-        data = dict(data) if "ct_futures" in data else StartPlanningCTd()(data)
-        ct, patient = data.pop("ct_futures")
-        cbct, field = (on_input_grid(data[key], data) for key in ("image", "field"))
-        alignment = align_case(data["case"], cbct, ct.result(), field, deformable=self.deformable, device=self.device)
-        data = with_findings(data, checks=[identity, *alignment.checks], registration=alignment.facts)
-        if worst(alignment.checks) == "fail":
-            return data
-        transforms = {"rigid": alignment.rigid, "cbct_to_ct": alignment.cbct_to_ct}
-        placed = place_ct(patient.result(), cbct, **transforms, extend_mm=self.extend_mm, most_voxels=MAX_VOXELS)
-        return data | {"planning": Planning(patient.result(), **transforms, placed=placed)}
+    def _changes(self, data: Mapping, key: str) -> Data:
+        if not (ct := data.get("started_ct")):
+            return {}
+        cbct, fov_mask = (on_input_grid(data[each], data) for each in (key, "fov_mask"))
+        fit = align_case(
+            data["case"], cbct, ct.moving.result(), fov_mask, deformable=self.deformable, device=self.device
+        )
+        found = {"checks": fit.checks, "facts": {"registration": fit.facts}}
+        if fit.verdict == "fail":
+            return found
+        placed = place_ct(
+            ct.patient.result(), cbct, cbct_to_ct=fit.cbct_to_ct, rigid=fit.rigid, extend_mm=self.extend_mm
+        )
+        return found | {"planning": Planning(ct.patient.result(), fit.rigid, fit.cbct_to_ct, placed)}
 
 
-def _identity(data: Mapping) -> Check:
-    case = data["case"]
-    if case.mismatch:
-        return Check("same_patient", "fail", case.mismatch)
-    if all(scan.series and scan.series.patient for scan in (case.cbct, case.ct)):
-        return Check("same_patient", "pass", "Both scans have the same patient ID.")
-    return Check("same_patient", "pass", "There are no two patient IDs to compare, so only the anatomy was compared.")
+class AddPlanningCTd(CaseTransform):
+    """Adds `planning_ct` on the CBCT's grid, and `valid` where it has data. Without `planning` it is blank."""
 
-
-class GuideAsLabeld(Transform):
-    """Puts the planning CT on the grid of `image` as `label`, with `valid` where it has data. It may be blank."""
-
-    def __call__(self, data: Mapping) -> Data:
+    def _changes(self, data: Mapping, key: str) -> Data:
         if "planning" in data:
-            guide = on_grid_of(to_image(data["field"]), data["planning"].placed.on_cbct(), names=("CBCT", "CT"))
+            guide = on_grid_of(to_image(data["fov_mask"]), data["planning"].placed.on_cbct(), names=("CBCT", "CT"))
             values = slices_of(to_meta_tensor(guide))
         else:
-            values = torch.full(slices_of(data["image"]).shape, torch.nan)
-        made = {"valid": values.isfinite().to(torch.uint8), "label": values.nan_to_num(AIR_HU)}
-        return {**data, **{key: from_slices(each, data["image"].affine) for key, each in made.items()}}
+            values = torch.full(slices_of(data[key]).shape, torch.nan)
+        made = {"valid": values.isfinite().to(torch.uint8), "planning_ct": values.nan_to_num(AIR_HU)}
+        return {name: from_slices(each, data[key].affine) for name, each in made.items()}
 
 
-class StackGuided(Transform):
-    """Makes `image` two channels of attenuation: the CBCT without its slow shading, and the planning CT."""
+class StackCBCTAndCTd(CaseTransform):
+    """Makes the CBCT two channels of attenuation: itself without its slow shading, and `planning_ct`."""
 
-    def __init__(self, *, window_hu: list[float]) -> None:
+    def __init__(self, keys: KeysCollection, *, window_hu: Sequence[float], allow_missing_keys: bool = False) -> None:
+        super().__init__(keys, allow_missing_keys)
         self.ceiling = to_attenuation(window_hu[1])
 
-    def __call__(self, data: Mapping) -> Data:
+    def _changes(self, data: Mapping, key: str) -> Data:
         cbct, ct = (
-            torch.where(slices_of(data[mask]).bool(), slices_of(data[key]), NO_DATA)
-            for key, mask in (("image", "field"), ("label", "valid"))
+            torch.where(slices_of(data[mask]).bool(), slices_of(data[scan]), NO_DATA)
+            for scan, mask in ((key, "fov_mask"), ("planning_ct", "valid"))
         )
-        affine = data["image"].affine
-        gain = shading_gain(cbct, ct, affine_to_spacing(affine).tolist()[::-1])
+        gain = shading_gain(cbct, ct, affine_to_spacing(data[key].affine).tolist()[::-1])
         cbct = torch.where(cbct < 0, cbct, (cbct / gain).clamp_(max=self.ceiling))
-        return {**data, "image": MetaTensor(torch.stack([cbct, ct]).permute(0, 3, 2, 1), affine=affine)}
+        return {key: MetaTensor(torch.stack([cbct, ct]).permute(0, 3, 2, 1), affine=data[key].affine)}
 
 
-class ExtendWithCTd(Transform):
-    """Fills `sct` with the planning CT outside the field of view, and adds `source`. `seen_sct` is the part inside."""
+class ExtendWithCTd(CaseTransform):
+    """Fills the synthetic CT with the planning CT outside the field of view. Adds `source`, and `<key>_in_fov`."""
 
-    def __call__(self, data: Mapping) -> Data:
-        data = {**data, "seen_sct": data["sct"]}
-        if "planning" in data:
-            field = on_input_grid(data["full_field"], data)
-            data["sct"], data["source"] = extend(data["sct"], data["cbct"], field, data["planning"].placed)
-        return data
+    def _changes(self, data: Mapping, key: str) -> Data:
+        if "planning" not in data:
+            return {f"{key}_in_fov": data[key]}
+        images, placed = [on_input_grid(data[k], data) for k in (key, "cbct", "full_fov_mask")], data["planning"].placed
+        whole, source = (
+            to_meta_tensor(placed.image, voxels) for voxels in extend(images[0], images[1], images[2], placed)
+        )
+        return {key: whole, "source": source, f"{key}_in_fov": data[key]}
 
 
-class ChooseFramed(Transform):
-    """Adds `outputs`, the images to write: as they are, or moved into the planning CT's frame by the bones' fit."""
+class ChooseFramed(CaseTransform):
+    """Leaves images in the frame of the `cbct`, or moves them into that of the `ct` by the fit of the bones.
 
-    def __init__(self, *, frame: str) -> None:
+    Either way, each is kept in the CBCT's frame as `cbct_frame_<key>`.
+    """
+
+    def __init__(self, keys: KeysCollection, *, frame: str, allow_missing_keys: bool = False) -> None:
+        super().__init__(keys, allow_missing_keys)
         self.frame = str(frame).lower()
-        if self.frame not in FRAMES:
-            raise InputError(f"The frame must be {' or '.join(FRAMES)}, not {frame}.")
+        if self.frame not in ("cbct", "ct"):
+            raise InputError(f"The frame must be cbct or ct, not {frame}.")
 
-    def __call__(self, data: Mapping) -> Data:
-        outputs = {name: data[name] for name in ("sct", "source", "spread") if name in data}
-        if self.frame == "ct" and "planning_ct" not in data:
+    def _changes(self, data: Mapping, key: str) -> Data:
+        kept = {f"cbct_frame_{key}": data[key]}
+        if self.frame == "ct" and not ("case" in data and data["case"].ct):
             raise InputError("--frame ct needs a planning CT. Give it with --ct.")
         if self.frame == "cbct" or "planning" not in data:
-            return with_findings(data, frame="cbct") | {"outputs": outputs}
-        for name, image in outputs.items():
-            interpolator = sitk.sitkNearestNeighbor if name == "source" else sitk.sitkLinear
-            outputs[name] = in_ct_frame(
-                image, data["planning"].rigid, interpolator=interpolator, fill=AIR_HU * (name == "sct")
-            )
-        return with_findings(data, frame="ct") | {"outputs": outputs}
+            return kept
+        interpolator = sitk.sitkLinear if data[key].is_floating_point() else sitk.sitkNearestNeighbor
+        fill = AIR_HU if data[key].min() < 0 else 0  # Masks and spreads have nothing below 0.
+        image = in_ct_frame(to_image(data[key]), data["planning"].rigid, interpolator=interpolator, fill=fill)
+        return kept | {key: to_meta_tensor(image), "facts": {"frame": "ct"}}

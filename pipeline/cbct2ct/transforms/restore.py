@@ -1,80 +1,98 @@
-"""From the network's output back to a synthetic CT on the input's own grid."""
+"""From the network's output back to a synthetic CT on the input's own grid, and its checks."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import SimpleITK as sitk
 import torch
-from monai.data import MetaTensor
-from monai.transforms import Transform
+from monai.config import KeysCollection
 from torch.nn import functional
 
+from cbct2ct.core.units import AIR_HU, HU_PER_ATTENUATION
 from cbct2ct.errors import Cbct2ctError, InputError
-from cbct2ct.images import Grid, like
-from cbct2ct.transforms.bridge import from_slices, slices_of, to_image
-from cbct2ct.transforms.scan import Data
-from cbct2ct.units import AIR_HU, HU_PER_ATTENUATION
+from cbct2ct.metrics.anatomy import check_against_cbct, check_values
+from cbct2ct.metrics.coverage import check_coverage, check_metal, depth_change
+from cbct2ct.metrics.traits import check_familiar
+from cbct2ct.transforms.bridge import from_slices, on_input_grid, slices_of, to_image, to_meta_tensor
+from cbct2ct.transforms.keys import CaseTransform, Data
 
 _HAZE_BELOW_HU, _METAL_ABOVE_HU = -985.0, 2000.0
 
 
-def on_input_grid(tensor: MetaTensor, data: Mapping, interpolator: int = sitk.sitkNearestNeighbor) -> sitk.Image:
-    """`tensor` on the exact grid that the CBCT was loaded with. It goes by position, so no flip can be forgotten."""
-    image = to_image(tensor)
-    grid, here = data["image_grid"], Grid.of(image)
-    if here.size != grid.size or not np.allclose(np.concatenate(here), np.concatenate(grid), rtol=0, atol=1e-6):
-        return sitk.Resample(image, grid.size, sitk.Transform(), interpolator, *grid[1:])
-    return grid.place(image)
+class ApplyCorrectiond(CaseTransform):
+    """Makes the network's output a synthetic CT: the full-size CBCT plus its correction, with air round the body.
 
-
-class ApplyCorrectiond(Transform):
-    """Adds `sct`: the full-size CBCT plus the network's correction (`pred` less `image`), with air round the body.
-
-    Only the correction is resampled, so the CBCT's sharpness and its values beyond the window survive. Where `pred`
-    has a second channel, as an ensemble's does, it becomes `spread`. These and `cbct` are SimpleITK images in HU.
+    Only the correction (the output less `image`) is resampled, so the CBCT's sharpness and its values beyond the window
+    survive. Adds `cbct`, and `spread` where the output has a second channel, as an ensemble's does. All are in HU.
     """
 
-    def _corrected_hu(self, before_hu: np.ndarray, data: Mapping) -> np.ndarray:
-        after_hu = self._enlarged_hu(slices_of(data["pred"]) - slices_of(data["image"]), data)
+    def _changes(self, data: Mapping, key: str) -> Data:
+        if len(pred := data[key]) > 2:
+            raise InputError(f"The network gives {len(pred)} channels. It must give the middle slice alone.")
+        cbct = on_input_grid(data["full_image"], data)
+        before_hu, body = (
+            sitk.GetArrayFromImage(cbct),
+            sitk.GetArrayFromImage(on_input_grid(data["full_body"], data)) > 0,
+        )
+        results = {key: np.where(body, self._corrected_hu(slices_of(pred), before_hu, data), np.float32(AIR_HU))}
+        if not np.isfinite(results[key]).all():
+            raise Cbct2ctError("The network gave values that are not numbers. Its training diverged: train it again.")
+        if len(pred) > 1:
+            results["spread"] = _enlarged_hu(slices_of(pred[1:]), data) * body
+        return {name: to_meta_tensor(cbct, values) for name, values in (results | {"cbct": before_hu}).items()}
+
+    def _corrected_hu(self, pred: torch.Tensor, before_hu: np.ndarray, data: Mapping) -> np.ndarray:
+        after_hu = _enlarged_hu(pred - slices_of(data["image"]), data)
         after_hu += before_hu
         # The network may not invent values below air, but the scan's own stay.
         return np.maximum(after_hu, np.minimum(before_hu, AIR_HU), out=after_hu)
 
-    def __call__(self, data: Mapping) -> Data:
-        if len(data["pred"]) > 2:
-            raise InputError(f"The network gives {len(data['pred'])} channels. It must give the middle slice alone.")
-        cbct = on_input_grid(data["full_image"], data)
-        body = sitk.GetArrayFromImage(on_input_grid(data["full_body"], data)) > 0
-        after_hu = self._corrected_hu(sitk.GetArrayViewFromImage(cbct), data)
-        results = {"sct": np.where(body, after_hu, np.float32(AIR_HU))}
-        if not np.isfinite(results["sct"]).all():
-            raise Cbct2ctError("The network gave values that are not numbers. Its training diverged: train it again.")
-        if len(data["pred"]) > 1:
-            results["spread"] = self._enlarged_hu(slices_of(data["pred"][1:]), data) * body
-        return {**data, **{name: like(values, cbct) for name, values in results.items()}, "cbct": cbct}
-
-    @staticmethod
-    def _enlarged_hu(attenuation: torch.Tensor, data: Mapping) -> np.ndarray:
-        values = _extended(attenuation, slices_of(data["body"])).mul_(HU_PER_ATTENUATION)
-        return sitk.GetArrayFromImage(on_input_grid(from_slices(values, data["image"].affine), data, sitk.sitkLinear))
-
 
 class PlacePredictiond(ApplyCorrectiond):
-    """`ApplyCorrectiond` for a network that replaces the CBCT's voxels, so `pred` itself is resampled.
+    """Does what `ApplyCorrectiond` does for a network that replaces the CBCT's voxels: its output itself is resampled.
 
     Metal keeps the CBCT's values above the window, and haze round the skin becomes air.
     """
 
-    def __init__(self, *, window_hu: Sequence[float]) -> None:
+    def __init__(self, keys: KeysCollection, *, window_hu: Sequence[float], allow_missing_keys: bool = False) -> None:
+        super().__init__(keys, allow_missing_keys)
         self.highest_hu = window_hu[1]
 
-    def _corrected_hu(self, before_hu: np.ndarray, data: Mapping) -> np.ndarray:
-        after_hu = self._enlarged_hu(slices_of(data["pred"]), data)
+    def _corrected_hu(self, pred: torch.Tensor, before_hu: np.ndarray, data: Mapping) -> np.ndarray:
+        after_hu = _enlarged_hu(pred, data)
         after_hu += AIR_HU
         after_hu[after_hu < _HAZE_BELOW_HU] = AIR_HU
         metal = (before_hu > self.highest_hu) & (after_hu > _METAL_ABOVE_HU)
         after_hu[metal] = before_hu[metal]
         return after_hu
+
+
+class CheckResultd(CaseTransform):
+    """Adds the `checks` of a synthetic CT. `seen_ranges` holds the traits of the scans that the network knows."""
+
+    def __init__(self, keys: KeysCollection, *, seen_ranges: Mapping | None, allow_missing_keys: bool = False) -> None:
+        super().__init__(keys, allow_missing_keys)
+        self.seen_ranges = seen_ranges
+
+    def _changes(self, data: Mapping, key: str) -> Data:
+        tensors = data.get(f"{key}_in_fov", data[key]), data["cbct"], data.get("outline", data["full_body"])
+        sct, cbct, body, fov_mask = (on_input_grid(each, data) for each in (*tensors, data["full_fov_mask"]))
+        checks = [check_familiar(data["facts"]["traits"], self.seen_ranges)] if self.seen_ranges else []
+        checks += [*check_coverage(body, fov_mask, filled=bool(planning := data.get("planning"))), check_metal(sct)]
+        checks += check_values(sct, planning.placed.on_cbct() if planning else None, body)
+        checks += check_against_cbct(cbct, sct, fov_mask=fov_mask, body=body)
+        if not planning:
+            return {"checks": checks}
+        position = series.position if (series := data["case"].cbct.series) else ""
+        change, more = depth_change(
+            to_image(data[key]), planning.ct, planning.rigid, fov_mask=fov_mask, position=position
+        )
+        return {"checks": checks + more, "facts": {"depth_change": change}}
+
+
+def _enlarged_hu(attenuation: torch.Tensor, data: Mapping) -> np.ndarray:
+    values = _extended(attenuation, slices_of(data["body"])).mul_(HU_PER_ATTENUATION)
+    return sitk.GetArrayFromImage(on_input_grid(from_slices(values, data["image"].affine), data, sitk.sitkLinear))
 
 
 def _extended(values: torch.Tensor, body: torch.Tensor) -> torch.Tensor:

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cbct2ct.core.process import job, rank_and_world_size
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import write_text
-from cbct2ct.io.datalist import read_datalist
-from cbct2ct.io.ranks import rank_and_world_size
+from cbct2ct.launch import as_text
 from cbct2ct.metrics.conventions import convention_named
 from cbct2ct.metrics.results import Evaluation
 from cbct2ct.report.paper_tables import FULL_MODEL, VARIANTS, one_scanner_label, paper_tables
-from cbct2ct.workflows.configs import as_text
+from cbct2ct.store.datalist import read_datalist, read_test_cases
+from cbct2ct.workflows.convert import convert_test_cases
 from cbct2ct.workflows.evaluate import evaluate
-from cbct2ct.workflows.held_out import convert_test_cases, read_test_cases
 from cbct2ct.workflows.train import train
 
 TABLES_FILE = "tables.md"
@@ -26,12 +26,14 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Comparison:
+class VariantComparison:
+    """The paper's tables in Markdown, and the evaluation behind them."""
+
     tables: str
-    """Markdown."""
     evaluation: Evaluation
 
 
+@job("compare")
 def compare(
     *,
     data: Path | str,
@@ -41,8 +43,8 @@ def compare(
     minutes: float | None = None,
     convention: str = "cervical_paper",
     overrides: Mapping[str, Any] | None = None,
-) -> Comparison:
-    """Every run has the same seed, settings and `minutes`, but for what is compared. Finished runs are reused."""
+) -> VariantComparison:
+    """Train and score each variant, with one seed, the same settings and `minutes`. Finished runs are reused."""
     data, out = Path(data), Path(out)
     if rank_and_world_size()[1] > 1:
         raise InputError(
@@ -55,7 +57,7 @@ def compare(
         raise InputError(f"{', '.join(sorted(clash))} is what the runs differ in, so it cannot be overridden.")
     plans: dict[str, tuple[str, list[str], dict[str, Any]]] = {FULL_MODEL: ("full", [], {})}
     plans |= {label: (overlay, [overlay], {}) for overlay, label in VARIANTS.items()}
-    scanners = sorted({case["scanner"] for case in read_datalist(data)["training"]})
+    scanners = sorted({case["scanner"] for case in read_datalist(data).training})
     for number, scanner in enumerate(scanners if len(scanners) > 1 else [], start=1):
         plans[one_scanner_label(scanner)] = f"one_scanner_{number}", ["one_scanner"], {"scanners": as_text([scanner])}
     converted = {}
@@ -69,4 +71,4 @@ def compare(
         raise InputError(f"These test cases could not be scored: {evaluation.failed}. Prepare them again.")
     tables = paper_tables(evaluation)
     write_text(out / TABLES_FILE, tables)
-    return Comparison(tables, evaluation)
+    return VariantComparison(tables, evaluation)

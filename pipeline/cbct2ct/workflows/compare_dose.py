@@ -4,24 +4,23 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import SimpleITK as sitk
 
-from cbct2ct import __version__
-from cbct2ct.dose.comparison import Comparison, StructureDoses
-from cbct2ct.dose.dvh import dvh_of
-from cbct2ct.dose.gamma import Criterion, gamma_index
+from cbct2ct.core.process import job
+from cbct2ct.dose.analysis.comparison import CaseDoses, StructureDoses
+from cbct2ct.dose.analysis.dvh import dvh_of
+from cbct2ct.dose.analysis.gamma import Criterion, gamma_index
+from cbct2ct.dose.inputs import SAME_FRAME, check_overlap, read_pair, regions_for
 from cbct2ct.errors import InputError, user_error
-from cbct2ct.io.atomic import atomic_folder, is_taken, write_json, write_text
-from cbct2ct.io.manifest import read_manifest
+from cbct2ct.io.atomic import atomic_folder, is_taken, write_text
+from cbct2ct.io.manifest import is_manifest, read_manifest
 from cbct2ct.io.tables import write_csv
 from cbct2ct.report.dose_comparison import comparison_page, dose_pictures
-from cbct2ct.workflows.dose_inputs import SAME_FRAME, read_pair, regions_for, require_overlap
+from cbct2ct.store.evaluations import DoseComparisonRecord
+from cbct2ct.store.results import REPORT_FILE
 from cbct2ct.workflows.gamma import parse_criteria
 
-FORMAT_VERSION = 1
-REPORT_FILE, RESULTS_FILE = "report.html", "dose_comparison.json"
 _PICTURED_CASES = 12
 
 logger = logging.getLogger(__name__)
@@ -29,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class DoseFiles:
+    """One patient's two doses, and their structures."""
+
     case: str
     ct_dose: Path
     sct_dose: Path
@@ -39,20 +40,22 @@ class DoseFiles:
 
 @dataclass(frozen=True)
 class DoseComparison:
-    """`cases` have the lowest gamma pass rate first. `failed` gives the cause for those that could not be compared."""
+    """The compared `cases`, the lowest gamma pass rate first, and the cause for each one that `failed`."""
 
-    cases: list[Comparison]
+    cases: list[CaseDoses]
     failed: dict[str, str]
     local: bool
     cutoff_percent: float
 
-    def record(self) -> dict[str, Any]:
-        about = {"format_version": FORMAT_VERSION, "software_version": __version__, "reference": "ct_dose"}
-        about |= {"local": self.local, "cutoff_percent": self.cutoff_percent}
-        return about | {"cases": [case.record() for case in self.cases], "failed": self.failed}
+    def record(self) -> DoseComparisonRecord:
+        """What `dose_comparison.json` holds."""
+        cases = [case.record() for case in self.cases]
+        return DoseComparisonRecord(
+            local=self.local, cutoff_percent=self.cutoff_percent, cases=cases, failed=self.failed
+        )
 
 
-def manifest_files(path: Path) -> list[DoseFiles]:
+def _manifest_files(path: Path) -> list[DoseFiles]:
     cases: dict[str, DoseFiles] = {}
     for row in read_manifest(path, needs="ct_dose"):
         name, (ct_dose, sct_dose, rtstruct) = (
@@ -67,20 +70,44 @@ def manifest_files(path: Path) -> list[DoseFiles]:
     return list(cases.values())
 
 
+@job("compare_dose")
 def compare_dose(
-    cases: Sequence[DoseFiles],
+    cases: Path | str | Sequence[DoseFiles],
+    sct_dose: Path | str | None = None,
+    structures: Path | str | None = None,
     *,
+    sct_rtstruct: Path | str | None = None,
+    transform: Path | str | None = None,
     out: Path | str | None = None,
     criteria: Sequence[str] | str = (),
     local: bool = False,
     cutoff_percent: float = 10.0,
 ) -> DoseComparison:
-    """`out`, a new or empty folder, gets the report, JSON and CSV. In a cohort a bad case fails alone."""
+    """Compare a planning system's doses on the planning CT and on the synthetic CT. A cohort's bad case fails alone.
+
+    Args:
+        cases: one patient's dose on the planning CT; or a cohort, as a manifest or as a list.
+        sct_dose, structures: that patient's dose on the synthetic CT, and the planning RTSTRUCT or masks.
+        sct_rtstruct: the synthetic CT's own structures, if they differ.
+        out: a new folder for the report, JSON and CSV.
+        transform, criteria, local, cutoff_percent: as for `gamma`.
+
+    Example:
+        >>> cbct2ct.compare_dose("RD.dcm", "evaluated.dcm", "RS.dcm").cases[0].rows()[0]["difference_percent"]
+        1.0
+    """
+    if isinstance(cases, str | Path) and sct_dose and structures:
+        own = Path(sct_rtstruct) if sct_rtstruct else None
+        cases = [DoseFiles("patient", Path(cases), Path(sct_dose), Path(structures), own, transform)]
+    elif sct_dose or sct_rtstruct or transform or (isinstance(cases, str | Path) and not is_manifest(Path(cases))):
+        raise InputError("Give two doses and their structures, or a CSV manifest alone that names each case's files.")
+    elif isinstance(cases, str | Path):
+        cases = _manifest_files(Path(cases))
     chosen = parse_criteria(criteria)
     if out and is_taken(Path(out)):
         raise InputError(f"{out} is not empty. Choose a new folder.")
     compared, failed = [], {}
-    pictured: list[tuple[Comparison, dict[str, bytes]]] = []
+    pictured: list[tuple[CaseDoses, dict[str, bytes]]] = []
     for number, files in enumerate(cases, start=1):
         logger.info("Comparing %s (%d of %d)", files.case, number, len(cases))
         try:
@@ -99,36 +126,36 @@ def compare_dose(
     result = DoseComparison(sorted(compared, key=_pass_rate), failed, local, cutoff_percent)
     if out:
         with atomic_folder(Path(out)) as folder:
-            write_json(folder / RESULTS_FILE, result.record())
+            result.record().write(folder)
             write_csv(folder / "gamma.csv", [{"case": one.case} | row for one in result.cases for row in one.gammas])
             write_csv(folder / "structures.csv", [row for one in result.cases for row in one.rows()])
             write_text(folder / REPORT_FILE, comparison_page(result.cases, pictured, result.record()))
     return result
 
 
-def _pass_rate(comparison: Comparison) -> float:
+def _pass_rate(comparison: CaseDoses) -> float:
     return comparison.gammas[0]["pass_percent"]
 
 
 def _compare(
     files: DoseFiles, criteria: Sequence[Criterion], *, local: bool, cutoff_percent: float
-) -> tuple[Comparison, tuple[sitk.Image, sitk.Image, sitk.Image]]:
-    planned, today, link = read_pair(files.ct_dose, files.sct_dose, files.transform)
+) -> tuple[CaseDoses, tuple[sitk.Image, sitk.Image, sitk.Image]]:
+    planned, today, link, checks = read_pair(files.ct_dose, files.sct_dose, files.transform)
     gammas = [
         gamma_index(planned.image, today.image, one, local=local, cutoff_percent=cutoff_percent, to_evaluated=link)
         for one in criteria
     ]
-    own = {
-        one.name.casefold(): dvh_of(today.image, one.mask)
-        for one in (regions_for(today, files.sct_rtstruct) if files.sct_rtstruct else ())
-    }
-    structures = []
-    for one in regions_for(planned, files.rtstruct):
+    own_regions, own_checks = regions_for(today, files.sct_rtstruct) if files.sct_rtstruct else (iter(()), [])
+    own = {one.name.casefold(): dvh_of(today.image, one.mask) for one in own_regions}
+    (regions, region_checks), structures = regions_for(planned, files.rtstruct), []
+    for one in regions:
         if after := own.get(one.name.casefold()) if own else dvh_of(today.image, one.mask, link):
             structures.append(StructureDoses(one.name, one.is_target, dvh_of(planned.image, one.mask), after))
     if not structures:
         raise InputError("The two structure sets share no name. Give the set that was carried onto the synthetic CT.")
-    require_overlap([curve for one in structures for curve in (one.ct, one.sct)])
+    checks += own_checks + region_checks + check_overlap([curve for one in structures for curve in (one.ct, one.sct)])
     highest_gy = gammas[0].normalisation_gy
-    comparison = Comparison(files.case, [one.record() for one in gammas], structures, highest_gy)
+    comparison = CaseDoses(
+        files.case, [one.record() for one in gammas], structures, highest_gy, list(dict.fromkeys(checks))
+    )
     return comparison, (planned.image, sitk.Resample(today.image, planned.image, link), gammas[0].image)

@@ -1,20 +1,38 @@
 """From CBCTs to synthetic CTs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from cbct2ct.io import bundle as bundles
-from cbct2ct.io.outcomes import Outcome
+import SimpleITK as sitk
+
+from cbct2ct.cases.case import Case
+from cbct2ct.core.findings import Check, Checked
+from cbct2ct.core.grids import as_whole_numbers
+from cbct2ct.core.process import job, rank_and_world_size
+from cbct2ct.errors import InputError
+from cbct2ct.io.images import Scan
+from cbct2ct.io.manifest import write_manifest
+from cbct2ct.launch import BundleConfig, as_text
 from cbct2ct.outlines import resolve_method
-from cbct2ct.workflows.configs import as_text, bundle_workflow
+from cbct2ct.planning_ct.cache import PlanningCTCache
+from cbct2ct.store import bundles
+from cbct2ct.store.batch import refuse_oversized
+from cbct2ct.store.datalist import read_test_cases, scan_hashes
+from cbct2ct.store.results import Outcome, raise_failures
+from cbct2ct.store.runs import TrainingRecord
+
+Bundles = str | Path | Sequence[str | Path]
 
 
+@job("convert")
 def convert(
     source: Path | str,
     *,
     out: Path | str,
-    bundle: str | Path | Sequence[str | Path] = bundles.DEFAULT_BUNDLE,
+    bundle: Bundles = bundles.DEFAULT_BUNDLE,
     ct: Path | str | None = None,
     frame: str | None = None,
     mask: str | None = None,
@@ -30,35 +48,112 @@ def convert(
     overwrite: bool = False,
     overrides: Mapping[str, Any] | None = None,
 ) -> list[Outcome]:
-    """Run the bundle's `inference` on a scan, a folder or a manifest. Several bundles are averaged.
+    """Turn CBCTs into synthetic CTs, each with a report and a verdict. A bad case fails alone: see its outcome.
 
-    With `dose`, each case also gets an estimate of the day's dose.
-    A bad case fails alone: see each outcome's `status` and `verdict`.
+    Args:
+        source: a scan, a folder, a zip or a manifest.
+        out: the folder that gets a folder for each case. Finished cases are skipped, unless `overwrite` is set.
+        bundle: a trained bundle, or several to average.
+        ct, rtstruct, rtplan, rtdose: the planning CT and its RT files, if they do not lie with the CBCT.
+        frame: write in the frame of the `cbct` or of the `ct`.
+        mask: the method of the body mask, in place of the bundle's.
+        insist: write DICOM even if the verdict is `fail`.
+        dose: also estimate the day's dose. `isocentre` places the plan, as X, Y, Z in the CBCT or as `fit`.
+        deform_targets: deform the targets as the organs are, in place of moving them with the bones.
+        site: a file with the scanner identity for DICOM, and the limits on dose.
+        series: choices among DICOM series, such as `ct=ID`.
+        overrides: any other settings of the bundle.
+
+    Example:
+        >>> (outcome,) = cbct2ct.convert("cbct/", ct="planning_ct/", out="synthetic")
+        >>> outcome.status, outcome.record.planning_ct_used
+        ('done', True)
     """
-    first, *others = map(bundles.find_bundle, [bundle] if isinstance(bundle, str | Path) else bundle)
-    bundles.weights_file(first)  # Before a large folder is searched.
-    with bundle_workflow(
-        first,
-        "inference",
-        run_id="evaluator",
-        overrides=overrides,
-        dataset_dir=source,
-        output_dir=out,
-        ct=ct,
-        frame=frame and as_text([frame])[0],
-        mask_method=mask and resolve_method(mask),
-        insist=insist or None,
-        dose=dose or None,
-        rtstruct=rtstruct,
-        rtplan=rtplan,
-        rtdose=rtdose,
-        isocentre=as_text([isocentre])[0] if isinstance(isocentre, str) else isocentre and [*map(float, isocentre)],
-        deform_targets=deform_targets or None,
-        site=site,
-        series=as_text(series),
-        other_runs=others or None,
-        overwrite=overwrite,
-    ) as workflow:
-        converter = workflow.run()[0]
+    if isinstance(source, sitk.Image) or isinstance(ct, sitk.Image):
+        raise InputError("`convert` takes paths. For SimpleITK images, use `cbct2ct.convert_image`.")
+    settings: dict[str, Any] = {"dataset_dir": source, "output_dir": out, "ct": ct, "site": site}
+    settings |= {"rtstruct": rtstruct, "rtplan": rtplan, "rtdose": rtdose, "series": as_text(series) or None}
+    settings |= {"insist": insist or None, "dose": dose or None, "deform_targets": deform_targets or None}
+    place = as_text([isocentre])[0] if isinstance(isocentre, str) else isocentre and [*map(float, isocentre)]
+    config = _config(bundle, frame, mask, overrides, isocentre=place, overwrite=overwrite, **settings)
+    cases, cache = config.cases(), PlanningCTCache()
+    refuse_oversized(cases or (), Path(out))
+    for case in (cases or ())[rank_and_world_size()[0] :][:1]:
+        if case.ct and case.verdict != "fail":  # It is made ready while MONAI is imported, which takes only one core.
+            cache.start(case.ct)
+    with config.parsed(cases=cases, planning_ct_cache=cache) as parser:
+        converter = parser.get_parsed_content("evaluator")
         converter.run()
     return converter.outcomes
+
+
+@dataclass(frozen=True)
+class SyntheticCT(Checked):
+    """A synthetic CT in whole HU, and its checks. With a planning CT, `source` says which scan each voxel is from."""
+
+    image: sitk.Image
+    source: sitk.Image | None
+    checks: Sequence[Check]
+
+
+@job("convert_image")
+def convert_image(
+    cbct: sitk.Image,
+    ct: sitk.Image | None = None,
+    *,
+    bundle: Bundles = bundles.DEFAULT_BUNDLE,
+    frame: str | None = None,
+    mask: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> SyntheticCT:
+    """Convert one scan in memory, by the chain of `convert`. Nothing is written, so look at the `verdict`.
+
+    Args:
+        cbct, ct: the CBCT and, unless the bundle needs none, the same patient's planning CT.
+        bundle, frame, mask, overrides: as for `convert`.
+
+    Example:
+        >>> result = cbct2ct.convert_image(sitk.ReadImage("cbct.nii.gz"), sitk.ReadImage("ct.nii.gz"))
+        >>> result.verdict != "fail", result.image.GetPixelIDTypeAsString()
+        (True, '16-bit signed integer')
+    """
+    config = _config(bundle, frame, mask, overrides)
+    if not (isinstance(cbct, sitk.Image) and isinstance(ct, sitk.Image | None)):
+        raise InputError("`convert_image` takes SimpleITK images. For files, use `cbct2ct.convert`.")
+    if ct is None and (config.contents[0] | config.chosen)["find_ct"]:
+        raise InputError("This bundle needs the planning CT. Give it as the second argument.")
+    case = Case("image", Scan(Path("The CBCT"), image=cbct), None if ct is None else Scan(Path("The CT"), image=ct))
+    with config.parsed(cases=(case,)) as parser:
+        data, checks = parser.get_parsed_content("evaluator").convert_in_memory()
+    from cbct2ct.transforms.bridge import to_image  # Loads MONAI.
+
+    source = to_image(data["source"]) if "source" in data else None
+    return SyntheticCT(as_whole_numbers(to_image(data["pred"])), source, checks)
+
+
+def _config(bundle: Bundles, frame: str | None, mask: str | None, overrides: Any, **settings: Any) -> BundleConfig:
+    first, *others = map(bundles.find_bundle, [bundle] if isinstance(bundle, str | Path) else bundle)
+    bundles.weights_file(first)  # Before a large folder is searched.
+    settings |= {"frame": frame and as_text([frame])[0], "mask_method": mask and resolve_method(mask)}
+    return BundleConfig(first, "inference", overrides=overrides, other_runs=others or None, **settings)
+
+
+def convert_test_cases(run: Path, *, data: Path, out: Path) -> Path:
+    """Convert the test CBCTs of prepared `data` into `out`, as a user would, ready for `evaluate`."""
+    cases, record = read_test_cases(data), TrainingRecord.find(run)
+    if record and any(scan_hashes(case) & set(record.seen_scans) for case in cases):
+        raise InputError(
+            f"The run {run.name} has trained or validated on test cases of {data}. Use the split that it trained with."
+        )
+    rows = [
+        {"case": case["case"], "cbct": str(case["reference_cbct"]), "simulated": "yes" if case["simulated"] else "no"}
+        for case in cases
+    ]
+    if bundles.read_config(run, "inference")["mask_method"] in ("file", "external"):  # The image cannot give these.
+        rows = [row | {"mask": str(case["reference_mask"])} for row, case in zip(rows, cases, strict=True)]
+    with TemporaryDirectory() as scratch:
+        write_manifest(Path(scratch, "test.csv"), rows)
+        outcomes = convert(Path(scratch, "test.csv"), bundle=run, out=out)
+    if any(outcome.error for outcome in outcomes):  # A poor verdict is no reason not to score a case.
+        raise_failures(outcomes)
+    return out

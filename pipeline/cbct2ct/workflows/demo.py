@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from cbct2ct.core.grids import as_whole_numbers
+from cbct2ct.core.process import job
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import is_taken
 from cbct2ct.io.dicom.writer import write_generated_series
 from cbct2ct.io.images import write_image
 from cbct2ct.io.manifest import write_manifest
-from cbct2ct.io.outcomes import raise_failures
-from cbct2ct.io.rounding import as_whole_numbers
 from cbct2ct.metrics.results import CBCT
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
-from cbct2ct.workflows.convert import convert
-from cbct2ct.workflows.evaluate import REPORT_FILE, evaluate
-from cbct2ct.workflows.held_out import convert_test_cases
+from cbct2ct.store.results import REPORT_FILE, raise_failures
+from cbct2ct.workflows.convert import convert, convert_test_cases
+from cbct2ct.workflows.evaluate import evaluate
 from cbct2ct.workflows.prepare import prepare
 from cbct2ct.workflows.train import train
 
@@ -35,6 +35,7 @@ class DemoResult:
     mae_hu: float
 
 
+@job("demo")
 def demo(*, out: Path | str | None = None, patients: int = 10, minutes: float = 2.0) -> DemoResult:
     """Convert a generated patient with the shipped weights. Then train the compact network on others, and score it."""
     if patients < 4 or not minutes > 0:

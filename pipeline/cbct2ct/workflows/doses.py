@@ -5,15 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from cbct2ct.dose.dvh import DVH, dvh_of
+from cbct2ct.core.findings import CheckedList
+from cbct2ct.core.process import job
+from cbct2ct.dose.analysis.dvh import DVH, dvh_of
+from cbct2ct.dose.inputs import check_overlap, read_dose, regions_for
 from cbct2ct.io.atomic import require_free
-from cbct2ct.io.rt_files import read_dose
 from cbct2ct.io.tables import write_csv
-from cbct2ct.workflows.dose_inputs import regions_for, require_overlap
 
 _CURVE_POINTS = 501
 
 
+@job("dvh")
 def dvh(
     dose: Path | str,
     structures: Path | str,
@@ -21,19 +23,30 @@ def dvh(
     transform: Path | str | None = None,
     curves_file: Path | str | None = None,
     overwrite: bool = False,
-) -> list[tuple[str, DVH]]:
-    """Each structure's name and DVH. Names need not be unique."""
+) -> CheckedList[tuple[str, DVH]]:
+    """Give each structure's name and dose-volume histogram. Names need not be unique.
+
+    Args:
+        dose: an RTDOSE, or an image file in Gy.
+        structures: an RTSTRUCT, a mask, or a folder of either.
+        transform: for two frames, a REG, a rigid ITK transform from the dose's to the structures', or `same`.
+        curves_file: a CSV file for the cumulative curves. `overwrite` replaces an earlier one.
+
+    Example:
+        >>> round(dict(cbct2ct.dvh("RD.dcm", "RS.dcm"))["PTV"].figure("d95_gy"))
+        50
+    """
     if curves_file:
         require_free(Path(curves_file), inputs=(Path(dose), Path(structures)), overwrite=overwrite)
     read = read_dose(Path(dose))
-    regions = regions_for(read, Path(structures), transform)
+    regions, checks = regions_for(read, Path(structures), transform)
     found = []
     with ThreadPoolExecutor(1) as beside:  # The next structure is drawn while this one is sampled.
         upcoming = beside.submit(next, regions, None)
         while one := upcoming.result():
             upcoming = beside.submit(next, regions, None)
             found.append((one.name, dvh_of(read.image, one.mask, one.to_dose)))
-    require_overlap([curve for _, curve in found])
+    checks += check_overlap([curve for _, curve in found])
     if curves_file:
         doses_gy = np.linspace(0, max(curve.doses_gy[-1] for _, curve in found), _CURVE_POINTS)
         rows = [
@@ -44,4 +57,4 @@ def dvh(
             if curve.in_grid_share
         ]
         write_csv(Path(curves_file), rows)
-    return found
+    return CheckedList(found, checks)

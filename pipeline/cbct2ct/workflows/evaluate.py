@@ -7,48 +7,57 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
+from cbct2ct.core.grids import axial_axis, cropped_to, on_grid_of
+from cbct2ct.core.process import job, timed
 from cbct2ct.errors import InputError, user_error
-from cbct2ct.images import axial_axis
-from cbct2ct.io.atomic import write_json, write_text
+from cbct2ct.io.atomic import write_text
 from cbct2ct.io.images import Scan, read_image
 from cbct2ct.io.tables import write_csv
-from cbct2ct.metrics.conventions import DEFAULT_CONVENTION, Convention, convention_named
-from cbct2ct.metrics.grids import cropped_to, on_grid_of
+from cbct2ct.metrics.conventions import DEFAULT_CONVENTION, Convention, convention_named, errors_by_tissue
 from cbct2ct.metrics.results import CBCT, CaseResult, Evaluation
-from cbct2ct.metrics.tissues import errors_by_tissue
 from cbct2ct.report import records
 from cbct2ct.report.gallery import CT, Gallery
-from cbct2ct.workflows.evaluation_cases import Comparison, plan_comparisons
+from cbct2ct.store.evaluations import CaseToScore, EvaluationRecord, plan_comparisons
+from cbct2ct.store.results import REPORT_FILE
 
-REPORT_FILE = "report.html"
-RESULTS_FILE = "evaluation.json"
+Runs = Path | str | Sequence[Path | str] | Mapping[str, Path | str]
 # Two copies of one scan differ by rounding, and perhaps by a constant offset.
 _SAME_SCAN_SD_HU = 1.0
 
 logger = logging.getLogger(__name__)
 
 
+@job("evaluate")
 def evaluate(
-    sct: Path | Sequence[Path] | Mapping[str, Path],
-    ct: Path,
+    sct: Runs,
+    ct: Path | str,
     *,
-    mask: Path | None = None,
-    cbct: Path | None = None,
+    mask: Path | str | None = None,
+    cbct: Path | str | None = None,
     convention: str = DEFAULT_CONVENTION,
     split: str | None = None,
-    out: Path | None = None,
+    out: Path | str | None = None,
     html: bool = True,
     title: str = "Evaluation of synthetic CT",
     introduction: str = "",
 ) -> Evaluation:
-    """Score each run in `sct` (a mapping names them), and the raw CBCT, against `ct`.
+    """Score synthetic CTs, and the raw CBCT, against CTs. A cohort's case that fails is listed in `failed`.
 
-    For one case the runs and `ct` are images. For a cohort the runs are output folders of `convert`, and `ct` is an
-    output folder of `prepare`, a manifest or case folders; a case that fails is listed in `Evaluation.failed`.
-    `out` gets JSON, CSV and, with `html`, a report under `title` and `introduction`.
+    Args:
+        sct: an image or an output folder of `convert`; or several such runs, which a mapping names.
+        ct: one case's CT; for a cohort, an output folder of `prepare`, a manifest or case folders.
+        mask, cbct: for one case, where to score and its raw CBCT.
+        convention: `synthrad2025`, `synthrad2023` or `cervical_paper`.
+        split: `test`, `val`, `train` or `all`. By default the test cases, if there are splits.
+        out: a folder for JSON, CSV and, with `html`, a report under `title` and `introduction`.
+
+    Example:
+        >>> cbct2ct.evaluate("converted", "prepared").summary()["mae_hu"].count
+        2
     """
     rules, runs = convention_named(convention), _named(sct)
-    plan = plan_comparisons(runs, ct, mask=mask, cbct=cbct, split=split)
+    mask, cbct, out = (Path(path) if path else None for path in (mask, cbct, out))
+    plan = plan_comparisons(runs, Path(ct), mask=mask, cbct=cbct, split=split)
     if out:
         _check_output(out)
     gallery = Gallery() if out and html else None
@@ -65,16 +74,16 @@ def evaluate(
             failed[comparison.case] = str(known)
     first = next(iter(runs))
     results.sort(key=lambda result: -result.scores[first].mae_hu)
-    evaluation = Evaluation(rules, list(runs), plan.split, results, failed, plan.skipped, plan.notes)
+    evaluation = Evaluation(rules, list(runs), plan.split, results, failed, plan.skipped, plan.checks)
     if out:
         _write(evaluation, out, gallery, title=title, introduction=introduction)
     return evaluation
 
 
-def _named(sct: Path | Sequence[Path] | Mapping[str, Path]) -> dict[str, Path]:
+def _named(sct: Runs) -> dict[str, Path]:
     if isinstance(sct, Mapping):
-        runs = dict(sct)
-    elif len(paths := [sct] if isinstance(sct, Path) else list(sct)) == 1:
+        runs = {name: Path(path) for name, path in sct.items()}
+    elif len(paths := [Path(sct)] if isinstance(sct, str | Path) else list(map(Path, sct))) == 1:
         runs = {"Synthetic CT": paths[0]}
     else:
         runs = _by_shortest_names(paths)
@@ -93,7 +102,8 @@ def _by_shortest_names(paths: Sequence[Path]) -> dict[str, Path]:
     raise InputError("Give each run once, and at least one.")
 
 
-def _score(comparison: Comparison, convention: Convention, gallery: Gallery | None) -> CaseResult:
+@timed("Scoring a case")
+def _score(comparison: CaseToScore, convention: Convention, gallery: Gallery | None) -> CaseResult:
     ct = read_image(comparison.ct)
 
     def read(source: Scan | Path, name: str) -> sitk.Image:
@@ -133,21 +143,21 @@ def _default_mask(ct: sitk.Image, cbct: sitk.Image | None) -> tuple[sitk.Image, 
     body = body_mask(ct)
     if cbct is None:
         return body, "the CT's body"
-    field = field_of_view(cbct)
-    field.CopyInformation(body)  # ITK's own tolerance is tighter than ours.
-    return body & field, "the CT's body, inside the CBCT's field of view"
+    fov_mask = field_of_view(cbct)
+    fov_mask.CopyInformation(body)  # ITK's own tolerance is tighter than ours.
+    return body & fov_mask, "the CT's body, inside the CBCT's field of view"
 
 
 def _check_output(out: Path) -> None:
     if out.is_file():
         raise InputError(f"{out} is a file. Give a folder for --out.")
     taken = [name for name in (REPORT_FILE, *records.CSV_FILES) if (out / name).exists()]
-    if taken and not (out / RESULTS_FILE).exists():
+    if taken and not (out / EvaluationRecord.FILE).exists():
         raise InputError(f"{out} holds {', '.join(taken)}, which no evaluation wrote. Give another folder for --out.")
 
 
 def _write(evaluation: Evaluation, out: Path, gallery: Gallery | None, *, title: str, introduction: str) -> None:
-    write_json(out / RESULTS_FILE, records.json_content(evaluation))
+    records.evaluation_record(evaluation).write(out)
     (out / REPORT_FILE).unlink(missing_ok=True)  # An earlier report must not stand beside newer figures.
     for name, rows in records.csv_rows(evaluation).items():
         write_csv(out / name, rows)

@@ -13,20 +13,20 @@ from typing import Any
 
 import yaml
 
+from cbct2ct.core.process import job
 from cbct2ct.errors import InputError
-from cbct2ct.io import bundle
 from cbct2ct.io.atomic import atomic_file, atomic_folder, write_json, write_text
-from cbct2ct.io.records import read_json
 from cbct2ct.metrics.results import CBCT
 from cbct2ct.networks.portable import write_portable
 from cbct2ct.networks.trained import network_of, save_weights
-from cbct2ct.report.model_card import model_card
-from cbct2ct.training.run_folder import write_bundle_files
+from cbct2ct.report.pages import model_card
+from cbct2ct.store import bundles
+from cbct2ct.store.runs import TrainingRecord, write_bundle_files
+from cbct2ct.workflows.convert import convert_test_cases
 from cbct2ct.workflows.evaluate import evaluate
-from cbct2ct.workflows.held_out import convert_test_cases
 
 _LARGE_BYTES = 25 * 10**6
-_PRIVATE_IDS = (*bundle.LOCAL_IDS, "scanners", "initial_run")
+_PRIVATE_IDS = (*bundles.LOCAL_IDS, "scanners", "initial_run")
 _CLASS_KEY = "_target_"
 
 logger = logging.getLogger(__name__)
@@ -34,11 +34,14 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Export:
+    """An exported bundle, its zip, and the scores in its model card."""
+
     folder: Path
     archive: Path
     metrics: Mapping[str, float]
 
 
+@job("export")
 def export(
     run: Path | str,
     *,
@@ -48,33 +51,37 @@ def export(
     authors: str | None = None,
     url: str | None = None,
 ) -> Export:
-    """Write `out/<name>/` and `out/<name>.zip`. With `data`, its test cases are scored for the metadata.
+    """Write a finished run as `out/<name>/` and `out/<name>.zip`, for a model zoo and without any patient data.
 
-    `url` is where the large files will be hosted, for the MONAI zoo's `large_files.yml`.
+    Args:
+        run: the folder that `train` wrote.
+        out, name: where to write, and the published name, by default the bundle's.
+        data: prepared data, whose test cases are scored for the model card.
+        authors: who trained it.
+        url: where the large files will be hosted, for the MONAI zoo's `large_files.yml`.
+
+    Example:
+        >>> cbct2ct.export("run", out="zoo").archive.name
+        'cervical_pelvis.zip'
     """
-    root = bundle.find_bundle(run)
-    bundle.weights_file(root)
-    if (
-        not (root / bundle.TRAINING_RECORD).is_file()
-        or not (record := read_json(root / bundle.TRAINING_RECORD))["finished"]
-    ):
+    root = bundles.find_bundle(run)
+    bundles.weights_file(root)
+    if not ((record := TrainingRecord.find(root)) and record.finished):
         raise InputError(f"{root} is not a finished training run. Repeat its `cbct2ct train` command to finish it.")
-    kind = bundle.read_metadata(root)["cbct2ct"]["bundle"]
+    kind = bundles.read_metadata(root)["cbct2ct"]["bundle"]
     name = name or kind
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", name):
         raise InputError("--name must start with a letter, and hold only letters, digits, - and _.")
     folder, archive = Path(out) / name, Path(out) / f"{name}.zip"
     if folder.exists() or archive.exists() or Path(out).is_file():
         raise InputError(f"{folder} or its zip exists already. Choose another --out or --name.")
-    stock = bundle.stock_bundles()[kind]
-    trained = bundle.read_config(root, "train")
+    stock = bundles.stock_bundles()[kind]
+    trained = bundles.read_config(root, "train")
     config = _public_config(trained, stock)
-    metrics = {f"validation_{key}": record["best"][key] for key in ("mae_hu", "cbct_mae_hu") if record["best"]}
-    facts: dict[str, Any] = {key: value for key, value in record["cohort"].items() if isinstance(value, int)}
-    facts |= {"steps": record["steps"], "fine_tuned": trained["initial_run"] is not None}
-    facts["validated_cases"] = (
-        facts["validation_cases"] if record["validated_cases"] is None else record["validated_cases"]
-    )
+    metrics = {f"validation_{key}": value for key, value in (record["best"] or {}).items() if key != "step"}
+    facts: dict[str, Any] = {key: value for key, value in record.cohort.items() if isinstance(value, int)}
+    facts |= {"steps": record.steps, "fine_tuned": trained["initial_run"] is not None}
+    facts["validated_cases"] = facts["validation_cases"] if record.validated_cases is None else record.validated_cases
     if data is not None:
         if config["network_def"].get("guided"):
             raise InputError("A guided run's prepared data has no CBCTs to score. Leave out --data.")
@@ -86,7 +93,7 @@ def export(
     with atomic_file(archive) as partial_archive, atomic_folder(folder) as partial:
         write_bundle_files(partial, source=stock, config=config)
         network = network_of(root)
-        save_weights(network, partial / bundle.WEIGHTS)
+        save_weights(network, partial / bundles.WEIGHTS)
         facts["differences_hu"] = write_portable(network, partial / "models", channels=_channels(partial))
         _describe(partial, name=name, authors=authors, config=config, metrics=metrics, facts=facts)
         _list_large_files(partial, url)
@@ -97,7 +104,7 @@ def export(
 
 
 def _channels(root: Path) -> int:
-    return bundle.read_metadata(root)["network_data_format"]["inputs"]["image"]["num_channels"]
+    return bundles.read_metadata(root)["network_data_format"]["inputs"]["image"]["num_channels"]
 
 
 def _words(content: Any) -> Iterator[str]:
@@ -112,8 +119,10 @@ def _words(content: Any) -> Iterator[str]:
 
 def _public_config(trained: Mapping[str, Any], stock: Path) -> dict[str, Any]:
     """The stock config with the run's settings. These may hold numbers, class names and plain lower-case words."""
-    config = bundle.read_config(stock, "train")
-    own_words = {word for path in bundle.config_files(stock).values() for word in _words(bundle.read_config_file(path))}
+    config = bundles.read_config(stock, "train")
+    own_words = {
+        word for path in bundles.config_files(stock).values() for word in _words(bundles.read_config_file(path))
+    }
     for name in [name for name in config if name in trained and name not in _PRIVATE_IDS]:
         for word in _words(trained[name]):
             is_reference = word.startswith("@") and word[1:] in config
@@ -153,7 +162,7 @@ def _describe(
     metrics: Mapping[str, float],
     facts: Mapping[str, Any],
 ) -> None:
-    metadata = bundle.read_metadata(folder)
+    metadata = bundles.read_metadata(folder)
     metadata["data_source"] = (
         f"Treatment days simulated from {facts['training_cases']} planning CTs."
         if config["network_def"].get("guided")
@@ -162,7 +171,7 @@ def _describe(
     metadata["eval_metrics"] = metrics
     metadata["authors"] = authors or metadata["authors"]
     metadata["cbct2ct"] |= facts
-    write_json(folder / bundle.METADATA, metadata)
+    write_json(folder / bundles.METADATA, metadata)
     (folder / "docs" / "README.md").rename(folder / "docs" / "method.md")
     card = model_card(name=name, metadata=metadata, config=config)
     write_text(folder / "docs" / "README.md", card)  # Where the MONAI zoo looks.

@@ -1,23 +1,31 @@
 """List what a folder, zip or manifest holds, the cases that it would give, and their problems."""
 
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import SimpleITK as sitk
 
+from cbct2ct.cases import layout
+from cbct2ct.cases.case import Case
+from cbct2ct.cases.catalog import Catalog
+from cbct2ct.cases.find import search
+from cbct2ct.cases.treatment import TreatmentChooser
+from cbct2ct.checks.dose import NO_CONTOURS, NO_TREATMENT
+from cbct2ct.core.findings import Check, Checked
+from cbct2ct.core.process import job
 from cbct2ct.errors import InputError
-from cbct2ct.io import layout
-from cbct2ct.io.cases import Case, search
-from cbct2ct.io.catalog import Catalog
-from cbct2ct.io.dicom.series import Kind, Series
+from cbct2ct.io.contents import series_survey, usable_length_mm
+from cbct2ct.io.dicom.objects import NAMES
+from cbct2ct.io.dicom.series import Kind
+from cbct2ct.io.files import File
 from cbct2ct.io.images import Scan, read_image
 from cbct2ct.io.manifest import write_manifest
-from cbct2ct.io.treatment import rt_paths
-from cbct2ct.io.usable import series_survey, usable_length_mm
+from cbct2ct.store.records import Record
 
-FORMAT_VERSION = 1
 _IMAGE_KINDS = {layout.CBCT: Kind.CBCT, layout.CT: Kind.CT, layout.MASK: "mask"}
 
 
@@ -44,7 +52,9 @@ class Listed:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pair:
+class ListedCase(Checked):
+    """A case as `dose` would take it. Each of its `inputs` has a `role`, the `files` or series, and `why`."""
+
     case: str
     patient: str
     cbct: str  # A series' id, or a file's path.
@@ -53,25 +63,43 @@ class Pair:
     link: str | None
     split: str | None
     problem: str | None
+    inputs: list[dict[str, Any]]
+    checks: Sequence[Check]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inspection:
-    format_version: int = FORMAT_VERSION
+class Inspection(Record):
+    """The scans and cases at a path. `notes` are the messages of all checks that do not stop a case."""
+
+    FORMAT_VERSION = 1
+    FILE = "inspection.json"
     series: list[Listed]
-    cases: list[Pair]
+    cases: list[ListedCase]
     notes: list[str]
     other_files: int
 
 
+@job("inspect")
 def inspect(
-    source: Path, *, series: Sequence[str] = (), manifest: Path | None = None, identify: bool = False
+    source: Path | str, *, series: Sequence[str] = (), manifest: Path | str | None = None, identify: bool = False
 ) -> Inspection:
-    """`manifest` is a file to write the cases to. Patient IDs and descriptions are given only with `identify`."""
-    if manifest and manifest.exists():
+    """List the scans at a path, the cases that they give, the inputs chosen for each, and their problems.
+
+    Args:
+        source: a folder, zip, manifest or image.
+        series: choices among DICOM series, such as `ct=ID`.
+        manifest: a new CSV file for the cases, to edit.
+        identify: also give patient IDs and series descriptions.
+
+    Example:
+        >>> [one["role"] for one in cbct2ct.inspect("export/").cases[0].inputs]
+        ['cbct', 'ct', 'registration', 'structure_set', 'plan', 'doses']
+    """
+    if manifest and Path(manifest).exists():
         raise InputError(f"{manifest} exists, and may hold your edits. Give another name, or remove it.")
     catalog = Catalog(need_ct=False, series=series, listing=True)
-    cases = search(source, catalog)
+    chooser = TreatmentChooser(catalog)
+    cases = [_with_rt_files(case, chooser) for case in search(Path(source), catalog)]
     listed = {**_list_series(catalog, identify=identify), **_list_images(catalog, cases)}
     if not (listed or cases):
         raise next(iter(catalog.read.values())).nothing_found("scans")
@@ -79,18 +107,36 @@ def inspect(
     if manifest:
         if not cases:
             raise InputError(f"{source} gives no cases for a manifest. Name its CBCT with --series cbct=ID.")
-        rows = [_manifest_row(case, pair, catalog, manifest) for case, pair in zip(cases, pairs, strict=True)]
-        write_manifest(manifest, rows)
+        folder = Path(manifest).absolute().parent
+        write_manifest(
+            Path(manifest), [_manifest_row(*both, chooser, folder) for both in zip(cases, pairs, strict=True)]
+        )
+    checks = [one.check for one in catalog.noticed] + [check for case in cases for check in case.checks]
     return Inspection(
         series=list(listed.values()),
         cases=pairs,
-        notes=list(dict.fromkeys(catalog.notes)),
+        notes=list(dict.fromkeys(check.message for check in checks if check.verdict != "fail")),
         other_files=sum(contents.other_files for contents in catalog.read.values()),
     )
 
 
-def _key(scan: Scan) -> str:
-    return scan.series.id if scan.series else str(scan.path)
+def _with_rt_files(case: Case, chooser: TreatmentChooser) -> Case:
+    """A case can be converted without them, so what would stop `dose` is a warning here."""
+    if not case.ct or case.refusal:
+        return case
+    try:
+        if chooser.files(case, "RTPLAN"):
+            return chooser.with_treatment(case)
+    except InputError as error:
+        case = case.with_checks(NO_TREATMENT(case.name, error))
+    try:
+        return chooser.with_structure_set(case)
+    except InputError as error:
+        return case.with_checks(NO_CONTOURS(error))
+
+
+def _key(source: Scan | File) -> str:
+    return source.series.id if isinstance(source, Scan) and source.series else str(source)
 
 
 def _list_series(catalog: Catalog, *, identify: bool) -> dict[str, Listed]:
@@ -113,7 +159,7 @@ def _list_series(catalog: Catalog, *, identify: bool) -> dict[str, Listed]:
                 usable_length_mm=length_mm,
                 series_uid=series.uid,
                 frame_uid=series.frame_uid,
-                patient_id=series.patient_id if identify else None,
+                patient_id=series.person.id if identify else None,
                 description=series.description if identify else None,
                 problem=series.problem or problem,
             )
@@ -142,21 +188,16 @@ def _list_image(path: Path, kind: str) -> Listed:
     return replace(listed, size=image.GetSize(), spacing_mm=image.GetSpacing(), usable_length_mm=length_mm)
 
 
-def _dicom_pair(case: Case) -> tuple[Series, Series] | None:
-    return (case.cbct.series, case.ct.series) if case.cbct.series and case.ct and case.ct.series else None
-
-
-def _pair(case: Case, listed: dict[str, Listed]) -> Pair:
+def _pair(case: Case, listed: dict[str, Listed]) -> ListedCase:
     days, link = None, "aligned" if case.aligned else None
-    if dicom := _dicom_pair(case):
-        cbct, ct = dicom
+    if (cbct := case.cbct.series) and case.ct and (ct := case.ct.series):
         days = (cbct.date - ct.date).days if cbct.date and ct.date else None
         if case.cbct_to_ct and not link:
-            link = "shared frame" if cbct.frame_uid == ct.frame_uid else "registration"
+            link = "registration" if case.registration else "shared frame"
     unreadable = (
         listed[_key(scan)].problem for scan in (case.cbct, case.ct, case.mask) if scan and _key(scan) in listed
     )
-    return Pair(
+    return ListedCase(
         case=case.name,
         patient=case.patient,
         cbct=_key(case.cbct),
@@ -164,13 +205,15 @@ def _pair(case: Case, listed: dict[str, Listed]) -> Pair:
         days_between=days,
         link=link,
         split=case.split,
-        problem=case.problem or next(filter(None, unreadable), None),
+        problem=case.refusal or next(filter(None, unreadable), None),
+        inputs=[
+            {"role": role, "files": [*map(_key, its)], "why": case.why[role]} for role, its in case.inputs().items()
+        ],
+        checks=case.checks,
     )
 
 
-def _manifest_row(case: Case, pair: Pair, catalog: Catalog, manifest: Path) -> dict[str, str]:
-    folder = manifest.absolute().parent
-
+def _manifest_row(case: Case, pair: ListedCase, chooser: TreatmentChooser, folder: Path) -> dict[str, str]:
     def cell(path: Path) -> str:
         return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
 
@@ -180,11 +223,18 @@ def _manifest_row(case: Case, pair: Pair, catalog: Catalog, manifest: Path) -> d
     row |= {f"{column}_series": scan.series.id for column, scan in scans.items() if scan and scan.series}
     if case.mask:
         row["mask"] = cell(case.mask.path)
-    if pair.link == "registration" and (dicom := _dicom_pair(case)) and (linking := catalog.registrations(*dicom)):
-        row["reg"] = cell(Path(linking[0].file.path))
-        if len(set(case.registrations)) > 1:
-            row["note"] = f"This is the latest of {len(linking)} registrations. For a dose, name the treatment's own."
-    row |= {modality.lower(): cell(path) for modality, path in rt_paths(case).items()}
+    if case.registration:
+        row["reg"] = cell(Path(case.registration.path))
+    if case.rival_registrations:
+        row["note"] = (
+            f"This is the latest of {case.rival_registrations + 1} registrations. For a dose, name the treatment's own."
+        )
+    for modality in NAMES:  # Those that lie apart from the scans would be lost.
+        given = dict(case.rt_given).get(modality)
+        paths = [given] if given else [Path(file.path) for file in chooser.files(case, modality)]
+        is_apart = any(not any(path.is_relative_to(scan.path) for scan in scans.values() if scan) for path in paths)
+        if given or (is_apart and (modality != "RTSTRUCT" or case.structure_set)):
+            row[modality.lower()] = cell(Path(os.path.commonpath(paths)))
     resample = any(scan.series.resample for scan in scans.values() if scan and scan.series)
     flags = {"aligned": case.aligned, "simulated": case.simulated, "resample": resample}
     row |= {column: "yes" for column, value in flags.items() if value}

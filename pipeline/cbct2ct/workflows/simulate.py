@@ -9,17 +9,18 @@ from pathlib import Path
 
 import SimpleITK as sitk
 
+from cbct2ct.cases.find import find_cts
+from cbct2ct.core.findings import Check, Checked
+from cbct2ct.core.grids import as_whole_numbers
+from cbct2ct.core.process import job
 from cbct2ct.errors import Cbct2ctError, InputError
 from cbct2ct.io.atomic import atomic_folder, is_taken
-from cbct2ct.io.cases import find_images
 from cbct2ct.io.images import read_image, write_image
 from cbct2ct.io.manifest import write_manifest
-from cbct2ct.io.records import digest
-from cbct2ct.io.rounding import as_whole_numbers
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import SITES, generate_patient
+from cbct2ct.store.records import digest
 
-MANIFEST = "manifest.csv"
 # Ranges of severity. Patients are dealt in turn to the scanners that are asked for.
 SCANNERS = {"any": (0.1, 1.0), "mild": (0.1, 0.35), "harsh": (0.65, 1.0)}
 
@@ -27,17 +28,20 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Simulation:
+class Simulation(Checked):
+    """The manifest of the simulated `cases`, the cause for each CT that `failed`, and the checks of the CTs' files."""
+
     manifest: Path
     cases: int
     failed: Mapping[str, str]
-    """The reason for each CT that gave no pair."""
+    checks: Sequence[Check]
 
     def raise_failures(self) -> None:
         if self.failed:
             raise Cbct2ctError(f"These CTs gave no pairs: {', '.join(self.failed)}.")
 
 
+@job("simulate")
 def simulate(
     source: Path | str | None = None,
     *,
@@ -49,7 +53,19 @@ def simulate(
     length_mm: float = 150.0,
     seed: int = 0,
 ) -> Simulation:
-    """Write `pairs` simulated CBCTs, each with its aligned CT, for every CT in `source` or `patients` of `phantom`."""
+    """Make training pairs from CTs alone, with a randomised model of a CBCT scanner.
+
+    Args:
+        source: a CT or a folder of CTs; or else a `phantom`, `pelvis` or `head`, of which `patients` are generated.
+        out: a new folder for the pairs and their manifest.
+        pairs, length_mm: how many CBCTs each CT gives, and their length.
+        scanners: `any`, `mild` or `harsh`, to which the patients are dealt in turn.
+        seed: the same one gives the same files.
+
+    Example:
+        >>> cbct2ct.simulate(out="simulated", phantom="head", patients=1, pairs=2, length_mm=12).cases
+        2
+    """
     out = Path(out)
     if (source is None) == (phantom is None) or phantom not in (None, *SITES):
         raise InputError(f"Give either a CT or a folder of CTs, or --phantom {' or '.join(SITES)}.")
@@ -60,10 +76,9 @@ def simulate(
         )
     if is_taken(out):
         raise InputError(f"{out} is not empty. Choose a new folder.")
-    cts: dict[str, Callable[[], sitk.Image]]
-    if source is not None:
-        cts = {name: partial(read_image, scan) for name, scan in find_images(Path(source)).items()}
-    else:
+    cases = [] if source is None else find_cts(Path(source))
+    cts: dict[str, Callable[[], sitk.Image]] = {case.name: partial(read_image, case.cbct) for case in cases}
+    if phantom:
         names = (f"{phantom}_{seed}_{number:03d}" for number in range(1, patients + 1))
         cts = {name: partial(generate_patient, str(phantom), _seed(name)) for name in names}
     rows, failed = [], {}
@@ -83,8 +98,8 @@ def simulate(
             raise InputError(
                 "No CT gave a pair. " + " ".join(f"{name}: {why}" for name, why in list(failed.items())[:3])
             )
-        write_manifest(folder / MANIFEST, rows)
-    return Simulation(out / MANIFEST, len(rows), failed)
+        write_manifest(folder / "manifest.csv", rows)
+    return Simulation(out / "manifest.csv", len(rows), failed, [check for case in cases for check in case.checks])
 
 
 def _seed(*parts: object) -> int:

@@ -4,21 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from cbct2ct.core.process import job, rank_and_world_size
 from cbct2ct.errors import InputError
-from cbct2ct.io.bundle import TRAINING_RECORD, find_bundle
-from cbct2ct.io.ranks import rank_and_world_size
-from cbct2ct.io.records import read_json
-from cbct2ct.workflows.configs import bundle_workflow
-
-PRESETS = ("paper", "compact")
+from cbct2ct.launch import BundleConfig
+from cbct2ct.store import bundles
+from cbct2ct.store.runs import TrainingRecord
 
 
-def preset_overlays(preset: str) -> list[str]:
-    if preset not in PRESETS:
-        raise InputError(f"There is no preset {preset!r}. Choose {' or '.join(PRESETS)}.")
-    return [] if preset == "paper" else [preset]
-
-
+@job("train")
 def train(
     bundle: str | Path,
     *,
@@ -28,19 +21,27 @@ def train(
     minutes: float | None = None,
     overlays: Sequence[str | Path] = (),
     overrides: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """Train on prepared `data` into `out`, or resume the run there. Returns what `training.json` holds."""
-    ddp = ["ddp"] if rank_and_world_size()[1] > 1 else []
-    with bundle_workflow(
-        find_bundle(bundle),
-        "train",
-        run_id="training",
-        overlays=[*preset_overlays(preset), *overlays, *ddp],
-        overrides=overrides,
-        dataset_dir=data,
-        output_dir=out,
-        minutes=minutes,
-    ) as workflow:
-        workflow.run()
-        workflow.finalize()
-    return read_json(Path(out) / TRAINING_RECORD)
+) -> TrainingRecord:
+    """Train a bundle on prepared data, or resume its run.
+
+    Args:
+        bundle: a stock bundle's name, or a bundle's folder.
+        data, out: the folder that `prepare` wrote, and the run's own.
+        preset: `paper`, or `compact` for a machine without a GPU.
+        minutes: fit the whole schedule into this time.
+        overlays, overrides: the bundle's overlays or files of one's own, and any other settings.
+
+    Example:
+        >>> options = {"preset": "compact", "minutes": 0.02, "overrides": {"pixel_mm": 6.0}}
+        >>> cbct2ct.train("cervical_pelvis", data="data", out="first_run", **options).finished
+        True
+    """
+    if preset not in ("paper", "compact"):
+        raise InputError(f"There is no preset {preset!r}. Choose paper or compact.")
+    overlays = [*["compact"] * (preset == "compact"), *overlays, *["ddp"] * (rank_and_world_size()[1] > 1)]
+    settings: dict[str, Any] = {"dataset_dir": data, "output_dir": out, "minutes": minutes}
+    config = BundleConfig(bundles.find_bundle(bundle), "train", overlays=overlays, overrides=overrides, **settings)
+    with config.parsed() as parser:
+        parser.get_parsed_content("training")
+        parser.get_parsed_content("finalize", default=None)
+    return TrainingRecord.read(Path(out))

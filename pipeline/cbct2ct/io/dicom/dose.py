@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
+from pydicom import uid
 
+from cbct2ct.core.radiotherapy import Person
 from cbct2ct.errors import InputError
-from cbct2ct.io.dicom.objects import items, read_object, referenced_uid, text
+from cbct2ct.io.dicom.objects import items, person_of, read_object, referenced_uid, text
 from cbct2ct.io.files import File
 from cbct2ct.io.grid import checked_grid
 
@@ -16,12 +18,12 @@ _EVEN_MM = 0.02
 
 @dataclass(frozen=True, eq=False)
 class Dose:
-    """A plane is an image of one slice. A dose that is not DICOM has nothing but its `image` and `file`."""
+    """A dose in Gy. A plane is an image of one slice. One that is not DICOM has only its `image` and `file`."""
 
     image: sitk.Image
     file: File
     frame_uid: str | None = None
-    patient_id: str = field(default="", repr=False)
+    person: Person = field(default_factory=Person)
     plan_uid: str = ""
     beams: tuple[int, ...] | None = None  # The numbers of its beams, unless it is a whole plan's.
 
@@ -57,8 +59,6 @@ def _label(dataset: Any, file: File) -> DoseLabel:
 
 
 def _dose(dataset: Any, file: File) -> Dose:
-    from pydicom import uid
-
     if text(dataset, "DoseUnits").upper() != "GY" or text(dataset, "DoseType") == "ERROR":
         raise InputError(f"{file} holds relative doses or differences. Export the dose in Gy.")
     if not dataset.get("Rows"):
@@ -87,8 +87,8 @@ def _dose(dataset: Any, file: File) -> Dose:
         below = np.minimum(places.astype(int), len(gy) - 2)
         gy = gy[below] + (gy[below + 1] - gy[below]) * (places - below).astype(np.float32)[:, None, None]
     label = _label(dataset, file)
-    frame_uid, patient_id = text(dataset, "FrameOfReferenceUID") or None, text(dataset, "PatientID")
-    return Dose(grid.place(sitk.GetImageFromArray(gy)), file, frame_uid, patient_id, label.plan_uid, label.beams)
+    frame_uid = text(dataset, "FrameOfReferenceUID") or None
+    return Dose(grid.image(gy), file, frame_uid, person_of(dataset), label.plan_uid, label.beams)
 
 
 def _frame_offsets_mm(dataset: Any, origin_mm: np.ndarray, normal: np.ndarray, file: File) -> np.ndarray:

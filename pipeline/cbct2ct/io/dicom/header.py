@@ -3,7 +3,6 @@
 import contextlib
 import io
 import re
-import warnings
 from functools import lru_cache
 from typing import IO, Any, NamedTuple
 
@@ -11,14 +10,14 @@ from pydicom import uid
 from pydicom.charset import convert_encodings, decode_bytes
 from pydicom.datadict import tag_for_keyword
 from pydicom.dataset import Dataset
+from pydicom.filereader import read_partial
 
-from cbct2ct.io import limits
-from cbct2ct.io.dicom.elements import PIXEL_DATA, Elements, read_elements
+from cbct2ct.checks import limits
+from cbct2ct.core.radiotherapy import Person
 from cbct2ct.io.files import File, has_dicom_marker, may_be_dicom
 
-# pydicom warns of every flaw that it reads past, quoting the value, which can be a patient's name.
-warnings.filterwarnings("ignore", module=r"pydicom\.")
-
+PIXEL_DATA, UNDEFINED_LENGTH = 0x7FE00010, 0xFFFFFFFF
+_PLAIN_SYNTAXES = (None, uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian)
 CT_CLASSES = (uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage)
 
 
@@ -48,6 +47,11 @@ class Labels(NamedTuple):
     ProtocolName: str = ""
     ImageComments: str = ""
     ScanOptions: str = ""
+
+    @property
+    def person(self) -> Person:
+        """Whom the file names."""
+        return Person.of(self.PatientID, self.PatientName, self.PatientBirthDate)
 
 
 class Storage(NamedTuple):
@@ -93,7 +97,7 @@ _STORAGE = "SamplesPerPixel Rows Columns BitsAllocated BitsStored PixelRepresent
 _STORAGE_TAGS = [_tag(keyword) for keyword in _STORAGE.split()]
 _CHARSET, _FRAMES, _LUT = _tag("SpecificCharacterSet"), _tag("NumberOfFrames"), _tag("ModalityLUTSequence")
 _PER_FRAME, _SHARED = _tag("PerFrameFunctionalGroupsSequence"), _tag("SharedFunctionalGroupsSequence")
-_WANTED = [*_LABEL_TAGS, *_PLANE_TAGS, *_STORAGE_TAGS, _FRAMES, _LUT, _PER_FRAME, _SHARED]
+_WANTED: list[Any] = [*_LABEL_TAGS, *_PLANE_TAGS, *_STORAGE_TAGS, _FRAMES, _LUT, _PER_FRAME, _SHARED]
 # Where the bulk of a DICOMDIR, structure set or plan begins; parsing it can take seconds. A CT can have these too.
 _BULK = frozenset(map(_tag, ("DirectoryRecordSequence", "StructureSetLabel", "RTPlanLabel")))
 _USUAL_HEADER_BYTES = 16384
@@ -102,7 +106,7 @@ _DELIMITERS = set(b"\\^=")
 
 
 def read_header(stream: IO[bytes], file: File) -> Header | None:
-    """None for a file that is not DICOM."""
+    """Read as much of a header as can be read. None for a file that is not DICOM."""
     start = stream.read(_USUAL_HEADER_BYTES)
     if not may_be_dicom(start):
         return None
@@ -110,23 +114,38 @@ def read_header(stream: IO[bytes], file: File) -> Header | None:
     # The start is parsed from memory, which spares a system call an element; a longer header, from the file.
     for source, stop_at in ((io.BytesIO(start), _BULK), (stream, _BULK), (stream, frozenset[int]())):
         with contextlib.suppress(Exception):  # pydicom raises a dozen unrelated types on damaged bytes.
-            elements = read_elements(source, wanted=_WANTED, stop_at=stop_at)
-            header = _interpret(elements, file)
-            if not header.cut_short and (elements.stopped_at or source is stream):
+            dataset, stopped_at, value = _read_until(source, stop_at)
+            header = _interpret(dataset, file, value if stopped_at == PIXEL_DATA else None)
+            if not header.cut_short and (stopped_at or source is stream):
                 break
     return header if has_dicom_marker(start) or header.labels.SOPClassUID or header.labels.Modality else None
 
 
-def _interpret(elements: Elements, file: File) -> Header:
-    raw = {tag: element.value for tag, element in elements.by_tag.items()}
-    labels = _labels(tuple([raw.get(tag) or b"" for tag in (_CHARSET, *_LABEL_TAGS)]))
+def _read_until(stream: Any, stop_at: frozenset[int]) -> tuple[Any, int, range]:
+    """The elements before the pixels or a tag of `stop_at`; that tag, or 0 at the end; and where its value lies."""
+    stopped_at, value = 0, range(0)
+
+    def stop(tag: int, _vr: str | None, length: int) -> bool:
+        nonlocal stopped_at, value
+        if (tag := int(tag)) == PIXEL_DATA or tag in stop_at:
+            stopped_at, value = tag, range(stream.tell(), stream.tell() + length)
+        return tag == stopped_at != 0
+
+    stream.seek(0)
+    return read_partial(stream, stop, force=True, specific_tags=_WANTED), stopped_at, value
+
+
+def _interpret(dataset: Any, file: File, pixels: range | None) -> Header:
+    raw = {int(tag): element.value for tag, element in dataset.items() if tag != _CHARSET}
+    charsets = dataset.get("SpecificCharacterSet") or ""
+    labels = _labels(tuple(convert_encodings(charsets)), tuple([raw.get(tag) or b"" for tag in _LABEL_TAGS]))
     if not labels.SOPClassUID:
-        labels = labels._replace(SOPClassUID=elements.stored_class)
+        labels = labels._replace(SOPClassUID=str(dataset.file_meta.get("MediaStorageSOPClassUID") or ""))
     is_ct = labels.SOPClassUID in CT_CLASSES or (labels.Modality == "CT" and _PLANE_TAGS[0] in raw)
-    if elements.stopped_at != PIXEL_DATA:
+    if pixels is None:
         maybe_ct = labels.Modality in ("", "C") and uid.CTImageStorage.startswith(labels.SOPClassUID)
         return Header(file, labels, cut_short=is_ct or maybe_ct)
-    byte_order: Any = "little" if elements.little_endian else "big"
+    byte_order: Any = "little" if dataset.original_encoding[1] else "big"
     samples, rows, columns, allocated, stored, signed, padding = (
         int.from_bytes(value[:2], byte_order) if (value := raw.get(tag)) else None for tag in _STORAGE_TAGS
     )
@@ -135,11 +154,12 @@ def _interpret(elements: Elements, file: File) -> Header:
     if not (rows and columns and allocated in (8, 16, 32)) or raw.get(_LUT):
         return Header(file, labels, fault="does not store its pixels as CT images do")
 
-    pixels = elements.plain_pixels
+    is_plain = byte_order == "little" and (dataset.file_meta.get("TransferSyntaxUID") or None) in _PLAIN_SYNTAXES
+    pixels = pixels if is_plain and len(pixels) != UNDEFINED_LENGTH else None
     offset = None if pixels is None else pixels.start
     storage = Storage(rows, columns, allocated, min(stored or allocated, allocated), bool(signed), padding, offset)
     try:
-        planes = _enhanced_planes(elements) if _PER_FRAME in raw else [[raw.get(tag) for tag in _PLANE_TAGS]]
+        planes = _enhanced_planes(dataset) if _PER_FRAME in raw else [[raw.get(tag) for tag in _PLANE_TAGS]]
         slices = tuple(_slice(file, frame, storage, plane) for frame, plane in enumerate(planes))
         if not slices or len(slices) != int((raw.get(_FRAMES) or b"").strip(b"\0 ") or 1):
             raise ValueError
@@ -156,14 +176,12 @@ def _interpret(elements: Elements, file: File) -> Header:
 
 
 @lru_cache(maxsize=1024)
-def _labels(values: tuple[bytes, ...]) -> Labels:
-    encodings = convert_encodings(values[0].decode("latin-1").strip("\0 ").split("\\"))
-    return Labels(*(_CONTROL.sub(" ", decode_bytes(value, encodings, _DELIMITERS)).strip() for value in values[1:]))
+def _labels(encodings: tuple[str, ...], values: tuple[bytes, ...]) -> Labels:
+    return Labels(*(_CONTROL.sub(" ", decode_bytes(value, encodings, _DELIMITERS)).strip() for value in values))
 
 
-def _enhanced_planes(elements: Elements) -> list[list[bytes | None]]:
+def _enhanced_planes(dataset: Dataset) -> list[list[bytes | None]]:
     """Each frame's plane attributes: from its own functional groups, else the shared ones, else the top level."""
-    dataset = Dataset({element.tag: element for element in elements.by_tag.values()})
     shared = list(dataset.get("SharedFunctionalGroupsSequence") or [])
 
     def find(frame: Dataset, group: str, tag: int) -> bytes | None:

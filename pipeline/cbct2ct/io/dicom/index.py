@@ -4,26 +4,28 @@ import datetime
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from cbct2ct.checks.inputs import REPEATED_SLICES, UNREAD_FILES
 from cbct2ct.errors import InputError, LimitError
 from cbct2ct.io.dicom import kinds
 from cbct2ct.io.dicom.header import Header, Labels, read_header
 from cbct2ct.io.dicom.registration import Registration, read_registration
 from cbct2ct.io.dicom.series import Series
 from cbct2ct.io.dicom.stack import Stack, stack_slices
-from cbct2ct.io.files import READ_ERRORS, File, Opener
-from cbct2ct.io.names import short_digest
+from cbct2ct.io.files import READ_ERRORS, File, Noticed, Opener, short_digest
 
 
 @dataclass
 class Index:
+    """The DICOM among some files. `other_files` counts the rest."""
+
     series: list[Series] = field(default_factory=list)
     stacks: dict[str, Stack] = field(default_factory=dict)  # By series id.
     registrations: list[Registration] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    noticed: list[Noticed] = field(default_factory=list)
     other_files: int = 0
 
 
@@ -37,16 +39,20 @@ def index_files(files: Iterable[File]) -> Index:
             if series.is_volume:
                 series = _stack(series, group, cut_short, index)
             elif series.kind == kinds.REGISTRATION:
-                _add_registrations(series, opener, index)
+                _add_registrations(series, index)
             index.series.append(series)
-    if cut_short:
-        index.notes.append(f"{_some(cut_short)} truncated or damaged. Copy or export again.")
+    index.noticed += _unread(cut_short, "truncated or damaged. Copy or export again.")
     index.series.sort(key=lambda s: (s.patient, not s.is_volume, s.date or datetime.date.max, s.time, s.id))
     return index
 
 
-def _some(headers: Sequence[Header]) -> str:
-    return f"{headers[0].file} and {len(headers) - 1} more files are" if headers[1:] else f"{headers[0].file} is"
+def _unread(headers: Iterable[Header], fault: str) -> Iterator[Noticed]:
+    """One for each folder, so that a case hears only of the files that lie with its own."""
+    by_folder = defaultdict(list)
+    for header in headers:
+        by_folder[header.file.folder].append(header.file)
+    for folder, (first, *more) in by_folder.items():
+        yield Noticed(UNREAD_FILES(f"{first} {f'and {len(more)} more files are' if more else 'is'} {fault}"), folder)
 
 
 def _read_headers(files: Iterable[File], opener: Opener, index: Index) -> list[Header]:
@@ -66,8 +72,8 @@ def _read_headers(files: Iterable[File], opener: Opener, index: Index) -> list[H
     headers += [header for header in others if _name_pattern(header.file) in slice_names]
     junk = [header for header in others if _name_pattern(header.file) not in slice_names]
     index.other_files = len(junk)
-    if misnamed := [header for header in junk if str(header.file).lower().endswith((".dcm", ".ima"))]:
-        index.notes.append(f"{_some(misnamed)} not readable as DICOM, and left out. If that is a slice, export again.")
+    misnamed = [header for header in junk if str(header.file).lower().endswith((".dcm", ".ima"))]
+    index.noticed += _unread(misnamed, "not readable as DICOM, and left out. If that is a slice, export again.")
     return headers
 
 
@@ -114,7 +120,6 @@ def _describe(identifier: str, group: list[Header]) -> Series:
     labels = min({header.labels for header in group})  # The same, whatever the files' order.
     files = tuple(header.file for header in group)
     places = {file.path if file.member or len(files) == 1 else file.folder for file in files}
-    name = re.sub(r"[\W_]+", " ", labels.PatientName).strip().casefold()
     frames = {header.labels.FrameOfReferenceUID for header in group}
     return Series(
         id=identifier,
@@ -122,10 +127,7 @@ def _describe(identifier: str, group: list[Header]) -> Series:
         kind=kinds.volume_kind(labels) if _is_slice(group[0]) else kinds.other_kind(labels),
         path=Path(os.path.commonpath(list(places))),
         files=files,
-        patient=f"p-{short_digest(labels.PatientID or f'name {name}', length=12)}" if labels.PatientID or name else "",
-        patient_id=labels.PatientID,
-        patient_name=name,
-        birth_date=labels.PatientBirthDate,
+        person=labels.person,
         study_uid=labels.StudyInstanceUID,
         frame_uid=labels.FrameOfReferenceUID or None if len(frames) == 1 else None,
         scanner=f"{labels.Manufacturer} {labels.ManufacturerModelName}".strip() or "unknown",
@@ -146,7 +148,7 @@ def _stack(series: Series, group: list[Header], cut_short: list[Header], index: 
         return replace(series, fault=str(error), oversized=isinstance(error, LimitError))
     index.stacks[series.id] = stack
     if repeated := sum(len(plane) > 1 for plane in stack.planes):
-        index.notes.append(f"{name} has copies of {repeated} of its slices. Identical copies are used once.")
+        index.noticed.append(Noticed(REPEATED_SLICES(name, repeated), series.id))
     return replace(series, grid=stack.grid, unevenness=stack.unevenness)
 
 
@@ -158,7 +160,7 @@ def _require_whole(series: Series, group: list[Header], cut_short: list[Header],
     for header in cut_short:
         # Were it the first or last slice, no gap would show that it is gone.
         labels = header.labels
-        fits = series.uid.startswith(labels.SeriesInstanceUID) and series.patient_id.startswith(labels.PatientID)
+        fits = series.uid.startswith(labels.SeriesInstanceUID) and series.person.id.startswith(labels.PatientID)
         if fits and header.file.folder in folders:
             raise InputError(
                 f"{name} may lack a slice: {header.file} is truncated or damaged. Export it again, or remove that file."
@@ -170,10 +172,9 @@ def _require_whole(series: Series, group: list[Header], cut_short: list[Header],
         raise InputError(f"{name} has slices in different frames of reference. Export each scan by itself.")
 
 
-def _add_registrations(series: Series, opener: Opener, index: Index) -> None:
+def _add_registrations(series: Series, index: Index) -> None:
     for file in series.files:
         try:
-            with opener.open(file) as stream:
-                index.registrations.append(read_registration(stream, file, patient=series.patient))
+            index.registrations.append(read_registration(file))
         except InputError as error:
-            index.notes.append(f"{error} It is not used.")
+            index.noticed.append(Noticed(UNREAD_FILES(f"{error} It is not used."), series.patient or file.folder))

@@ -1,6 +1,5 @@
 """What a derived series takes over from its source: a short list, so nothing private or stale comes along."""
 
-import logging
 import re
 from typing import Any
 
@@ -12,37 +11,21 @@ from pydicom.dataset import Dataset
 from pydicom.uid import generate_uid
 from pydicom.valuerep import format_number_as_ds, validate_value
 
+from cbct2ct.checks.inputs import EMPTIED_ATTRIBUTE, NO_POSITION, SUBSTITUTE_UID
+from cbct2ct.core.findings import Check
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.series import Series
 from cbct2ct.io.files import READ_ERRORS, Opener
 
-logger = logging.getLogger(__name__)
-
 _UNCHANGED = ("PatientName", "PatientID")
-REQUIRED_ATTRIBUTES = [
-    "PatientBirthDate",
-    "PatientSex",
-    "StudyDate",
-    "StudyTime",
-    "StudyID",
-    "AccessionNumber",
-    "ReferringPhysicianName",
-    "PatientPosition",
-    "PositionReferenceIndicator",
-]
-_OPTIONAL = [
-    "IssuerOfPatientID",
-    "PatientAge",
-    "PatientSize",
-    "PatientWeight",
-    "StudyDescription",
-    "AcquisitionDate",
-    "AcquisitionTime",
-]
+REQUIRED_ATTRIBUTES = ["PatientBirthDate", "PatientSex", "PatientPosition", "PositionReferenceIndicator"]
+REQUIRED_ATTRIBUTES += ["StudyDate", "StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName"]
+_OPTIONAL = ["IssuerOfPatientID", "PatientAge", "PatientSize", "PatientWeight"]
+_OPTIONAL += ["StudyDescription", "AcquisitionDate", "AcquisitionTime"]
 
 
-def inherited_attributes(series: Series) -> Dataset:
-    """The source's patient, study and frame of reference."""
+def inherited_attributes(series: Series) -> tuple[Dataset, list[Check]]:
+    """The source's patient, study and frame of reference, and a check for each flaw in them."""
     try:
         with Opener() as opener, opener.open(series.files[0]) as stream:
             source = pydicom.dcmread(stream, force=True, stop_before_pixels=True)  # type: ignore[arg-type]
@@ -51,22 +34,26 @@ def inherited_attributes(series: Series) -> Dataset:
     if str(source.get("SeriesInstanceUID") or "").strip() != series.uid:
         raise InputError(f"{series.files[0]} changed after it was listed. Run again.")
 
-    dataset = Dataset()
+    dataset, checks = Dataset(), []
     dataset.SpecificCharacterSet = source.get("SpecificCharacterSet") or "ISO_IR 100"
     for keyword in _UNCHANGED:
         _add_unchecked(dataset, keyword, source.get(keyword))
     for keyword in (*REQUIRED_ATTRIBUTES, *_OPTIONAL):
-        value = _valid_value(source, keyword)
+        try:
+            value = _valid_value(source, keyword)
+        except (ValueError, OverflowError):
+            value = None
+            checks.append(EMPTIED_ATTRIBUTE(keyword))
         if value or keyword in REQUIRED_ATTRIBUTES:
             setattr(dataset, keyword, value)
     if not dataset.PatientPosition:
-        logger.warning("Series %s gives no patient position. A planning system may ask for it.", series.id)
+        checks.append(NO_POSITION(series.id))
     for keyword, value in (("StudyInstanceUID", series.study_uid), ("FrameOfReferenceUID", series.frame_uid or "")):
         usable = usable_uid(value, series)
         if usable != value:
-            logger.warning("Series %s has no valid %s, so its synthetic CT gets a substitute.", series.id, keyword)
+            checks.append(SUBSTITUTE_UID(series.id, keyword))
         _add_unchecked(dataset, keyword, usable if value else usable_uid(f"{keyword} {series.id}", series))
-    return dataset
+    return dataset, checks
 
 
 def usable_uid(value: str, series: Series) -> str:
@@ -81,18 +68,13 @@ def _add_unchecked(dataset: Dataset, keyword: str, value: Any) -> None:
 
 
 def _valid_value(source: Dataset, keyword: str) -> str | None:
-    """A value that an importer would reject is mended where that is safe, and otherwise left empty."""
-    vr = dictionary_VR(keyword)
-    try:
-        text = str(source.get(keyword) or "").strip()
-        if text and vr == "DS":
-            text = format_number_as_ds(float(text))
-        elif vr in ("DA", "TM"):
-            text = re.sub("[-./]" if vr == "DA" else ":", "", text)
-        elif keyword == "PatientSex":
-            text = {"M": "M", "MALE": "M", "F": "F", "FEMALE": "F", "O": "O"}.get(text.upper(), "")
-        validate_value(vr, text, RAISE)
-    except (ValueError, OverflowError):
-        logger.warning("The source's %s is not valid DICOM, and is left empty in the synthetic CT.", keyword)
-        return None
+    """A value that an importer would reject is mended where that is safe, and is otherwise a ValueError."""
+    vr, text = dictionary_VR(keyword), str(source.get(keyword) or "").strip()
+    if text and vr == "DS":
+        text = format_number_as_ds(float(text))
+    elif vr in ("DA", "TM"):
+        text = re.sub("[-./]" if vr == "DA" else ":", "", text)
+    elif keyword == "PatientSex":
+        text = {"M": "M", "MALE": "M", "F": "F", "FEMALE": "F", "O": "O"}.get(text.upper(), "")
+    validate_value(vr, text, RAISE)
     return text or None

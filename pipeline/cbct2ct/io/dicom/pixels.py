@@ -9,11 +9,11 @@ import pydicom
 from pydicom import uid
 from pydicom.encaps import generate_frames
 
+from cbct2ct.core.units import AIR_HU
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.header import Slice
 from cbct2ct.io.dicom.stack import conflict
 from cbct2ct.io.files import READ_ERRORS, File, Opener
-from cbct2ct.units import AIR_HU
 
 # Padding below air is left for the field-of-view search. Padding this far above bone would be taken for metal.
 _BRIGHT_PADDING_HU = 10_000

@@ -1,14 +1,14 @@
 """RT Plans (DICOM PS3.3 C.8.8.9 to C.8.8.14), as the photon beams that the dose engine can model."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from cbct2ct.io.dicom.objects import items, read_object, referenced_uid, text
+from cbct2ct.core.radiotherapy import PATIENT_TO_COUCH, Beam, Collimator, Person
+from cbct2ct.io.dicom.objects import items, person_of, read_object, referenced_uid, text
 from cbct2ct.io.files import File
-from cbct2ct.radiotherapy import PATIENT_TO_COUCH, Beam, Collimator
 
 _ACCESSORIES = {
     "WedgeSequence": "a wedge",
@@ -21,10 +21,10 @@ _DEVICE_AXES = dict.fromkeys(("X", "ASYMX", "MLCX", "MLCX1", "MLCX2"), "X") | di
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class RTPlan:
     file: File
     uid: str
-    patient_id: str = field(repr=False)
+    person: Person
     frame_uid: str | None
     structure_set_uid: str
     beams: tuple[Beam, ...]
@@ -35,19 +35,19 @@ class _UnmodelledError(Exception):
     pass
 
 
-def read_plan(file: File) -> Plan:
+def read_plan(file: File) -> RTPlan:
     return read_object(file, "RTPLAN", _plan)
 
 
-def _plan(dataset: Any, file: File) -> Plan:
+def _plan(dataset: Any, file: File) -> RTPlan:
     try:
         beams, unmodelled = _beams(dataset), None
     except _UnmodelledError as error:
         beams, unmodelled = (), str(error)
-    return Plan(
+    return RTPlan(
         file=file,
         uid=text(dataset, "SOPInstanceUID"),
-        patient_id=text(dataset, "PatientID"),
+        person=person_of(dataset),
         frame_uid=text(dataset, "FrameOfReferenceUID") or None,
         structure_set_uid=referenced_uid(dataset, "ReferencedStructureSetSequence"),
         beams=beams,

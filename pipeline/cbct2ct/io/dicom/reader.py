@@ -1,20 +1,17 @@
 """A DICOM series as an image."""
 
-import logging
 from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
 
+from cbct2ct.core.units import AIR_HU
 from cbct2ct.errors import InputError
 from cbct2ct.io.contents import read_contents
 from cbct2ct.io.dicom.index import index_files
 from cbct2ct.io.dicom.pixels import PixelReader
 from cbct2ct.io.dicom.series import Series, series_table
 from cbct2ct.io.dicom.stack import Stack
-from cbct2ct.units import AIR_HU
-
-logger = logging.getLogger(__name__)
 
 
 def read_only_series(path: Path) -> sitk.Image:
@@ -27,7 +24,6 @@ def read_only_series(path: Path) -> sitk.Image:
             f"{path} holds {len(volumes)} scans:\n{series_table(volumes)}\n"
             "Give the folder of one, or choose with --series where the command has it."
         )
-    contents.log_notes()
     _require_readable(volumes[0], path)
     return _read_stack(contents.stacks[volumes[0].id], volumes[0])
 
@@ -48,16 +44,15 @@ def _require_readable(series: Series, path: Path) -> None:
 
 
 def _read_stack(stack: Stack, series: Series) -> sitk.Image:
-    image, voxels = stack.grid.allocate()
+    voxels = np.empty(stack.grid.size[::-1], np.float32)
     name = f"Series {series.id} in {series.path}"
     with PixelReader() as reader:
         if stack.unevenness:
-            logger.warning("%s It is interpolated, as requested.", series.unevenness)
             _interpolate(stack, reader, voxels, name)
         else:
             for plane, out in zip(stack.planes, voxels, strict=True):
                 reader.read_plane(plane, out, name=name)
-    return image
+    return stack.grid.image(voxels)
 
 
 def _interpolate(stack: Stack, reader: PixelReader, voxels: np.ndarray, name: str) -> None:

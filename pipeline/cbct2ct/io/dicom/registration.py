@@ -1,11 +1,14 @@
 """Rigid Spatial Registration objects (DICOM PS3.3 C.20.2), read by frame UID."""
 
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
+from cbct2ct.core.geometry import is_rigid
+from cbct2ct.core.radiotherapy import Person
 from cbct2ct.errors import InputError
+from cbct2ct.io.dicom.objects import person_of, read_object, text
 from cbct2ct.io.files import File
 
 Matrix = tuple[tuple[float, ...], ...]
@@ -15,7 +18,7 @@ IDENTITY: Matrix = tuple(map(tuple, np.eye(4).tolist()))
 @dataclass(frozen=True)
 class Registration:
     file: File
-    patient: str
+    person: Person
     made: str  # Date and time, as text that sorts.
     to_registered: dict[str, np.ndarray]  # By frame UID: from that frame's points to the registered frame's.
 
@@ -32,30 +35,22 @@ class Registration:
         return tuple(map(tuple, np.linalg.solve(self.to_registered[to_uid], self.to_registered[from_uid]).tolist()))
 
 
-def read_registration(stream: IO[bytes], file: File, *, patient: str) -> Registration:
-    import pydicom  # Here, so that cases of NIfTI files can name these types without the cost.
+def read_registration(file: File) -> Registration:
+    """Read a registration, which must be rigid."""
+    return read_object(file, "REG", _registration)
 
-    try:
-        dataset = pydicom.dcmread(stream, force=True)  # type: ignore[arg-type]
-        items = [
-            (str(item.FrameOfReferenceUID), _item_matrix(item))
-            for item in dataset.RegistrationSequence
-            if item.get("FrameOfReferenceUID")
-        ]
-    except Exception as error:  # pydicom raises a dozen unrelated types on damaged bytes.
-        raise InputError(f"The registration {file} is truncated or damaged.") from error
+
+def _registration(dataset: Any, file: File) -> Registration:
     to_registered: dict[str, np.ndarray] = {}
-    for frame_uid, matrix in items:
-        rotation = matrix[:3, :3]
-        rigid = np.allclose(rotation.T @ rotation, np.eye(3), atol=1e-3) and np.linalg.det(rotation) > 0
-        if not (rigid and np.isfinite(matrix).all() and np.allclose(matrix[3], [0, 0, 0, 1])):
+    for item in (item for item in dataset.RegistrationSequence if text(item, "FrameOfReferenceUID")):
+        if not is_rigid(matrix := _item_matrix(item)):
             raise InputError(f"The registration {file} is not rigid: it scales, shears or mirrors.")
-        if not np.allclose(to_registered.setdefault(frame_uid, matrix), matrix):
+        if not np.allclose(to_registered.setdefault(text(item, "FrameOfReferenceUID"), matrix), matrix):
             raise InputError(f"The registration {file} gives one frame of reference two matrices.")
-    if dataset.get("FrameOfReferenceUID"):  # The registered frame need not have an item.
-        to_registered.setdefault(str(dataset.FrameOfReferenceUID), np.eye(4))
-    made = f"{dataset.get('ContentDate') or ''} {dataset.get('ContentTime') or ''}"
-    return Registration(file, patient, made, to_registered)
+    if registered_uid := text(dataset, "FrameOfReferenceUID"):  # The registered frame need not have an item.
+        to_registered.setdefault(registered_uid, np.eye(4))
+    made = f"{text(dataset, 'ContentDate')} {text(dataset, 'ContentTime')}"
+    return Registration(file, person_of(dataset), made, to_registered)
 
 
 def _item_matrix(item: Any) -> np.ndarray:

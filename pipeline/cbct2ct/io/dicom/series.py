@@ -1,13 +1,19 @@
 """What is known of a DICOM series without its pixels."""
 
 import datetime
+import io
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from pathlib import Path
 
-from cbct2ct.images import Grid
-from cbct2ct.io.files import File
+from rich.console import Console
+from rich.table import Table
+
+from cbct2ct.core.grids import Grid
+from cbct2ct.core.radiotherapy import Person
+from cbct2ct.io.files import File, short_digest
 
 XVI_RAW = "Elekta XVI raw data"
 
@@ -23,15 +29,14 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Series:
+    """A DICOM series, as its headers describe it."""
+
     id: str  # A short digest, which --series takes.
     uid: str
     kind: str
     path: Path  # The folder or zip that holds it.
     files: tuple[File, ...] = field(repr=False)
-    patient: str  # A digest; empty if the files name nobody.
-    patient_id: str = field(repr=False)
-    patient_name: str = field(repr=False)
-    birth_date: str = field(repr=False)
+    person: Person
     study_uid: str
     frame_uid: str | None
     scanner: str
@@ -45,6 +50,12 @@ class Series:
     oversized: bool = False  # That is its fault.
     unevenness: str | None = None  # Gaps or tilt, which `resample` mends.
     resample: bool = False
+
+    @cached_property
+    def patient(self) -> str:
+        """A digest of the patient's ID, or else of the name, that a log may show; empty if the files name nobody."""
+        named = self.person.id or (self.person.name and f"name {self.person.name}")
+        return named and f"p-{short_digest(named, length=12)}"
 
     @property
     def is_volume(self) -> bool:
@@ -65,14 +76,12 @@ class Series:
             f"--series resample={self.id}."
         )
 
-    @property
-    def size_text(self) -> str:
-        return "x".join(map(str, self.grid.size)) if self.grid else ""
-
 
 def series_table(series: Iterable[Series]) -> str:
     """Plain text for an error message. Descriptions are left out, as people type names into them."""
-    rows = [("series", "patient", "kind", "date", "scanner", "grid", "files")]
-    rows += [(s.id, s.patient, s.kind, str(s.date or ""), s.scanner, s.size_text, str(len(s.files))) for s in series]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    table, text = Table("series", "patient", "kind", "date", "scanner", "grid", "files", box=None), io.StringIO()
+    for one in series:
+        size = "x".join(map(str, one.grid.size)) if one.grid else ""
+        table.add_row(one.id, one.patient, one.kind, str(one.date or ""), one.scanner, size, str(len(one.files)))
+    Console(file=text, width=1000, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
+    return text.getvalue().rstrip()

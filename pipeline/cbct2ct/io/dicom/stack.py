@@ -5,13 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cbct2ct.core.grids import GRID_TOLERANCE_MM, Grid
 from cbct2ct.errors import InputError
-from cbct2ct.images import Grid
 from cbct2ct.io.dicom.header import Slice
 from cbct2ct.io.grid import MAX_SKEW, checked_grid
 
-# How far a slice may lie from its place on the grid: enough for positions that were rounded to 0.01 mm or so.
-POSITION_TOLERANCE_MM = 0.05
 _SAME_POSITION_MM = 0.01
 
 
@@ -42,7 +40,7 @@ def stack_slices(slices: Sequence[Slice], *, name: str) -> Stack:
     groups = np.split(order, starts[1:])
     planes = [[slices[index] for index in group] for group in groups]
     for group in groups:
-        if len(group) > 1 and np.ptp(coordinates_mm[group], axis=0).max() > POSITION_TOLERANCE_MM:
+        if len(group) > 1 and np.ptp(coordinates_mm[group], axis=0).max() > GRID_TOLERANCE_MM:
             raise conflict(slices[group[0]], name=name)
     if len(planes) < 2:
         raise InputError(f"{name} is a single slice, not a volume. Give the folder that holds the whole scan.")
@@ -94,7 +92,7 @@ def _usual_gap_mm(along_mm: np.ndarray) -> float:
 
 
 def _gaps(planes: list[list[Slice]], along_mm: np.ndarray) -> str | None:
-    if np.abs(along_mm - np.linspace(0, along_mm[-1], len(along_mm))).max() <= POSITION_TOLERANCE_MM + 1e-6:
+    if np.abs(along_mm - np.linspace(0, along_mm[-1], len(along_mm))).max() <= GRID_TOLERANCE_MM + 1e-6:
         return None
     gaps_mm, usual_mm = np.diff(along_mm), _usual_gap_mm(along_mm)
     worst = int(np.abs(gaps_mm - usual_mm).argmax())
@@ -112,7 +110,7 @@ def _gaps(planes: list[list[Slice]], along_mm: np.ndarray) -> str | None:
 
 def _tilt(relative_mm: np.ndarray) -> str | None:
     sideways_mm = np.linalg.norm(relative_mm[:, :2], axis=1)
-    if sideways_mm.max() <= 2 * POSITION_TOLERANCE_MM:
+    if sideways_mm.max() <= 2 * GRID_TOLERANCE_MM:
         return None
     worst = int(sideways_mm.argmax())
     degrees = np.degrees(np.arctan2(sideways_mm[worst], relative_mm[worst, 2]))

@@ -1,27 +1,23 @@
 """Structures on a written CT series, as an unapproved RT Structure Set."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydicom import uid
-from pydicom.dataelem import RawDataElement
-from pydicom.dataset import Dataset, FileMetaDataset
-from pydicom.tag import Tag
+from pydicom.dataset import Dataset
 
 from cbct2ct import __version__
+from cbct2ct.core.radiotherapy import Structure
 from cbct2ct.io.atomic import atomic_file
-from cbct2ct.io.dicom.writer import WrittenSeries, decimals, item
-from cbct2ct.radiotherapy import Structure
+from cbct2ct.io.dicom.writer import WrittenSeries, decimals, encoded, item
 
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"  # Retired, but what planning systems expect here.
-_CONTOUR_DATA = Tag("ContourData")
 
 
 def write_structure_set(structures: Sequence[Structure], series: WrittenSeries, path: Path) -> None:
-    """Each contour must lie in one of the series' slices."""
+    """Write structures that were drawn on `series`. Each contour must lie in one of its slices."""
     ct, dataset = series.attributes, Dataset(dict(series.inherited))
     for keyword in ("PatientPosition", "AcquisitionDate", "AcquisitionTime"):
         dataset.pop(keyword, None)
@@ -55,12 +51,8 @@ def write_structure_set(structures: Sequence[Structure], series: WrittenSeries, 
         RTROIObservationsSequence=[_observation(one) for one in structures],
     )
     dataset.update(attributes)
-    dataset.file_meta = FileMetaDataset()
-    dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian  # An explicit length ends at 64 kB a contour.
-    content = io.BytesIO()
-    dataset.save_as(content, enforce_file_format=True)
     with atomic_file(path) as partial:
-        partial.write_bytes(content.getbuffer())
+        partial.write_bytes(encoded(dataset, implicit_vr=True))  # An explicit length ends at 64 kB a contour.
 
 
 def _roi(structure: Structure, frame_uid: str) -> Dataset:
@@ -82,11 +74,9 @@ def _drawing(structure: Structure, series: WrittenSeries, images: list[Dataset])
             ContourGeometricType="CLOSED_PLANAR",
             NumberOfContourPoints=len(points_mm),
         )
-        # As ready bytes, which spares pydicom an object a number.
+        # As ready text, which spares pydicom an object a number. An implicit VR is not written, so any will do.
         numbers = "\\".join([f"%.2f\\%.2f\\{z}"] * len(points_mm)) % tuple(points_mm[:, :2].ravel().tolist())
-        data = (numbers + " " * (len(numbers) % 2)).encode()
-        contour[_CONTOUR_DATA] = RawDataElement(_CONTOUR_DATA, "DS", len(data), data, 0, True, True)
-        contour.set_original_encoding(True, True, contour._character_set)
+        contour.add_new("ContourData", "OB", (numbers + " " * (len(numbers) % 2)).encode())
         contours.append(contour)
     colour = np.clip(structure.colour_rgb or (255, 255, 0), 0, 255).tolist()
     return item(ReferencedROINumber=structure.number, ROIDisplayColor=colour, ContourSequence=contours)

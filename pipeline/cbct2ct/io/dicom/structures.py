@@ -1,13 +1,13 @@
 """RT Structure Sets (DICOM PS3.3 C.8.8.5), as closed contours in patient coordinates."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from cbct2ct.io.dicom.objects import items, read_object, text
+from cbct2ct.core.radiotherapy import Person, Structure
+from cbct2ct.io.dicom.objects import items, person_of, read_object, text
 from cbct2ct.io.files import File
-from cbct2ct.radiotherapy import Structure
 
 _CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")
 _CONTOUR_DATA = 0x30060050
@@ -17,7 +17,7 @@ _CONTOUR_DATA = 0x30060050
 class StructureSet:
     file: File
     uid: str  # The SOP instance UID, by which a plan refers to it.
-    patient_id: str = field(repr=False)
+    person: Person
     series_uids: frozenset[str]  # Of the scans that it was drawn on.
     structures: tuple[Structure, ...]
     skipped: tuple[str, ...]  # The names of points, lines and empty structures.
@@ -63,7 +63,7 @@ def _structure_set(dataset: Any, file: File) -> StructureSet:
     return StructureSet(
         file=file,
         uid=text(dataset, "SOPInstanceUID"),
-        patient_id=text(dataset, "PatientID"),
+        person=person_of(dataset),
         series_uids=frozenset(
             str(series.SeriesInstanceUID)
             for frame in frames

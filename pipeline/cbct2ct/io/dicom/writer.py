@@ -1,28 +1,31 @@
 """A synthetic CT as a plain CT series, in the narrow form that every planning system imports."""
 
+import copy
 import datetime
+import io
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pydicom
 import SimpleITK as sitk
 from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
-from pydicom.filebase import DicomBytesIO
-from pydicom.filewriter import write_data_element, write_file_meta_info
 
 from cbct2ct import __version__
+from cbct2ct.checks.inputs import MADE_AXIAL
+from cbct2ct.core.findings import Check
+from cbct2ct.core.geometry import is_tilted, to_axial
+from cbct2ct.core.process import timed
 from cbct2ct.errors import Cbct2ctError, InputError
 from cbct2ct.io.atomic import atomic_folder
-from cbct2ct.io.dicom.axial import to_axial
 from cbct2ct.io.dicom.inherited import REQUIRED_ATTRIBUTES, inherited_attributes, usable_uid
 from cbct2ct.io.dicom.series import Series
-from cbct2ct.io.scan import Scan
+from cbct2ct.io.images import Scan
 from cbct2ct.io.site import Site
 
 _STORED = np.iinfo(np.int16)
-_PREAMBLE = bytes(128) + b"DICM"
 
 
 class WrittenSeries(NamedTuple):
@@ -55,15 +58,21 @@ def write_ct_series(
     if (hu := sitk.GetArrayViewFromImage(image)).dtype.kind == "f" and not np.isfinite(hu).all():
         raise Cbct2ctError("The synthetic CT has NaN or infinite voxels, so it is not exported. Check the weights.")
     axial = to_axial(image)
-    inherited = inherited_attributes(source.series)
+    inherited = inherited_attributes(source.series)[0]
     dataset = Dataset(dict(inherited))
     provenance = _provenance(source.series, dataset.StudyInstanceUID, weights_sha256)
     dataset.update(item(**_series_attributes(site), **provenance, **_pixel_attributes(axial)))
     if frame_of and frame_of.series:
-        dataset["FrameOfReferenceUID"] = inherited_attributes(frame_of.series)["FrameOfReferenceUID"]
+        dataset["FrameOfReferenceUID"] = inherited_attributes(frame_of.series)[0]["FrameOfReferenceUID"]
     if failed:
         dataset.SeriesDescription = f"FAILED CHECKS {dataset.SeriesDescription}"
     return WrittenSeries(inherited, dataset, axial, _write_slices(dataset, axial, folder))
+
+
+def series_checks(image: sitk.Image, source: Series, frame_of: Series | None) -> list[Check]:
+    """What `write_ct_series` will have to mend or resample, for the verdict that it is then given."""
+    flaws = [check for series in (source, frame_of) if series for check in inherited_attributes(series)[1]]
+    return flaws + [MADE_AXIAL()] * is_tilted(image)
 
 
 def write_generated_series(image: sitk.Image, folder: Path, *, patient: str, description: str) -> None:
@@ -75,29 +84,18 @@ def write_generated_series(image: sitk.Image, folder: Path, *, patient: str, des
     _write_slices(item(**empty | person | uids | _series_attributes(site) | _pixel_attributes(axial)), axial, folder)
 
 
-def _write_slices(dataset: Dataset, axial: sitk.Image, folder: Path) -> list[uid.UID]:
-    slice_uids = [uid.generate_uid(prefix=None) for _ in range(axial.GetDepth())]
-    # Encoded once: pydicom would spend most of its time on the elements that all slices share.
-    shared = _encoded(dataset)
-    meta = FileMetaDataset(
-        item(MediaStorageSOPClassUID=uid.CTImageStorage, TransferSyntaxUID=uid.ExplicitVRLittleEndian)
-    )
+@timed("Writing a DICOM series")
+def _write_slices(shared: Dataset, axial: sitk.Image, folder: Path) -> list[uid.UID]:
+    slice_uids, dataset = [uid.generate_uid(prefix=None) for _ in range(axial.GetDepth())], copy.deepcopy(shared)
     try:
         with atomic_folder(folder) as partial:
             for number, hu in enumerate(sitk.GetArrayViewFromImage(axial)):
-                position_mm = axial.TransformIndexToPhysicalPoint((0, 0, number))
-                own = item(
-                    SOPInstanceUID=slice_uids[number],
-                    InstanceNumber=number + 1,
-                    ImagePositionPatient=decimals(position_mm),
-                    SliceLocation=decimals(position_mm[2:]),
-                )
+                dataset.SOPInstanceUID, dataset.InstanceNumber = slice_uids[number], number + 1
+                dataset.ImagePositionPatient = decimals(axial.TransformIndexToPhysicalPoint((0, 0, number)))
+                dataset.SliceLocation = dataset.ImagePositionPatient[2]
                 stored = hu if hu.dtype == np.int16 else np.rint(hu, dtype=np.float32).clip(_STORED.min, _STORED.max)
-                own.add_new("PixelData", "OW", np.asarray(stored, "<i2").tobytes())
-                meta.MediaStorageSOPInstanceUID, start = slice_uids[number], DicomBytesIO()
-                write_file_meta_info(start, meta)
-                elements = [content for _, content in sorted((shared | _encoded(own)).items())]
-                (partial / f"CT{number + 1:04d}.dcm").write_bytes(b"".join([_PREAMBLE, start.getvalue(), *elements]))
+                dataset.add_new("PixelData", "OW", np.asarray(stored, "<i2").tobytes())
+                (partial / f"CT{number + 1:04d}.dcm").write_bytes(encoded(dataset, implicit_vr=False))
     except OSError as error:
         raise Cbct2ctError(
             f"The DICOM series could not be written ({error.strerror}). Check the free disk space and permissions."
@@ -105,14 +103,12 @@ def _write_slices(dataset: Dataset, axial: sitk.Image, folder: Path) -> list[uid
     return slice_uids
 
 
-def _encoded(dataset: Dataset) -> dict[int, bytes]:
-    encoded, character_set = {}, dataset.get("SpecificCharacterSet")
-    for element in dataset:
-        buffer = DicomBytesIO()
-        buffer.is_little_endian, buffer.is_implicit_VR = True, False
-        write_data_element(buffer, element, character_set)
-        encoded[int(element.tag)] = buffer.getvalue()
-    return encoded
+def encoded(dataset: Dataset, *, implicit_vr: bool) -> bytes:
+    """The object as a little-endian DICOM file. Through memory, so that a full disk stays an ordinary OSError."""
+    content, dataset.file_meta = io.BytesIO(), FileMetaDataset()
+    dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit_vr else uid.ExplicitVRLittleEndian
+    pydicom.dcmwrite(content, dataset, enforce_file_format=True)
+    return content.getvalue()
 
 
 def decimals(numbers: Iterable[float]) -> list[str]:

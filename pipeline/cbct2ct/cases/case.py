@@ -1,0 +1,115 @@
+"""One CBCT with the inputs that were chosen for it, and its name, which becomes a folder's."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from cbct2ct.checks.inputs import REFUSED
+from cbct2ct.core.findings import Check, Checked
+from cbct2ct.errors import InputError
+from cbct2ct.io.dicom.registration import Matrix
+from cbct2ct.io.files import File, content_hash, short_digest
+from cbct2ct.io.images import Scan
+
+UNKNOWN_SCANNER = "unknown"
+
+
+@dataclass(frozen=True)
+class Case(Checked):
+    """A CBCT, the very files that a job will use with it, `why` each was chosen, and the `checks` of that choice."""
+
+    name: str  # Safe as a folder's name, and unique whatever the letter case.
+    cbct: Scan
+    ct: Scan | None = None
+    mask: Scan | None = None
+    external: File | None = None  # The structure set whose External is the body mask.
+    transform: Path | None = None  # The user's own registration, which is checked but not changed.
+    registration: File | None = None
+    structure_set: File | None = None
+    plan: File | None = None
+    doses: tuple[File, ...] = ()  # The plan's, or one for each beam.
+    why: Mapping[str, str] = field(default_factory=dict, compare=False)  # By the names of the fields above.
+    checks: tuple[Check, ...] = ()
+
+    patient: str = ""  # The same for cases that must stay in one split.
+    split: str | None = None
+    scanner: str = UNKNOWN_SCANNER
+    simulated: bool = False
+    mask_by_name: bool = False  # The mask was found beside the scan, not given in a manifest.
+    aligned: bool = False  # The CT is already registered to the CBCT.
+    accept: bool = False  # The user has seen the pair, and keeps it whatever its fit.
+    cbct_to_ct: Matrix | None = None  # From CBCT points to CT points, by the registration or a shared frame.
+    rival_registrations: int = 0  # Others that link the two scans differently.
+    cbct_isocentre_mm: tuple[float, ...] | None = None
+    rt_given: tuple[tuple[str, Path], ...] = ()  # Where the user said to look, by modality.
+
+    def using(self, why: str, **inputs: Any) -> "Case":
+        """The case with these inputs, and the reason for them."""
+        return replace(self, **inputs, why={**self.why, **{role: why for role in inputs if inputs[role]}})
+
+    def with_checks(self, *checks: Check) -> "Case":
+        """The case with further checks."""
+        return replace(self, checks=tuple(dict.fromkeys((*self.checks, *checks))))
+
+    @property
+    def refusal(self) -> str | None:
+        """Why the case cannot be started, if it cannot. The other cases can."""
+        return next((check.message for check in self.checks if check.name == REFUSED.name), None)
+
+    def inputs(self) -> dict[str, tuple[Any, ...]]:
+        """The scans and files that were chosen, by role."""
+        scans = {
+            "cbct": self.cbct,
+            "ct": self.ct,
+            "mask": self.mask,
+            "transform": self.transform and Scan(self.transform),
+        }
+        files = {role: getattr(self, role) for role in ("external", "registration", "structure_set", "plan")}
+        chosen = {role: (one,) for role, one in (scans | files).items() if one}
+        return chosen | {"doses": self.doses} if self.doses else chosen
+
+    def reasons_for_inputs(self) -> dict[str, str]:
+        """Why each of the `inputs` was chosen. Unlike their paths, this names no patient."""
+        return {role: self.why[role] for role in self.inputs() if role in self.why}
+
+    def content_hashes(self) -> dict[str, str]:
+        """A SHA-256 for each of the `inputs`."""
+        return {
+            role: first.content_hash() if isinstance(first, Scan) else content_hash([first, *more], name=first)
+            for role, (first, *more) in self.inputs().items()
+        }
+
+    def choices(self) -> list[Any]:
+        """All else about the case that can change its result."""
+        placing = self.aligned, self.accept, self.cbct_to_ct, self.cbct_isocentre_mm
+        return [*placing, self.simulated, [(check.name, check.verdict) for check in self.checks]]
+
+
+_MAX_BYTES = 100
+_FORBIDDEN = re.compile(r'[<>:"/\\|?*\x00-\x1f\x7f-\x9f\ud800-\udfff]')
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\.|$)", re.IGNORECASE)
+
+
+def safe_name(text: str) -> str:
+    """`text` as the name of one folder, not hidden, on Linux, macOS and Windows."""
+    name = _FORBIDDEN.sub("_", unicodedata.normalize("NFC", text)).strip(". ") or "case"
+    if _WINDOWS_DEVICE.match(name):
+        name = f"_{name}"
+    if len(name.encode()) > _MAX_BYTES:
+        name = f"{name.encode()[: _MAX_BYTES - 9].decode(errors='ignore')}-{short_digest(text)}"
+    return name
+
+
+def require_unique(names_and_sources: Iterable[tuple[str, object]]) -> None:
+    """Refuse two cases of one name. Letter case is ignored, as Windows and macOS ignore it."""
+    sources: dict[str, object] = {}
+    for name, source in names_and_sources:
+        if name.casefold() in sources:
+            raise InputError(
+                f"Two cases would both be named {name}: {sources[name.casefold()]} and {source}. "
+                "Rename one, or give each its own name in a manifest."
+            )
+        sources[name.casefold()] = source

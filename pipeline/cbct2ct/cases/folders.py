@@ -1,0 +1,165 @@
+"""The cases in a folder or zip that has no manifest. Image files pair by their names, DICOM series by patient."""
+
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from cbct2ct.cases import layout
+from cbct2ct.cases.case import UNKNOWN_SCANNER, Case
+from cbct2ct.cases.catalog import AmbiguityError, Catalog
+from cbct2ct.checks.inputs import REFUSED, UNCLEAR_SERIES, UNREAD_FILES, UNUSED_CT
+from cbct2ct.errors import InputError
+from cbct2ct.io.dicom.series import Kind, Series
+from cbct2ct.io.files import Noticed
+from cbct2ct.io.images import Scan
+
+_NAME_IT = "Put cbct in the name of each CBCT, or list them in a manifest."
+_BY_NAME = "Its name says so"
+_SAY_WHICH = "Say which is which with --series cbct=ID and --series ct=ID."
+
+
+def series_name(series: Series, role: str) -> str:
+    return f"{role}-{series.date:%Y%m%d}-{series.id}" if series.date else f"{role}-{series.id}"
+
+
+class FolderCases:
+    """Pairs the scans under `root`. With `ct_given` no CT is looked for; `excluded` holds that CT's series id."""
+
+    def __init__(self, root: Path, catalog: Catalog, *, ct_given: bool, excluded: set[str]) -> None:
+        self.root, self.catalog, self.ct_given = root, catalog, ct_given
+        self.contents = catalog.contents(root)
+        volumes = [series for series in self.contents.volumes() if series.id not in excluded]
+        self.by_folder: dict[Path, list[Series]] = defaultdict(list)
+        for series in volumes:
+            for folder in {file.folder for file in series.files}:  # A CT is often copied into each day's folder.
+                self.by_folder[Path(folder)].append(series)
+        self.layout = layout.Layout(root, self.contents.images, self.by_folder)
+        self.volumes = [self._with_folder_hint(series) for series in volumes if series.kind != Kind.SYNTHETIC]
+        others = [series for series in self.volumes if series.kind != Kind.CT or series.id not in catalog.choices.named]
+        if len(others) == 1 and others[0].kind == Kind.UNKNOWN and not self.contents.images:
+            self.volumes = [replace(s, kind=Kind.CBCT) if s is others[0] else s for s in self.volumes]
+        self.by_patient: dict[str, list[Series]] = defaultdict(list)
+        for series in self.volumes:
+            self.by_patient[series.patient].append(series)
+        self.unpaired_cts = [
+            series
+            for group in self.by_patient.values()
+            if all(series.kind == Kind.CT for series in group)
+            for series in group
+        ]
+
+    def cases(self) -> list[Case]:
+        choices = self.catalog.choices
+        cbcts = [series for series in self.volumes if series.kind == Kind.CBCT]
+        if self.ct_given and self.catalog.need_ct and len(self.volumes) == 1 and not self.contents.images:
+            cbcts = self.volumes  # The caller gave both halves of a pair; its headers are checked as a pair's.
+        if choices.only_cbcts:
+            return [self._dicom_case(series) for series in cbcts if series.id in choices.named]
+        self._settle_unknown()
+        images, left_out = self.layout.scans(layout.CBCT)
+        cases = [self._named_case(image, Scan(image.path), layout.case_name(image, self.root)) for image in images]
+        cases += map(self._dicom_case, cbcts)
+        paired = {case.ct.path for case in cases if case.ct}
+        left_out += [image for image in self.layout.images if image.role == layout.CT and image.path not in paired]
+        if left_out and cases and not self.ct_given:
+            such = f"{len(left_out)} image file(s), such as {left_out[0].path}, are left out"
+            check = UNREAD_FILES(f"{such}: by their names, they are neither a CBCT nor the CT of one. {_NAME_IT}")
+            self.catalog.noticed.append(Noticed(check))
+        if cases or self.catalog.listing:
+            return cases
+        if volumes := self.contents.volumes():
+            remedy = "If one is a CBCT after all, say so with --series cbct=ID."
+            raise AmbiguityError(f"{self.root} holds no CBCT, only", volumes, remedy)
+        if self.contents.images:
+            raise InputError(f"{self.root} holds no CBCT, to judge by the names of its image files. {_NAME_IT}")
+        raise self.contents.nothing_found("CBCT")
+
+    def _with_folder_hint(self, series: Series) -> Series:
+        """A folder's name decides where the header does not, and in a case folder with both `cbct` and `ct`."""
+        folder = layout.parse(series.folder)
+        if folder.role not in (layout.CBCT, layout.CT) or series.id in self.catalog.choices.named:
+            return series
+        opposite = layout.CT if folder.role == layout.CBCT else layout.CBCT
+        alone = len(self.by_folder[series.folder]) == 1
+        paired = alone and not folder.key and self.layout.partners(folder, opposite)
+        if paired or (series.kind == Kind.UNKNOWN and (alone or folder.role == layout.CBCT)):
+            return replace(series, kind=Kind.CBCT if folder.role == layout.CBCT else Kind.CT)
+        return series
+
+    def _settle_unknown(self) -> None:
+        for group in self.by_patient.values():
+            unknown = [series.id for series in group if series.kind == Kind.UNKNOWN]
+            if unknown and any(series.kind == Kind.CBCT for series in group):
+                doubt = f"Series {', '.join(unknown)} may be a CBCT or a planning CT, and is left out. {_SAY_WHICH}"
+                self.catalog.noticed.append(Noticed(UNCLEAR_SERIES(doubt), group[0].patient))
+            elif unknown:
+                question = "The headers do not say which of these series is a CBCT"
+                check = self.catalog.tolerate(AmbiguityError(question, group, _SAY_WHICH), about_ct=False)
+                self.catalog.noticed.append(Noticed(check))
+
+    def _named_case(self, named: layout.Named, cbct: Scan, name: str) -> Case:
+        """With the CT and the mask that the names give."""
+        case = Case(name, cbct, scanner=layout.synthrad_centre(name) or UNKNOWN_SCANNER, why={"cbct": _BY_NAME})
+        masks = [path for path in self.layout.partners(named, layout.MASK) if path not in self.by_folder]
+        if len(masks) > 1:
+            return case.with_checks(REFUSED(f"Both {masks[0]} and {masks[1]} could be the mask. Remove one."))
+        case = replace(case, mask_by_name=True).using(_BY_NAME, mask=Scan(masks[0]) if masks else None)
+        cts = self.layout.partners(named, layout.CT)
+        if self.ct_given:  # Its own CT is kept only as a sign that the folder may hold several patients.
+            return replace(case, ct=Scan(cts[0]) if cts else None)
+        try:
+            if len(cts) > 1:
+                raise AmbiguityError(f"Both {cts[0]} and {cts[1]} could be the CT. Remove one, or write a manifest.")
+            if cts and cts[0] in self.by_folder:
+                held = self.by_folder[cts[0]]
+                ct = self.catalog.choose_ct([series for series in held if series.kind == Kind.CT] or held, cbct.series)
+                return self._with_found_ct(case, ct, "Its folder's name says so")
+        except AmbiguityError as ambiguity:
+            return case.with_checks(self.catalog.tolerate(ambiguity, about_ct=True))
+        return case.using(_BY_NAME, ct=Scan(cts[0]) if cts else None)
+
+    def _dicom_case(self, cbct: Series) -> Case:
+        folder = layout.parse(cbct.folder)
+        why = (
+            "--series names it" if cbct.id in self.catalog.choices.named else "Its header or its place marks it as one"
+        )
+        case = Case(series_name(cbct, layout.CBCT), Scan.of_series(cbct), why={"cbct": why})
+        if folder.role == layout.CBCT and not folder.key and cbct.folder != self.root:
+            case = self._named_case(folder, case.cbct, self._case_folder_name(cbct, folder) or case.name)
+            if self.layout.partners(folder, layout.CT):
+                as_labelled = next(series for series in self.by_folder[cbct.folder] if series.id == cbct.id)
+                return replace(case, cbct=Scan.of_series(as_labelled))  # So that swapped folders are noticed.
+        if self.ct_given:
+            return case
+        try:
+            if not (candidates := self._ct_candidates(cbct)):
+                return case
+            ct = self.catalog.choose_ct(candidates, cbct)
+            return self._with_found_ct(case, ct, self.catalog.why_ct(ct, cbct))
+        except AmbiguityError as ambiguity:
+            return case.with_checks(self.catalog.tolerate(ambiguity, about_ct=True))
+
+    def _case_folder_name(self, cbct: Series, folder: layout.Named) -> str | None:
+        """None where the name would not last, or would show the patient, as exports name folders after them."""
+        name = layout.case_name(folder, self.root)
+        words = set(layout.parse(Path(name)).key)
+        identities = (set(layout.parse(Path(text)).key) for text in (cbct.person.id, *cbct.person.name.split()[:1]))
+        shows_patient = any(len("".join(identity)) > 2 and identity <= words for identity in identities)
+        return None if shows_patient or folder.home == self.root or len(self.by_folder[cbct.folder]) > 1 else name
+
+    def _ct_candidates(self, cbct: Series) -> list[Series]:
+        named = self.catalog.choices.named
+        group = self.by_patient[cbct.patient]
+        cts = [series for series in group if series.kind == Kind.CT]
+        if not cbct.patient:  # Two scans without a name need more in common than that.
+            same_study = [ct for ct in cts if ct.study_uid and ct.study_uid == cbct.study_uid]
+            cts = [ct for ct in cts if ct.id in named or ct in same_study or self.catalog.linked(cbct, ct)]
+        if not cts and self.catalog.need_ct and any(series.kind == Kind.UNKNOWN for series in group):
+            raise AmbiguityError("The headers do not say which of these series is a planning CT", group, _SAY_WHICH)
+        # A CT that was clearly meant but has another patient ID is paired, so that the pair is refused aloud.
+        return cts or [ct for ct in self.unpaired_cts if ct.id in named or self.catalog.linked(cbct, ct)]
+
+    def _with_found_ct(self, case: Case, ct: Series, why: str) -> Case:
+        if ct.problem and not (self.catalog.need_ct or ct.id in self.catalog.choices.named):
+            return case.with_checks(UNUSED_CT(ct.problem))
+        return case.using(why, ct=Scan.of_series(ct))

@@ -1,0 +1,115 @@
+"""Checks of a scan, its mask, the weights and the synthetic CT. None needs a ground truth."""
+
+from cbct2ct.core.findings import Finding, Limit
+
+AIR_OFFSET = Finding("air_offset", "note", "The {}'s values were shifted by {:+.0f} to put air at -1000 HU.")
+CROPPED_BODY = Finding("crop", "warn", "The body is wider than the crop; training leaves out its sides.")
+REPLACED_IMPLANTS = Finding("implants", "note", "{:.1f} cc of swab or device in the CT took the CBCT's values.")
+
+# A failure of either stops the case, unless the user vouched for the mask.
+MASK_SHARE = Limit("body_mask", 0.97, 0.7, "The mask holds {:.0%} of the body.", "The rest becomes air.")
+MASK_DICE = Limit(
+    "body_mask",
+    0.97,
+    0.9,
+    "TotalSegmentator's mask and the threshold outline agree with a Dice of {:.2f}.",
+    "That is low: look at the mask.",
+)
+UNCHECKED_EXTERNAL = Finding(
+    "body_mask", "warn", "The scan is not DICOM, so the structure set's frame of reference could not be checked."
+)
+OTHER_DAYS_EXTERNAL = Finding(
+    "body_mask",
+    "warn",
+    "The External was drawn on another scan in the same frame, so it may not show this day's outline.",
+)
+
+OTHER_MASK_METHOD = Finding("weights", "warn", "These weights were trained with body masks by {}, not by {}.")
+UNFINISHED_RUN = Finding("weights", "warn", "These weights come from a training run that has not finished.")
+UNVALIDATED_RUN = Finding(
+    "weights", "warn", "These weights were never validated. Train with a validation case, and the time to score it."
+)
+USELESS_RUN = Finding("weights", "warn", "On their validation cases, these weights were no better than the raw CBCT.")
+FAMILIAR = Finding(
+    "familiar_input", "pass", "The CBCT's voxels, values, noise and body size are like the training data's."
+)
+UNFAMILIAR = Finding(
+    "familiar_input",
+    "warn",
+    "The CBCT is unlike the training data: {}. Check the result closely, or train on scans like this one.",
+)
+
+FILLED = "The planning CT fills in the rest, so a change there is not seen."
+NOT_FILLED = "The rest is air, so a dose through it is wrong. Give the planning CT with --ct to fill it in."
+TRUNCATION = Limit(
+    "truncation", 0.1, None, "The CBCT's field of view cuts off the body in {0:.0%} of its full slices.", "{1}"
+)
+USABLE_LENGTH = Limit(
+    "usable_length", 60, 0, "The CBCT's usable length is {0:.0f} mm, without the slices that the cone cuts.", "{1}"
+)
+GUIDED_SHARE = Limit(
+    "guided_share",
+    0.9,
+    0,
+    "The planning CT reaches {:.0%} of the body in the CBCT.",
+    "The rest comes from the CBCT alone, and is less exact.",
+)
+METAL = Limit(
+    "metal",
+    0.5,
+    None,
+    "{:.1f} cc is as dense as metal.",
+    "Values round it are unreliable: override its density, and keep beams out of it.",
+)
+
+_LOOK, _FROM_CBCT = "Compare the two in the viewer.", "from the CBCT's in {1:.1f} cc, {0:.2f}% of the body."
+OUTLINE = Limit("outline", 0.3, 3, f"The outline differs {_FROM_CBCT}", _LOOK)
+GAS = Limit("gas", 0.15, 1.5, f"Gas differs {_FROM_CBCT}", _LOOK)
+BONE = Limit("bone", 0.15, 1.5, f"Bone and metal differ {_FROM_CBCT}", _LOOK)
+_CONTRAST = "clear soft-tissue contrast."
+CONTRAST_KEPT = Limit("contrast_kept", 0.4, 0.08, f"The result keeps {{:.0%}} of the CBCT's {_CONTRAST}", _LOOK)
+CONTRAST_REAL = Limit("contrast_real", 0.4, 0.08, f"The CBCT confirms {{:.0%}} of the result's {_CONTRAST}", _LOOK)
+
+_OFF, _FROM_CT = "Dose on it would be off; check the network.", "from the planning CT's by a median of {1:+d} HU."
+SOFT_TISSUE_VALUES = Limit("soft_tissue_hu", 25, 80, f"Soft tissue differs {_FROM_CT}", _OFF)
+BONE_VALUES = Limit("bone_hu", 120, None, f"Bone differs {_FROM_CT}", _OFF)
+UNGUIDED_VALUES = Limit(
+    "soft_tissue_hu",
+    100,
+    None,
+    "The median tissue value is {1:.0f} HU. There is no planning CT to compare it with.",
+    _OFF,
+)
+
+_DOSE, _CHANGED = "Check the plan's dose on this synthetic CT.", "has changed by up to {1:+.1f} mm, at gantry {2}."
+OUTLINE_CHANGE = Limit("outline_change", 10, None, f"The outline {_CHANGED}", _DOSE)
+DEPTH_CHANGE = Limit("depth_change", 10, None, f"The water-equivalent depth {_CHANGED}", _DOSE)
+
+# What a reader must know before quoting an evaluation. Each starts with the number of cases that it applies to.
+_SOME = "{} of {} cases"
+SIMULATED_CASES = Finding(
+    "simulated", "note", f"{_SOME} are simulated. These figures are not clinical results, and cannot be set beside any."
+)
+TRAINED_ON = Finding(
+    "split", "warn", f"{_SOME} are of patients in the training split, so these figures flatter the model."
+)
+VALIDATED_ON = Finding("split", "warn", f"{_SOME} are validation cases, which chose the model's weights.")
+NO_SPLIT = Finding(
+    "split",
+    "warn",
+    f"{_SOME} have no split, so the model may have been trained on them. Give the folder that `cbct2ct prepare` wrote "
+    "as the reference, or add a split column to the manifest.",
+)
+NOT_ALIGNED = Finding(
+    "aligned",
+    "warn",
+    f"{_SOME} are not marked as aligned. They are compared as they lie, so any misregistration counts as error.",
+)
+GUIDED_CASES = Finding(
+    "reference",
+    "warn",
+    f"{_SOME} were converted with a planning CT. If the reference is that same CT, the figures flatter the model.",
+)
+NO_RAW_CBCT = Finding(
+    "reference", "note", "The raw CBCT is not known, so it is not scored beside the synthetic CT. Give it with --cbct."
+)

@@ -1,0 +1,1 @@
+"""The engine and the writer that an inference config names."""

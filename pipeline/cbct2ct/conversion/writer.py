@@ -1,0 +1,131 @@
+"""What a conversion writes for each case."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import SimpleITK as sitk
+
+from cbct2ct.checks.images import OTHER_MASK_METHOD
+from cbct2ct.checks.inputs import NO_DICOM
+from cbct2ct.checks.registration import CT_NOT_USED
+from cbct2ct.core.findings import Check, worst
+from cbct2ct.core.grids import as_whole_numbers
+from cbct2ct.core.process import timed
+from cbct2ct.errors import InputError
+from cbct2ct.io.atomic import write_text
+from cbct2ct.io.dicom.structure_writer import write_structure_set
+from cbct2ct.io.dicom.writer import series_checks, write_ct_series
+from cbct2ct.io.images import write_image
+from cbct2ct.io.site import read_site
+from cbct2ct.report.conversion import conversion_page, refusal_page
+from cbct2ct.store import bundles
+from cbct2ct.store.records import digest
+from cbct2ct.store.results import ESTIMATE_FILE, REPORT_FILE, SCT_FILE, ConversionResult, Outcome
+from cbct2ct.store.runs import TrainingRecord
+from cbct2ct.transforms.bridge import to_image
+
+REFUSED_FOLDER = ".refused"
+_IMAGES = {"source": "source.nii.gz", "spread": "spread.nii.gz", "dose_estimate": ESTIMATE_FILE}
+
+
+class ResultWriter:
+    """Writes a case's images, DICOM and report. It first makes sure that the weights belong to these settings.
+
+    The verdict `fail` gets no DICOM without `insist`, and another patient's CT gets none even then.
+    """
+
+    def __init__(
+        self,
+        *,
+        bundle_root: Path | str,
+        other_runs: Sequence[Path | str] | None,
+        site: Path | str | None,
+        insist: bool,
+        mask_method: str,
+        **trained_with: Any,
+    ) -> None:
+        if not isinstance(other_runs, list | tuple):
+            raise InputError("""Name the runs to average with as a list: `--other_runs '["RUN2","RUN3"]'`.""")
+        if not isinstance(insist, bool):
+            raise InputError(f"The setting insist takes True or False, not {insist!r}.")
+        roots, self.checks = [Path(str(root)) for root in (bundle_root, *other_runs)], list[Check]()
+        hashes = [bundles.weights_sha256(root) for root in roots]
+        configs = [bundles.read_config(root, "inference") for root in roots]
+        wanted = trained_with | {"network_transforms": configs[0].get("network_transforms")}
+        remedy = "Weights work only with the settings that they were trained with, and averaged runs must share them."
+        for root, config in zip(roots, configs, strict=True):
+            bundles.check_same_settings(config, wanted, ids=wanted, owner=f"The bundle {root.name}", remedy=remedy)
+            if config["mask_method"] not in ("auto", mask_method):
+                self.checks.append(OTHER_MASK_METHOD(config["mask_method"], mask_method))
+            self.checks += record.checks() if (record := TrainingRecord.find(root)) else []
+        self.name, self.insist, self.site = (
+            bundles.read_metadata(roots[0])["cbct2ct"]["bundle"],
+            insist,
+            read_site(site),
+        )
+        self.runs, self.weights_sha256 = len(roots), hashes[0] if len(roots) == 1 else digest(hashes)
+        self.settings = {"weights": hashes, "site": asdict(self.site), "insist": insist, "checks": self.checks}
+
+    def checks_of(self, data: Mapping[str, Any]) -> list[Check]:
+        """All that is known of a case at the end of the chain, its weights included."""
+        unused = [CT_NOT_USED()] if data["case"].ct and "planning" not in data else []
+        return list(dict.fromkeys([*self.checks, *data["checks"], *unused]))
+
+    @timed("Writing the results")
+    def __call__(self, data: Mapping[str, Any], folder: Path) -> ConversionResult:
+        case, planning, sct = data["case"], data.get("planning"), to_image(data["pred"])
+        result, frame_of = self._result(data, sct), case.ct if data["facts"].get("frame") == "ct" else None
+        with ThreadPoolExecutor(1) as beside:
+            page = beside.submit(
+                conversion_page,
+                result,
+                cbct=to_image(data["cbct"]),
+                sct=to_image(data["cbct_frame_pred"]) if frame_of else sct,
+                source=to_image(data["cbct_frame_source"]) if planning else None,
+                ct=planning and (planning.ct, planning.rigid),
+                changes=data.get("dvh_changes", ()),
+            )
+            write_image(sct := as_whole_numbers(sct), folder / SCT_FILE)
+            for key in _IMAGES.keys() & data.keys():
+                write_image(to_image(data[key]), folder / _IMAGES[key])
+            if result.density_table:
+                about = {"weights_sha256": self.weights_sha256, "site": self.site, "failed": result.verdict == "fail"}
+                series = write_ct_series(sct, folder / "dicom", source=case.cbct, frame_of=frame_of, **about)  # type: ignore[arg-type]
+                if "contours" in data:
+                    write_structure_set(data["contours"], series, folder / "rtstruct.dcm")
+        write_text(folder / REPORT_FILE, page.result())
+        return result
+
+    def _result(self, data: Mapping[str, Any], sct: sitk.Image) -> ConversionResult:
+        """It has a `density_table` if DICOM is to be written."""
+        case, checks, facts = data["case"], self.checks_of(data), dict(data["facts"])
+        in_frame = case.ct if facts.get("frame") == "ct" else case.cbct
+        if not case.cbct.series:
+            facts["input"] = str(case.cbct.path.resolve())
+        elif worst(checks) != "fail" or (self.insist and case.verdict != "fail"):
+            checks += dict.fromkeys(series_checks(sct, case.cbct.series, in_frame.series))
+            facts["density_table"] = self.site.density_table()
+        else:
+            checks.append(NO_DICOM("" if case.verdict == "fail" else " --insist writes it anyway."))
+            facts["contours"] = None
+        facts |= {"bundle": self.name, "runs": self.runs, "weights_sha256": self.weights_sha256}
+        facts |= {"simulated": case.simulated, "planning_ct_used": "planning" in data, "frame_uid": in_frame.frame_uid}
+        return ConversionResult(case=case.name, checks=checks, inputs=case.reasons_for_inputs(), **facts)
+
+
+def keep_refusal(outcome: Outcome) -> None:
+    """Give a case that was refused its record and report, apart from the results. Any other outcome removes them."""
+    folder = outcome.folder.parent / REFUSED_FOLDER / outcome.case
+    if isinstance(outcome.error, InputError):
+        outcome.record.write(folder)
+        write_text(folder / REPORT_FILE, refusal_page(outcome.record))
+    elif folder.is_dir():
+        for name in (ConversionResult.FILE, REPORT_FILE):
+            (folder / name).unlink(missing_ok=True)
+        with suppress(OSError):  # It holds someone's own files, or other cases.
+            folder.rmdir()
+            folder.parent.rmdir()

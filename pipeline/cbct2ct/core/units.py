@@ -1,0 +1,23 @@
+"""Hounsfield units, and the attenuation coefficients that the networks see."""
+
+from typing import Any, TypeVar
+
+AIR_HU = -1000.0
+# Coefficients are relative to water's: air is 0, water is 1, and one unit is 1000 HU.
+HU_PER_ATTENUATION = 1000.0
+# Where a voxel of a synthetic CT came from. 0 is neither.
+FROM_CBCT, FROM_CT = 1, 2
+# The coefficient that tells a guided network where a scan has no voxels.
+NO_DATA = -1.0
+# A usual CT's table: HU, and their electron densities relative to water.
+DENSITY_TABLE = (-1000, 0, 100, 3000), (0.0, 1.0, 1.07, 2.6)
+
+Values = TypeVar("Values", bound=Any)
+
+
+def to_attenuation(hu: Values) -> Values:
+    return (hu - AIR_HU) / HU_PER_ATTENUATION
+
+
+def to_hu(attenuation: Values) -> Values:
+    return attenuation * HU_PER_ATTENUATION + AIR_HU

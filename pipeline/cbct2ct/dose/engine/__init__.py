@@ -1,0 +1,1 @@
+"""A pencil-beam dose engine for photons."""

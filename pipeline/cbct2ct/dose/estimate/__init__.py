@@ -1,0 +1,1 @@
+"""The day's dose, and how it differs from the plan's."""

@@ -1,0 +1,134 @@
+"""Each structure's DVH on the planning day and today, and whether the change deserves a look."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import SimpleITK as sitk
+
+from cbct2ct.checks.dose import BEAM_MODEL, NO_TARGET, PLAN_FITS, REPLAN, TARGETS_SEEN
+from cbct2ct.core.findings import Check
+from cbct2ct.core.geometry import axial_grid, matrix_of, moved
+from cbct2ct.core.grids import Grid
+from cbct2ct.core.radiotherapy import Structure, Treatment
+from cbct2ct.dose.analysis.dvh import DVH, dvh_of
+from cbct2ct.dose.carry import NOT_CARRIED
+from cbct2ct.dose.estimate.day import TreatmentDay, estimate_dose, place_plan
+from cbct2ct.dose.regions import contour_region, share_inside, slice_spacing_mm, source_box_mm
+from cbct2ct.errors import InputError
+from cbct2ct.planning_ct.placement import Planning
+from cbct2ct.registration.resampling import resample
+
+# Which figures are judged, and whether a rise (1) or a fall (-1) is the harm.
+TARGET_FIGURES, ORGAN_FIGURES = {"d95_gy": -1, "d2_gy": 1}, {"dmean_gy": 1, "d2_gy": 1}
+# A target that the plan does not treat is not judged by a share of its own dose.
+_LEAST_TARGET_SHARE = 0.3
+_NOT_TISSUE = (*NOT_CARRIED, "BOLUS", "FIXATION")
+
+
+@dataclass(frozen=True)
+class Change:
+    """`percents` are of the planned value for a target, and of the plan's highest dose for an organ."""
+
+    name: str
+    is_target: bool
+    planned: DVH
+    today: DVH
+    in_cbct_share: float
+    percents: dict[str, float]
+    over_limit: list[str]
+
+    def record(self) -> dict[str, Any]:
+        figures = ("dmean_gy", "d95_gy", "d50_gy", "d2_gy", "dmax_gy")
+        return {
+            "name": self.name,
+            "kind": "target" if self.is_target else "organ",
+            "in_cbct_percent": round(100 * self.in_cbct_share, 1),
+            "planned": self.planned.figures(figures),
+            "today": self.today.figures(figures),
+            "change_percent": {key: round(percent, 2) for key, percent in self.percents.items()},
+            "over_limit": self.over_limit,
+        }
+
+
+def dvh_changes(
+    planned: sitk.Image,
+    today: sitk.Image,
+    structures: Sequence[Structure],
+    day: TreatmentDay,
+    *,
+    seen: sitk.Image,
+    target_limit_percent: float,
+    organ_limit_percent: float,
+) -> list[Change]:
+    """Targets first. Both days are sampled on one lattice, so sampling adds no change. `seen` masks the CBCT's part."""
+    to_cbct, highest_gy = day.rigid.GetInverse(), float(sitk.GetArrayViewFromImage(planned).max())
+    slice_mm = slice_spacing_mm([one.contours_mm for one in structures]) or planned.GetSpacing()[2]
+    changes = []
+    for structure in (one for one in structures if one.interpreted_type not in _NOT_TISSUE):
+        moved = region = contour_region(
+            structure.contours_mm, slice_mm=slice_mm, coarsest_mm=min(planned.GetSpacing()) / 2
+        )
+        if (carrier := day.carrier(structure)) is not day.rigid:
+            moved = _deformed_region(region, structure.contours_mm, sitk.CompositeTransform([carrier, to_cbct]))
+        before, after = dvh_of(planned, region), dvh_of(today, moved, sitk.CompositeTransform([day.to_plan, to_cbct]))
+        harms, percents = TARGET_FIGURES if structure.is_target else ORGAN_FIGURES, {}
+        for key in harms:
+            if (was_gy := before.figure(key)) is not None and (is_gy := after.figure(key)) is not None:
+                base_gy = max(was_gy, _LEAST_TARGET_SHARE * highest_gy) if structure.is_target else highest_gy
+                percents[key] = 100 * (is_gy - was_gy) / base_gy
+        limit = target_limit_percent if structure.is_target else organ_limit_percent
+        over = [key for key, percent in percents.items() if harms[key] * percent > limit]
+        in_cbct = share_inside(moved, seen, to_cbct)
+        changes.append(Change(structure.name, structure.is_target, before, after, in_cbct, percents, over))
+    return sorted(changes, key=lambda change: not change.is_target)
+
+
+def _deformed_region(region: sitk.Image, contours_mm: Sequence[np.ndarray], transform: sitk.Transform) -> sitk.Image:
+    """The points that `transform` takes into `region`, on its lattice: so no deformation gives no change at all."""
+    spacing_mm, origin_mm = np.array(region.GetSpacing()), np.array(region.GetOrigin())
+    low_mm, high_mm = source_box_mm(contours_mm, transform, sitk.Transform())
+    first, last = np.floor((low_mm - origin_mm) / spacing_mm), np.ceil((high_mm - origin_mm) / spacing_mm)
+    grid = axial_grid(origin_mm + first * spacing_mm, last - first + 1, spacing_mm)
+    return resample(region, Grid.of(grid), transform, 0) > 0.5
+
+
+def replanning_check(changes: Sequence[Change]) -> Check:
+    """Count the structures that are past their limits."""
+    judged = [change for change in changes if change.percents]
+    targets, organs = (sum(bool(one.over_limit) for one in judged if one.is_target == kind) for kind in (True, False))
+    if targets or organs:
+        return REPLAN(targets, organs, value=targets + organs)
+    return PLAN_FITS(value=0) if any(change.is_target for change in judged) else NO_TARGET()
+
+
+@dataclass(frozen=True)
+class DayAssessment:
+    """The day's dose in the CBCT's frame, each structure's change, and what they come to."""
+
+    dose_gy: sitk.Image
+    changes: list[Change]
+    checks: list[Check]
+
+
+def assess_day(
+    treatment: Treatment,
+    structures: Sequence[Structure],
+    planning: Planning,
+    sct: sitk.Image,
+    *,
+    seen: sitk.Image,
+    deform_targets: bool,
+    **limits: float,
+) -> DayAssessment:
+    """Place the plan on `sct`, estimate its dose there, and judge the changes by the `limits` of `dvh_changes`."""
+    to_plan, placed = place_plan(treatment, planning.rigid)
+    day = TreatmentDay(sct, to_plan, planning.rigid, planning.cbct_to_ct, deform_targets)
+    estimate = estimate_dose(treatment.planned_gy, treatment.beams, structures, planning.ct, day)
+    if (model := BEAM_MODEL(estimate.model_error_percent)).verdict == "fail":
+        raise InputError(model.message)
+    changes = dvh_changes(treatment.planned_gy, estimate.dose, structures, day, seen=seen, **limits)
+    targets_seen = TARGETS_SEEN(float(np.min([1.0, *(one.in_cbct_share for one in changes if one.is_target)])))
+    dose_gy = moved(estimate.dose, np.linalg.inv(matrix_of(to_plan)))
+    return DayAssessment(dose_gy, changes, [replanning_check(changes), placed, model, targets_seen])

@@ -1,0 +1,147 @@
+"""Running a bundle's config from Python, with checked overlays and overrides. MONAI is imported as late as can be."""
+
+import difflib
+import json
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Real
+from pathlib import Path
+from pydoc import locate
+from types import MappingProxyType
+from typing import Any
+
+from cbct2ct.cases.case import Case
+from cbct2ct.core.process import timed
+from cbct2ct.errors import InputError, user_error
+from cbct2ct.store import bundles
+from cbct2ct.store.migration import migrated
+from cbct2ct.store.records import plain
+
+_SEPARATOR = re.compile("::|#")
+_CONFIG_SIGNS = ("$", "@", "%")
+_KINDS: dict[str, Any] = {"true or false": bool, "a number": Real, "a list, such as [1,2]": (list, tuple)}
+# Settings whose default is null: numbers, and paths, which must never be read as config expressions.
+_OPTIONAL_NUMBERS = ("minutes", "epoch_steps", "patch_size", "freeze_norms_from", "workers", "extend_mm")
+_COUNTS = ("seed", "workers", "patch_size", "context_slices", "val_interval", "inference_batch_size")
+_PATHS = ("source", "dataset_dir", "output_dir", "initial_run", "site", "ct", "rtstruct", "rtplan", "rtdose")
+
+
+def as_text(words: Sequence[str]) -> list[str]:
+    """Users' words, spelt so that MONAI yields them unchanged. It would run one that starts with `$`, `@` or `%`."""
+    return [
+        f"$bytes.fromhex('{word.encode().hex()}').decode()" if word.startswith(_CONFIG_SIGNS) else word
+        for word in words
+    ]
+
+
+class BundleConfig:
+    """One of a bundle's configs, as a job has set it up.
+
+    An overlay is the name of one of the bundle's, or a file. `overrides` are config text, as `monai.bundle run` takes
+    them. `settings` are the job's own arguments, and those that are None keep their default.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        name: str,
+        *,
+        overlays: Sequence[str | Path] = (),
+        overrides: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        own, self.root, self.overrides = bundles.config_files(root), root, dict(overrides or {})
+        self.files = [bundles.config_file(root, name)]
+        for overlay in map(str, overlays):
+            is_file = overlay not in own and Path(overlay).is_file()
+            if is_file and Path(overlay).suffix.lower() not in (".json", ".yaml", ".yml"):
+                raise InputError(f"The overlay {overlay} must be a .json or .yaml file.")
+            self.files.append(Path(overlay) if is_file else bundles.config_file(root, overlay))
+        self.contents = [bundles.read_config_file(file) for file in self.files]
+        self.chosen = self.overrides | {name: value for name, value in settings.items() if value is not None}
+        self.chosen |= {name: Path(str(self.chosen[name])).absolute() for name in _PATHS if self._is_path(name)}
+
+    def _is_path(self, name: str) -> bool:
+        return bool(self.chosen.get(name)) and not (
+            name == "initial_run" and str(self.chosen[name]) in bundles.stock_bundles()
+        )
+
+    def cases(self) -> tuple[Case, ...] | None:
+        """Build the config's `cases` now, to be handed over later. None if only MONAI can work out its arguments."""
+        config = {name: value for content in (*self.contents, self.chosen) for name, value in content.items()}
+        if not isinstance(config["cases"], dict) or any(
+            str(name).startswith(("cases#", "cases::", "+")) for name in config
+        ):
+            return None
+        target = locate(config["cases"]["_target_"])
+        arguments = {
+            name: config.get(value[1:], value) if str(value).startswith("@") else value
+            for name, value in config["cases"].items()
+            if name != "_target_"
+        }
+        is_plain = not re.search(r'"[$@%]|_target_', json.dumps(arguments, default=lambda _: None))
+        return tuple(target(**arguments)) if is_plain and callable(target) else None
+
+    @contextmanager
+    def parsed(self, **built: Any) -> Iterator[Any]:
+        """The initialised `ConfigParser`, with the components that are `built` already in their places.
+
+        Users' errors come out unwrapped, and the caller's random state and import path are put back.
+        """
+        with timed("Importing MONAI"):
+            import torch
+            from monai.bundle import ConfigParser
+
+        for number, content in enumerate(self.contents):
+            if self.files[number].parent != self.files[0].parent:
+                earlier = ConfigParser(migrated(ConfigParser.load_config_files(self.files[:number])))
+                # An overlay may define things for its own use.
+                for name in (name for name in content if f"@{name}" not in json.dumps(content, default=str)):
+                    _check_setting(earlier, str(name).removeprefix("+"), content[name])
+        parser = ConfigParser(migrated(ConfigParser.load_config_files(self.files)))
+        for name, value in self.overrides.items():
+            _check_setting(parser, name, value)
+        parser.update(self.chosen)
+        parser.resolve_macro_and_relative_ids()
+        told = {
+            "config": MappingProxyType(plain(parser.get())),
+            "bundle_root": self.chosen.get("bundle_root", self.root),
+        }
+        parser.update({name: value for name, value in (told | built).items() if name in parser and value is not None})
+        parser.set(bundles.read_metadata(self.root), parser.meta_key)
+        sys.path.insert(1, str(self.root))  # For the bundle's own scripts, as MONAI does.
+        try:
+            with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_available())):
+                parser.get_parsed_content("initialize", default=None)
+                yield parser
+        except RuntimeError as error:
+            if (known := user_error(error)) is None:
+                raise
+            raise known from None
+        finally:
+            sys.path.remove(str(self.root))
+
+
+def _check_setting(parser: Any, name: str, value: Any) -> None:
+    """MONAI accepts any name and any value in silence."""
+    if name not in parser:
+        *parents, last = _SEPARATOR.split(name)
+        siblings = parser.get("::".join(parents), {})
+        known = [str(key) for key in siblings] if isinstance(siblings, dict) else []
+        guesses = difflib.get_close_matches(last.replace("-", "_"), known, n=1)
+        hint = f"Did you mean {'::'.join([*parents, guesses[0]])}?" if guesses else "See docs/training.md for the list."
+        raise InputError(f"The bundle has no setting named {name}. {hint}")
+    if isinstance(value, str) and value.startswith(_CONFIG_SIGNS):
+        return
+    default = 0 if name in _OPTIONAL_NUMBERS and value is not None else parser[name]
+    if value is None and name in _OPTIONAL_NUMBERS:
+        return
+    wanted, given = (
+        next((words for words, kind in _KINDS.items() if isinstance(v, kind)), None) for v in (default, value)
+    )
+    if wanted and wanted != given:
+        raise InputError(f"The setting {name} takes {wanted}, not {value!r}.")
+    if name in _COUNTS and not (isinstance(value, int) and 0 <= value < 2**32):
+        raise InputError(f"The setting {name} takes a whole number of 0 or more, not {value!r}.")

@@ -1,0 +1,80 @@
+"""Whether a synthetic CT shows the CBCT's anatomy, with a CT's values."""
+
+import numpy as np
+import SimpleITK as sitk
+from scipy import ndimage
+
+from cbct2ct.checks.images import (
+    BONE,
+    BONE_VALUES,
+    CONTRAST_KEPT,
+    CONTRAST_REAL,
+    GAS,
+    GUIDED_SHARE,
+    OUTLINE,
+    SOFT_TISSUE_VALUES,
+    UNGUIDED_VALUES,
+)
+from cbct2ct.core.axial import AxialStack, block_mean, whole_blocks
+from cbct2ct.core.findings import Check
+from cbct2ct.core.morphology import dilate, erode
+from cbct2ct.registration.differences import AnatomyComparison
+
+SKIN_LAYER_MM = 12.0
+# Organs are this large, while noise and thin streaks are finer and shading is wider.
+DETAIL_MM, ORGAN_MM = 4.0, 14.0
+ORGAN_CONTRAST, LEAST_CLEAR_MM3 = 0.025, 5000.0
+SOFT_HU, BONE_HU, USUAL_SOFT_HU = 150.0, 300.0, -25.0
+
+
+def check_against_cbct(cbct: sitk.Image, sct: sitk.Image, *, fov_mask: sitk.Image, body: sitk.Image) -> list[Check]:
+    """Look for anatomy that the network invented or erased."""
+    both = AnatomyComparison.of(cbct, sct, fov_mask=fov_mask, where=fov_mask)
+    inside = whole_blocks(AxialStack.of(cbct).read(body) > 0, both.block)
+    deep, differs = erode(inside, SKIN_LAYER_MM, both.spacing_mm), both.air_against_tissue()
+    body_cc = max(both.volume_cc(inside), 1e-3)
+    masks = {OUTLINE: differs & inside & ~deep, GAS: differs & deep, BONE: both.dense_against_soft() & inside}
+    volumes_cc = {limit: both.volume_cc(mask) for limit, mask in masks.items()}
+    return [limit(100 * cc / body_cc, cc) for limit, cc in volumes_cc.items()] + _soft_tissue(both, deep)
+
+
+def _soft_tissue(both: AnatomyComparison, deep: np.ndarray) -> list[Check]:
+    every = (1, 2, 2)
+    cbct, sct = (block_mean(each, every) for each in (both.cbct, both.ct))
+    # The blurred edges of bone and gas would pass for soft-tissue contrast.
+    hard = (np.minimum(both.cbct, both.ct) > 1.15) | (np.maximum(np.abs(both.cbct - 1), np.abs(both.ct - 1)) > 0.35)
+    soft = whole_blocks(deep & both.away_from_rim & ~dilate(hard, DETAIL_MM, both.spacing_mm), every)
+    soft[1:] &= whole_blocks(~hard[:-1], every)
+    soft[:-1] &= whole_blocks(~hard[1:], every)
+    spacing_mm = both.spacing_mm * every
+
+    def blurred(values: np.ndarray, sigma_mm: float) -> np.ndarray:
+        return ndimage.gaussian_filter(values, sigma_mm / spacing_mm, output=np.float32, truncate=2)[soft]
+
+    fine, wide = (blurred(soft, sigma_mm) for sigma_mm in (DETAIL_MM, ORGAN_MM))
+    seen, shown = (
+        blurred(each * soft, DETAIL_MM) / fine - blurred(each * soft, ORGAN_MM) / wide for each in (cbct, sct)
+    )
+    checks = []
+    for limit, here, there in (CONTRAST_KEPT, seen, shown), (CONTRAST_REAL, shown, seen):
+        clear = np.abs(here) > ORGAN_CONTRAST
+        if np.count_nonzero(clear) * spacing_mm.prod() > LEAST_CLEAR_MM3:
+            checks.append(limit(float(here[clear] @ there[clear] / (here[clear] @ here[clear]))))
+    return checks
+
+
+def check_values(sct: sitk.Image, ct: sitk.Image | None, body: sitk.Image) -> list[Check]:
+    """Compare the HU with the registered planning `ct`, which is NaN where it has no data, or with usual tissue."""
+    sparse = np.s_[:, ::3, ::3]
+    inside = sitk.GetArrayViewFromImage(body)[sparse] > 0
+    today = sitk.GetArrayViewFromImage(sct)[sparse][inside]
+    if ct is None:
+        tissue = today[today > -600]
+        median_hu = float(np.median(tissue)) if tissue.size else -1000.0
+        return [UNGUIDED_VALUES(abs(median_hu - USUAL_SOFT_HU), median_hu)]
+    planned, checks = sitk.GetArrayViewFromImage(ct)[sparse][inside], []
+    for limit, chosen in (SOFT_TISSUE_VALUES, np.abs(planned) < SOFT_HU), (BONE_VALUES, planned > BONE_HU):
+        if chosen.any():
+            gap_hu = float(np.median(today[chosen] - planned[chosen]))
+            checks.append(limit(abs(gap_hu), round(gap_hu)))
+    return [*checks, GUIDED_SHARE(np.isfinite(planned).mean())]

@@ -1,0 +1,90 @@
+"""How much of the patient a CBCT shows, and how the way from the skin to its axis has changed since planning."""
+
+from typing import Any
+
+import numpy as np
+import SimpleITK as sitk
+from scipy import ndimage
+
+from cbct2ct.checks.images import DEPTH_CHANGE, FILLED, METAL, NOT_FILLED, OUTLINE_CHANGE, TRUNCATION, USABLE_LENGTH
+from cbct2ct.core.axial import AxialStack
+from cbct2ct.core.findings import Check
+from cbct2ct.core.morphology import erode
+from cbct2ct.core.radiotherapy import PATIENT_TO_COUCH
+from cbct2ct.core.units import AIR_HU, DENSITY_TABLE
+
+# Slices with less of the widest field than this are the cone's ends.
+FULL_FIELD_SHARE = 0.9
+CUT_EDGE_MM, METAL_HU = 40.0, 2800.0
+
+
+def full_slices(fov_mask: np.ndarray) -> np.ndarray:
+    """Which slices of a (z, y, x) field of view are not narrowed by the cone."""
+    areas = np.count_nonzero(fov_mask, axis=(1, 2))
+    return areas >= FULL_FIELD_SHARE * areas.max()
+
+
+def check_coverage(body: sitk.Image, fov_mask: sitk.Image, *, filled: bool) -> list[Check]:
+    """Measure where the field of view cuts the body. `filled` says that the planning CT stands in there."""
+    stack = AxialStack.of(fov_mask)
+    in_fov, pixel_mm = stack.values > 0, stack.spacing_mm[1:].max()
+    edge = in_fov & ~erode(in_fov, pixel_mm, stack.spacing_mm, border=False)
+    cut = np.count_nonzero(edge & (stack.read(body) > 0), axis=(1, 2)) * pixel_mm > CUT_EDGE_MM
+    full = full_slices(in_fov)
+    share, length_mm = cut[full].mean(), np.count_nonzero(full | ~cut & in_fov.any(axis=(1, 2))) * stack.spacing_mm[0]
+    rest = FILLED if filled else NOT_FILLED
+    return [TRUNCATION(share, rest), USABLE_LENGTH(length_mm, rest)]
+
+
+def check_metal(sct: sitk.Image) -> Check:
+    """Measure the volume that is as dense as metal."""
+    return METAL(np.count_nonzero(sitk.GetArrayViewFromImage(sct) > METAL_HU) * np.prod(sct.GetSpacing()) / 1000)
+
+
+GANTRY_DEG = np.arange(0, 360, 10)
+PLANES, PIXEL_MM, REACH_MM = 11, 2.0, 330.0
+SKIN_HU = -400.0
+
+
+def depth_change(
+    sct: sitk.Image, ct: sitk.Image, rigid: sitk.Transform, *, fov_mask: sitk.Image, position: str
+) -> tuple[dict[str, Any] | None, list[Check]]:
+    """Today's depths less the planning day's, by gantry angle and as means over the scan's length, and their checks.
+
+    The bones are aligned by `rigid`. `ct` has no couch, and is NaN where blank. If it misses the axis, there are none.
+    """
+    stack = AxialStack.of(fov_mask)
+    full = full_slices(stack.values)
+    shape = sitk.LabelShapeStatisticsImageFilter()
+    shape.ComputePerimeterOff()
+    shape.Execute(stack.to_mask(stack.values * full[:, None, None]))
+    step_mm, side = full.sum() * stack.spacing_mm[0] / (PLANES + 1), round(2 * REACH_MM / PIXEL_MM) + 1
+    origin_mm = np.subtract(shape.GetCentroid(1), (REACH_MM, REACH_MM, step_mm * (PLANES - 1) / 2)).tolist()
+    grid = origin_mm, (PIXEL_MM, PIXEL_MM, step_mm), np.eye(3).ravel().tolist()
+    today, planned = (
+        sitk.GetArrayFromImage(
+            sitk.Resample(image, (side, side, PLANES), move, sitk.sitkLinear, *grid, np.nan, sitk.sitkFloat32)
+        )
+        for image, move in ((sct, sitk.Transform()), (ct, rigid))
+    )
+    both = np.isfinite((today + planned)[:, side // 2, side // 2])
+    if not both.any():
+        return None, []
+    position = position if position in PATIENT_TO_COUCH else "HFS"
+    outline_mm, water_mm = (_depths_mm(today[both], position) - _depths_mm(planned[both], position)).round(1).tolist()
+    checks = []
+    for limit, changes_mm in (OUTLINE_CHANGE, outline_mm), (DEPTH_CHANGE, water_mm):
+        most = int(np.abs(changes_mm).argmax())
+        checks.append(limit(abs(changes_mm[most]), changes_mm[most], GANTRY_DEG[most]))
+    change = {"gantry_deg": GANTRY_DEG.tolist(), "outline_mm": outline_mm, "water_equivalent_mm": water_mm}
+    return change | {"position": position}, checks
+
+
+def _depths_mm(planes: np.ndarray, position: str) -> np.ndarray:
+    """The distance to the skin, and the water-equivalent one, for each angle."""
+    (left, _, _), _, (_, back, _) = PATIENT_TO_COUCH[position]
+    angles, way_mm = np.radians(GANTRY_DEG)[:, None], np.arange(0.5, REACH_MM)
+    rays = (np.stack([back * np.cos(angles) * way_mm, left * np.sin(angles) * way_mm]) + REACH_MM) / PIXEL_MM
+    hu = np.stack([ndimage.map_coordinates(np.nan_to_num(plane, nan=AIR_HU), rays, order=1) for plane in planes])
+    skin_mm, water_mm = ((hu > SKIN_HU) * way_mm).max(axis=2), np.interp(hu, *DENSITY_TABLE).sum(axis=2)
+    return np.stack([skin_mm.mean(axis=0), water_mm.mean(axis=0)])

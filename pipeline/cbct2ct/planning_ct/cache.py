@@ -1,0 +1,47 @@
+"""Planning CTs, read and made ready in a thread."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import SimpleITK as sitk
+
+from cbct2ct.io.images import Scan, read_image
+from cbct2ct.masks.field_of_view import field_of_view
+from cbct2ct.planning_ct.patient import patient_alone
+from cbct2ct.registration.volumes import MovingCT
+
+
+class StartedCT(NamedTuple):
+    """A CT on its way. Registration can begin with `moving`, while the couch is still being taken off for `patient`."""
+
+    moving: Future[MovingCT]
+    patient: Future[sitk.Image]
+
+
+class PlanningCTCache:
+    """Keeps the last planning CT, since a patient's fractions share it."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, StartedCT] | None = None
+
+    def start(self, scan: Scan) -> StartedCT:
+        """Begin on `scan`, unless that has been done since its files last changed."""
+        states = [(state.st_size, state.st_mtime_ns) for file in scan.files() for state in [Path(file.path).stat()]]
+        key, last = (scan, id(scan.image), states), self._last
+        # The cause of a failure may have passed.
+        if last and last[0] == key and not any(step.done() and step.exception() for step in last[1]):
+            return last[1]
+        self._last = last = None  # Frees its volumes first.
+        beside = ThreadPoolExecutor(1)
+        loaded = beside.submit(lambda: (ct := read_image(scan), field_of_view(ct)))
+        started = StartedCT(
+            beside.submit(lambda: MovingCT.of(*loaded.result())), beside.submit(lambda: patient_alone(*loaded.result()))
+        )
+        beside.shutdown(wait=False)
+        self._last = key, started
+        return started
+
+    def clear(self) -> None:
+        """Let the last CT go."""
+        self._last = None

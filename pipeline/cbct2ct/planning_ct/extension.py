@@ -1,0 +1,116 @@
+"""A synthetic CT, filled with the planning CT beyond the CBCT's field."""
+
+from itertools import pairwise
+
+import numpy as np
+import SimpleITK as sitk
+import torch
+from torch.nn import functional
+
+from cbct2ct.core.axial import AxialStack
+from cbct2ct.core.grids import Grid, axial_axis, like
+from cbct2ct.core.morphology import dilate, erode
+from cbct2ct.core.separable import Neighbourhoods
+from cbct2ct.core.units import AIR_HU, FROM_CBCT, FROM_CT
+from cbct2ct.masks.air_level import measure_levels
+from cbct2ct.masks.tissue import end_slice_gains
+from cbct2ct.planning_ct.placement import Box, PlacedCT
+
+# The outermost ring of a CBCT is too distorted to mend.
+RIM_MM = 3.0
+# That ring is much wider where at least CUT_OFF_MM of tissue lies outside the field.
+CUT_OFF_MM, CUT_RIM_MM, TISSUE_ABOVE_HU = 8.0, 16.0, -400.0
+RING_RUNS_ON_MM = 70.0
+SEAM_MM, LARGEST_SEAM_STEP_HU, SOFT_HU = (20.0, 7.0), 120.0, 200.0
+
+_SEAM_SAMPLE_MM = 3.0
+
+
+def extend(sct: sitk.Image, cbct: sitk.Image, fov_mask: sitk.Image, placed: PlacedCT) -> tuple[np.ndarray, np.ndarray]:
+    """`sct` in its field of view with the planning CT round it, and where each voxel came from, on `placed`'s grid."""
+    values, today, box = sitk.GetArrayFromImage(placed.image), sitk.GetArrayViewFromImage(sct), placed.cbct_box
+    _complete_slices(np.moveaxis(values, axial_axis(placed.image), 0), placed.whole_slices)
+    fov_without_rim, trusted_fov = _usable_fields(cbct, fov_mask, *_tissue_beside_cbct(values, placed.image, box))
+    seen = (
+        np.where(
+            np.isnan(values[box]), sitk.GetArrayViewFromImage(fov_without_rim), sitk.GetArrayViewFromImage(trusted_fov)
+        )
+        > 0
+    )
+    np.fmax(values, AIR_HU, out=values)
+    source = (values > AIR_HU).view(np.uint8) * np.uint8(FROM_CT)
+    _level_seam(values, box, np.where(seen & _is_soft(today), today, np.nan), placed.image.GetSpacing()[::-1])
+    np.copyto(values[box], today, where=seen)
+    source[box][seen] = FROM_CBCT
+    return values, source
+
+
+def _complete_slices(slices: np.ndarray, whole: range) -> None:
+    """The CT ends at a slant. A slice that it reaches in part takes the rest from its neighbour, and has no hole."""
+    for outwards in (slices[max(whole.stop - 1, 0) :], slices[whole.start :: -1]):
+        for before, here in pairwise(outwards):
+            if not (here > AIR_HU).any():
+                break
+            np.copyto(here, before, where=np.isnan(here))
+
+
+def _tissue_beside_cbct(values: np.ndarray, ct: sitk.Image, box: Box) -> tuple[sitk.Image, Box]:
+    """In the CBCT's slices only, and the CBCT's box within those."""
+    axis = axial_axis(ct)
+    slab = tuple(part if index == axis else slice(None) for index, part in enumerate(box))
+    corner = ct.TransformIndexToPhysicalPoint([part.start or 0 for part in slab[::-1]])
+    tissue = sitk.GetImageFromArray((values[slab] > TISSUE_ABOVE_HU).view(np.uint8))
+    return Grid.of(ct)._replace(origin_mm=corner).place(tissue), (*box[:axis], slice(None), *box[axis + 1 :])
+
+
+def _usable_fields(
+    cbct: sitk.Image, fov_mask: sitk.Image, tissue: sitk.Image, box: Box
+) -> tuple[sitk.Image, sitk.Image]:
+    """The field without its outermost ring, and the part of that which is better than the planning CT's `tissue`."""
+    stack, near = AxialStack.of(fov_mask), AxialStack.of(tissue)
+    inside, spacing_mm = stack.values > 0, stack.spacing_mm
+    # The scan's matrix may end where its field does, so the tissue beyond is looked for on the grown grid.
+    grown = np.zeros(tissue.GetSize()[::-1], np.uint8)
+    grown[box] = sitk.GetArrayViewFromImage(fov_mask)
+    wide = near.read(like(grown, tissue)) > 0
+    filled = wide.any(axis=(1, 2))
+    beyond = (near.values[filled] > 0) & ~dilate(wide[filled], CUT_OFF_MM, spacing_mm)
+    wide[filled] = erode(wide[filled], RIM_MM, spacing_mm, border=False)
+    fov_without_rim = near.to_mask(wide)[box[::-1]]
+    distorted = dilate(beyond, CUT_OFF_MM + CUT_RIM_MM, spacing_mm)
+    # Under the planning CT's skin, the ring runs on for a way round the field.
+    deep = erode(near.values[filled] > 0, RIM_MM, spacing_mm) & ~erode(wide[filled], CUT_RIM_MM - RIM_MM, spacing_mm)
+    wide[filled] &= ~(distorted | deep & dilate(beyond, RING_RUNS_ON_MM, spacing_mm))
+    trusted_fov = stack.read(near.to_mask(wide)[box[::-1]]) > 0
+    values, sparse = stack.read(cbct), np.s_[:, ::4, ::4]
+    levels = measure_levels(values, inside, spacing_mm).widened()
+    # Resampling blends end slices with the fill.
+    trusted_fov[end_slice_gains((values[sparse] - levels.air) / levels.contrast, inside[sparse]).ravel() < 1] = False
+    return fov_without_rim, stack.to_mask(trusted_fov)
+
+
+def _is_soft(hu: np.ndarray) -> np.ndarray:
+    return (hu > -SOFT_HU) & (hu < SOFT_HU)
+
+
+def _level_seam(planned: np.ndarray, box: Box, today: np.ndarray, spacing_mm: tuple[float, ...]) -> None:
+    """Carry today's soft-tissue level a little way into the planning CT, so that today's anatomy is not blended."""
+    margins = [round(2 * max(SEAM_MM) / mm) for mm in spacing_mm]
+    wider = tuple(
+        slice(max(part.start - margin, 0), part.stop + margin) for part, margin in zip(box, margins, strict=True)
+    )
+    inner = tuple(
+        slice(part.start - outer.start, part.stop - outer.start) for part, outer in zip(box, wider, strict=True)
+    )
+    near, soft = planned[wider], _is_soft(planned[wider])
+    steps_hu = np.full(near.shape, np.nan, np.float32)
+    np.subtract(today, near[inner], out=steps_hu[inner], where=soft[inner])
+    strides = [max(int(_SEAM_SAMPLE_MM / mm), 1) for mm in spacing_mm]
+    step = torch.tensor(steps_hu[tuple(slice(None, None, stride) for stride in strides)])
+    axes_mm = [torch.arange(n) * mm * stride for n, mm, stride in zip(step.shape, spacing_mm, strides, strict=True)]
+    known, level = step.isfinite().float(), torch.zeros(step.shape)
+    step.nan_to_num_().clamp_(-LARGEST_SEAM_STEP_HU, LARGEST_SEAM_STEP_HU)
+    for step_mm in SEAM_MM:  # The wide round fades slowly, and the narrow one closes what it leaves.
+        around = Neighbourhoods(axes_mm, step_mm)
+        level += around.spread(around.means((step - level).mul_(known)) / around.means(known).clamp(min=0.05))
+    np.add(near, functional.interpolate(level[None, None], near.shape)[0, 0].numpy(), out=near, where=soft)

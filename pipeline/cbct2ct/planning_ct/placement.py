@@ -1,0 +1,95 @@
+"""The planning CT round a CBCT: on the CBCT's lattice, grown to hold the body. And the way back to the CT's frame."""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+import SimpleITK as sitk
+
+from cbct2ct.checks import limits
+from cbct2ct.core.axial import index_ranges
+from cbct2ct.core.grids import Grid, axial_axis, orientation
+from cbct2ct.core.units import AIR_HU
+from cbct2ct.errors import InputError
+from cbct2ct.registration.resampling import resample
+
+# A deformation moves the CT's sides and ends about this far at most.
+SIDE_MARGIN_MM, END_SHIFT_MM = 15.0, 20.0
+
+Box = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class PlacedCT:
+    """`image` is NaN where the CT has no data. `cbct_box` is the CBCT's own part of its (z, y, x) array."""
+
+    image: sitk.Image
+    cbct_box: Box
+    whole_slices: range
+    """The axial slices that neither end of the CT cuts."""
+
+    def on_cbct(self) -> sitk.Image:
+        return self.image[self.cbct_box[::-1]]
+
+
+def place_ct(
+    ct: sitk.Image,
+    cbct: sitk.Image,
+    *,
+    cbct_to_ct: sitk.Transform,
+    rigid: sitk.Transform,
+    extend_mm: float | None,
+) -> PlacedCT:
+    """`ct`, from `patient_alone`, on the lattice of `cbct`. `extend_mm` limits the length added at each end."""
+    extent = index_ranges(sitk.GetArrayViewFromImage(ct) > AIR_HU)[::-1]
+    to_cbct, size, spacing_mm = rigid.GetInverse(), np.array(cbct.GetSize()), np.array(cbct.GetSpacing())
+    corners_mm = (
+        to_cbct.TransformPoint(ct.TransformIndexToPhysicalPoint(list(map(int, at)))) for at in product(*extent)
+    )
+    corners = np.sort([cbct.TransformPhysicalPointToContinuousIndex(corner) for corner in corners_mm], axis=0)
+    first, last = corners[0] - SIDE_MARGIN_MM / spacing_mm, corners[-1] + SIDE_MARGIN_MM / spacing_mm
+    # Lengthways only as far as whole slices reach, since the CT's ends lie at a slant.
+    axis = 2 - axial_axis(cbct)
+    reach = np.inf if extend_mm is None else extend_mm / spacing_mm[axis]
+    first[axis], last[axis] = max(corners[3, axis], -reach), min(corners[4, axis], size[axis] - 1 + reach)
+    first, last = (
+        np.minimum(np.ceil(first - 1e-3), 0).astype(int),
+        np.maximum(np.floor(last + 1e-3), size - 1).astype(int),
+    )
+    if (last - first + 1).prod() > limits.MAX_VOXELS:
+        raise InputError(
+            f"With the planning CT round it, the synthetic CT would have more than {limits.MAX_VOXELS:,} voxels. "
+            "Shorten it, as with `--extend_mm 100`."
+        )
+    origin_mm = cbct.TransformContinuousIndexToPhysicalPoint(first.tolist())
+    grid = Grid.of(cbct)._replace(size=tuple((last - first + 1).tolist()), origin_mm=origin_mm)
+    image = resample(ct, grid, cbct_to_ct, np.nan)
+    cbct_box = tuple(slice(int(-a), int(n - a)) for a, n in zip(first[::-1], size[::-1], strict=True))
+    ends = corners[3:5, axis] - first[axis] + np.array([1, -1]) * END_SHIFT_MM / spacing_mm[axis]
+    return PlacedCT(image, cbct_box, range(*np.sort(np.clip(ends, 0, image.GetSize()[axis])).astype(int)))
+
+
+@dataclass(frozen=True)
+class Planning:
+    """A planning CT that fits the CBCT. `ct` is in its own frame, without its couch."""
+
+    ct: sitk.Image
+    rigid: sitk.Transform
+    cbct_to_ct: sitk.Transform
+    placed: PlacedCT
+
+
+def in_ct_frame(image: sitk.Image, rigid: sitk.Transform, *, interpolator: int, fill: float) -> sitk.Image:
+    """`image` moved by `rigid` into the planning CT's frame, on a purely axial grid with the same voxels."""
+    size, spacing_mm = np.array(image.GetSize()), np.array(image.GetSpacing())
+    letters = orientation(image)
+    axes = np.reshape(sitk.DICOMOrientImageFilter.GetDirectionCosinesFromOrientation(letters), (3, 3))
+    corners = product(*((0, int(count) - 1) for count in size))
+    along_mm = np.sort(
+        np.array([rigid.TransformPoint(image.TransformIndexToPhysicalPoint(at)) for at in corners]) @ axes, axis=0
+    )
+    low_mm, high_mm, axis = along_mm[0].copy(), along_mm[-1].copy(), 2 - axial_axis(image)
+    low_mm[axis], high_mm[axis] = sorted(along_mm[3:5, axis])
+    grid = (axes @ low_mm).tolist(), spacing_mm.tolist(), axes.ravel().tolist()
+    counts = (np.round((high_mm - low_mm) / spacing_mm) + 1).astype(int).tolist()
+    return sitk.Resample(image, counts, rigid.GetInverse(), interpolator, *grid, fill)

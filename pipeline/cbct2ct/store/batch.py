@@ -1,0 +1,173 @@
+"""A batch of cases, each with an output folder that appears whole or not at all."""
+
+import logging
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from cbct2ct import __version__
+from cbct2ct.cases.case import Case
+from cbct2ct.checks.inputs import REFUSED
+from cbct2ct.core.process import rank_and_world_size
+from cbct2ct.errors import InputError, LimitError, explained, user_error
+from cbct2ct.io.atomic import atomic_folder, is_taken
+from cbct2ct.io.images import size_error
+from cbct2ct.store.records import digest
+from cbct2ct.store.results import SUMMARY, SUMMARY_COLUMNS, CaseRecord, Outcome
+
+REPLACED = ".replaced"
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Job:
+    """A case on its way through the batch."""
+
+    case: Case
+    identity: Mapping[str, Any] = field(default_factory=dict)
+    replaces: bool = False
+    finished_record: CaseRecord | None = None
+    loading: Future = field(default_factory=Future)
+
+
+def refuse_oversized(cases: Sequence[Case], out: Path) -> None:
+    """Stop at once if every case is past a limit. One among others fails alone; so does one whose result has to go."""
+    errors = []
+    for case in cases:
+        error = size_error(case.cbct) or (case.ct and size_error(case.ct))
+        if not error or (out / case.name).exists():
+            return
+        errors.append(LimitError(f"{case.name}: {error}"))
+    if errors:
+        raise errors[0]
+
+
+class Batch:
+    """Skips cases whose input and `settings` are unchanged, and redoes the others.
+
+    An outdated result moves to `.replaced/`. With `overwrite`, every case is redone and its old result deleted.
+    """
+
+    def __init__(
+        self, cases: Sequence[Case], out: Path, record_type: type[CaseRecord], *, settings: Any, overwrite: bool = False
+    ) -> None:
+        self.cases, self.out, self.record_type = cases, out.resolve(), record_type
+        self.settings, self.overwrite = settings, overwrite
+        rank, world_size = rank_and_world_size()
+        self.own_indices = range(rank, len(cases), world_size)
+        self.outcomes: list[Outcome] = []
+        refuse_oversized(cases, self.out)
+        self._refuse_collisions()
+
+    def _refuse_collisions(self) -> None:
+        if self.out.is_file():
+            raise InputError(f"{self.out} is a file. Give a folder for the output.")
+        names = {case.name for case in self.cases}
+        for case in self.cases:
+            folder = self.out / case.name
+            scans = [scan.path for scan in (case.cbct, case.ct, case.mask) if scan]
+            for given in filter(None, (*scans, case.transform, *dict(case.rt_given).values())):
+                path = given.resolve()
+                if path != self.out and path.is_relative_to(self.out) and path.relative_to(self.out).parts[0] in names:
+                    raise InputError(f"The output would replace the input {given}. Choose another output folder.")
+            if not self.record_type.find(folder) and is_taken(folder):
+                raise InputError(
+                    f"{folder} holds something that this job did not write. Move it, or choose another output folder."
+                )
+        summary = self.out / SUMMARY
+        if summary.is_file() and ",".join(SUMMARY_COLUMNS).encode() not in summary.read_bytes()[:100]:
+            raise InputError(f"{summary} was not written by cbct2ct. Move it, or choose another output folder.")
+
+    def jobs(self, load: Callable[[int], Any]) -> Iterator[Job]:
+        """This rank's cases. `load(index)` runs one case ahead, in a thread."""
+        logger.debug("%d case(s)", len(self.own_indices), extra={"progress": (0, len(self.own_indices))})
+        with ThreadPoolExecutor(1) as loader:
+            previous = None
+            for index in self.own_indices:
+                job = Job(self.cases[index])
+                job.loading = loader.submit(self._load, job, load, index)
+                if previous:
+                    yield previous
+                previous = job
+            if previous:
+                yield previous
+
+    def _load(self, job: Job, load: Callable[[int], Any], index: int) -> Any:
+        case, folder = job.case, self.out / job.case.name
+        record = self.record_type.find(folder)
+        source = digest(case.cbct.series.id if case.cbct.series else case.cbct.path.resolve())
+        same_source = not record or record.source_id == source
+        # A scan that is merely out of reach leaves its result alone.
+        job.replaces = same_source and case.cbct.path.exists()
+        if case.refusal:
+            raise InputError(case.refusal)
+        hashes = case.content_hashes()
+        if record and not (same_source or self.overwrite or record.sha256.get("cbct") == hashes["cbct"]):
+            raise InputError(
+                f"{folder} holds the result of another scan of this name. Choose another output folder, "
+                "or use --overwrite."
+            )
+        fingerprint = digest([__version__, self.settings, hashes, case.choices()])
+        job.replaces, job.identity = True, {"source_id": source, "sha256": hashes, "fingerprint": fingerprint}
+        is_whole = record and record.files == self._sizes(folder, record.files)
+        if record and is_whole and record.fingerprint == fingerprint and not self.overwrite:
+            job.finished_record = record
+            return None
+        return load(index)
+
+    def _files(self, folder: Path) -> dict[str, int]:
+        names = {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
+        return self._sizes(folder, sorted(names - {self.record_type.FILE}))
+
+    @staticmethod
+    def _sizes(folder: Path, names: Iterable[str]) -> dict[str, int]:
+        return {name: (folder / name).stat().st_size for name in names if (folder / name).is_file()}
+
+    def finish(self, job: Job, write: Callable[[Any, Path], CaseRecord]) -> Outcome:
+        """Call `write(loaded, folder)`, which returns the case's record. A failure becomes a check, not an error."""
+        name, folder, started, error = job.case.name, self.out / job.case.name, time.perf_counter(), None
+        try:
+            job.loading.exception()  # Waits.
+            record = job.finished_record or self._replace(job, folder, write)
+        except Exception as cause:
+            if not user_error(cause):
+                logger.debug("%s failed:", name, exc_info=True)
+            error = explained(cause)
+            record = self.record_type(case=name, checks=list(dict.fromkeys([REFUSED(error), *job.case.checks])))
+        status = "failed" if error else "skipped" if job.finished_record else "done"
+        outcome = Outcome(
+            name, status, folder, record, 0.0 if job.finished_record else time.perf_counter() - started, error
+        )
+        job.loading = Future()  # Frees the volumes.
+        self.outcomes.append(outcome)
+        progress = {"progress": (len(self.outcomes), len(self.own_indices))}
+        level = logging.DEBUG if error and len(self.cases) == 1 else logging.INFO  # `raise_failures` will say it.
+        ending = status if error else f"{status}, {outcome.verdict}"
+        logger.log(level, "%s: %s. %s", name, ending, outcome.message, extra=progress)
+        return outcome
+
+    def _replace(self, job: Job, folder: Path, write: Callable[[Any, Path], CaseRecord]) -> CaseRecord:
+        # An outdated result must not stay in place, not even if its successor fails.
+        retired, loaded = self._retire(folder) if job.replaces else None, job.loading.result()
+        with atomic_folder(folder) as partial:
+            record = replace(write(loaded, partial), **job.identity, files=self._files(partial))
+            record.write(partial)
+        # A folder in which someone has added or edited a file is never deleted.
+        if retired and self.overwrite and self.record_type.read(retired).files == self._files(retired):
+            shutil.rmtree(retired)
+        elif retired:
+            logger.info("%s: the earlier result is kept in %s.", job.case.name, retired)
+        return record
+
+    def _retire(self, folder: Path) -> Path | None:
+        if not (folder / self.record_type.FILE).is_file():
+            return None
+        (self.out / REPLACED).mkdir(exist_ok=True)
+        places = (self.out / REPLACED / f"{folder.name}-{number}" for number in count(1))
+        return folder.rename(next(place for place in places if not place.exists()))

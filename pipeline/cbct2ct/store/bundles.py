@@ -1,0 +1,108 @@
+"""The files of a bundle, stock or trained."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cbct2ct.errors import InputError
+from cbct2ct.store.migration import migrated
+from cbct2ct.store.records import check_format_version, plain, read_json
+
+FORMAT_VERSION = 2
+DEFAULT_BUNDLE = "ct_guided"
+WEIGHTS = Path("models", "model.pt")
+CHECKPOINT = Path("models", "last.pt")
+METADATA = Path("configs", "metadata.json")
+# The settings that shape what a network sees. Data, weights and averaged runs must agree on them.
+PREPARATION_IDS = ["pixel_mm", "crop_size", "window_hu", "scan_transforms", "grid_transforms"]
+PREPARATION_IDS += ["mask_method", "mask_opening_mm", "mask_closing_mm"]
+# The settings that describe a machine or a place on it. They change no result, and are never published.
+LOCAL_IDS = ("bundle_root", "config", "device", "workers", "source", "series", "dataset_dir", "output_dir", "overwrite")
+
+
+def stock_bundles() -> dict[str, Path]:
+    folder = Path(str(resources.files("cbct2ct.bundles")))
+    return {path.name: path for path in sorted(folder.iterdir()) if (path / METADATA).is_file()}
+
+
+def find_bundle(name_or_folder: str | Path) -> Path:
+    """A folder that holds a bundle, or else the stock bundle of that name."""
+    stock = stock_bundles()
+    root = Path(name_or_folder)
+    if not (root / METADATA).is_file():
+        if str(name_or_folder) not in stock:
+            raise InputError(
+                f"{name_or_folder} is not a bundle. Give the folder that `cbct2ct train` wrote, or one of: "
+                f"{', '.join(stock)}."
+            )
+        root = stock[str(name_or_folder)]
+    read_metadata(root)
+    return root.resolve()
+
+
+def read_metadata(root: Path) -> dict[str, Any]:
+    metadata = read_json(root / METADATA)
+    check_format_version(metadata.get("cbct2ct", {}), FORMAT_VERSION, root / METADATA)
+    return metadata
+
+
+def config_files(root: Path) -> dict[str, Path]:
+    """The bundle's configs and overlays, by name."""
+    paths = sorted((root / "configs").iterdir())
+    return {path.stem: path for path in paths if path.suffix in (".json", ".yaml") and path.name != METADATA.name}
+
+
+def config_file(root: Path, name: str) -> Path:
+    files = config_files(root)
+    if name not in files:
+        raise InputError(f"The bundle {root.name} has no config or overlay named {name!r}. It has: {', '.join(files)}.")
+    return files[name]
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    parse = json.loads if path.suffix == ".json" else yaml.safe_load
+    try:
+        config = parse(path.read_bytes())
+    except (ValueError, yaml.YAMLError) as error:
+        raise InputError(f"{path} cannot be read: {error}. Correct it.") from error
+    if not isinstance(config, dict):
+        raise InputError(f"{path} must hold settings as `name: value` pairs.")
+    return migrated(config)
+
+
+def read_config(root: Path, name: str) -> dict[str, Any]:
+    return read_config_file(config_file(root, name))
+
+
+def weights_file(root: Path) -> Path:
+    if not (root / WEIGHTS).is_file():
+        name = read_metadata(root)["cbct2ct"]["bundle"] if (root / METADATA).is_file() else "BUNDLE"
+        raise InputError(
+            f"The bundle {root.name} has no trained weights. Train it, then convert with `--bundle RUN`:\n"
+            f"  cbct2ct prepare PAIRS --bundle {name} --out PREPARED\n"
+            f"  cbct2ct train {name} --data PREPARED --out RUN --preset compact --minutes 15"
+        )
+    return root / WEIGHTS
+
+
+def weights_sha256(root: Path) -> str:
+    with weights_file(root).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def check_same_settings(
+    stored: Mapping[str, Any], wanted: Mapping[str, Any], *, ids: Iterable[str], owner: str, remedy: str
+) -> None:
+    """Refuse to use what was `stored` under other settings than the `wanted` ones."""
+    for name in ids:
+        was, now = (plain(settings.get(name)) for settings in (stored, wanted))
+        if was != now:
+            values = f"{name} = {was}, but this job has {now}"
+            raise InputError(
+                f"{owner} has {values if len(values) < 200 else f'another {name} than this job'}. {remedy}"
+            )

@@ -1,0 +1,103 @@
+"""The MONAI datalist of a prepared cohort, and its split by patient."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cbct2ct.cases.case import Case
+from cbct2ct.core.findings import Check
+from cbct2ct.errors import InputError
+from cbct2ct.store.migration import migrated
+from cbct2ct.store.records import Record, digest
+from cbct2ct.store.results import CaseRecord, Outcome, raise_failures
+
+SECTIONS = {"train": "training", "val": "validation", "test": "testing"}
+# What the network sees. Uncompressed, so that single slices can be read.
+TRAINING_FILES = {"image": "cbct.nii", "label": "ct.nii", "body": "body.nii", "valid": "valid.nii"}
+# What `evaluate` needs: HU on the CBCT's own grid.
+REFERENCE_FILES = {key: f"{key}.nii.gz" for key in ("reference_cbct", "reference_ct", "reference_mask")}
+_FILES = TRAINING_FILES | REFERENCE_FILES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Datalist(Record):
+    """A prepared cohort: the `settings` that made it, and an entry for each case, with its files and contents."""
+
+    FORMAT_VERSION = 2
+    FILE = "datalist.json"
+    settings: dict[str, Any]
+    training: list[dict[str, Any]] = field(default_factory=list)
+    validation: list[dict[str, Any]] = field(default_factory=list)
+    testing: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def _migrated(cls, content: dict[str, Any]) -> dict[str, Any]:
+        return content | {"settings": migrated(content.get("settings", {}))}
+
+    def entries(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each case's split and entry."""
+        return ((split, entry) for split, section in SECTIONS.items() for entry in getattr(self, section))
+
+
+def datalist_entry(case: Case, record: CaseRecord) -> dict[str, Any]:
+    """What a datalist says of a prepared case."""
+    about = {"case": case.name, "patient": case.patient, "scanner": case.scanner, "simulated": case.simulated}
+    contents = {key: getattr(record, key) for key in ("fingerprint", "sha256", "slices", "traits")}
+    return about | {key: f"{case.name}/{name}" for key, name in _FILES.items()} | contents
+
+
+def read_datalist(folder: Path) -> Datalist:
+    """Read the datalist of a prepared folder, and make its paths absolute."""
+    if not (datalist := Datalist.find(folder)):
+        raise InputError(
+            f"{folder} holds no prepared data. Make it with `cbct2ct prepare PAIRS --bundle NAME --out DIR`."
+        )
+    for _, entry in datalist.entries():
+        entry.update({key: folder.resolve() / entry[key] for key in _FILES if key in entry})
+    return datalist
+
+
+def read_test_cases(folder: Path) -> list[dict[str, Any]]:
+    """The entries of a prepared folder's test cases, of which there must be some."""
+    if not (cases := read_datalist(folder).testing):
+        raise InputError(
+            f"{folder} has no test case. Prepare four patients or more, or mark some `test` in the manifest."
+        )
+    return cases
+
+
+def split_by_patient(cases: Sequence[Case], seed: int) -> dict[str, str]:
+    """Each case's split: its patient's given one, or else 6:2:2 among the patients of a scanner."""
+    splits = {case.patient: case.split for case in cases if case.split}
+    # A patient seen on two scanners is dealt once.
+    scanners = {case.patient: case.scanner for case in sorted(cases, key=lambda case: case.scanner)}
+    undecided = defaultdict(list)
+    for patient, scanner in scanners.items():
+        if patient not in splits:
+            undecided[scanner].append(patient)
+    for patients in undecided.values():
+        held_out = round(0.4 * len(patients))
+        for place, patient in enumerate(sorted(patients, key=lambda patient: digest([seed, patient]))):
+            splits[patient] = "test" if place < held_out // 2 else "val" if place < held_out else "train"
+    return {case.name: splits[case.patient] for case in cases}
+
+
+def scan_hashes(entry: Mapping[str, Any]) -> set[str]:
+    """What identifies a case's scans under any name, setting or release. Fractions of one patient share the CT."""
+    return {entry["sha256"][role] for role in ("cbct", "ct")}
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """A prepared cohort: how each case ended, the `splits` of those that did not fail, and `checks` of the whole."""
+
+    folder: Path
+    outcomes: Sequence[Outcome]
+    splits: Mapping[str, str]
+    checks: Sequence[Check]
+
+    def raise_failures(self) -> None:
+        """Raise an error if any case's verdict is `fail`."""
+        raise_failures(self.outcomes)

@@ -1,0 +1,78 @@
+"""The dictionary that a chain passes on, and the base of every transform of ours."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from monai.data import MetaTensor
+from monai.transforms import MapTransform
+
+from cbct2ct.cases.case import Case
+from cbct2ct.core.findings import Check
+from cbct2ct.core.grids import Grid
+from cbct2ct.core.process import timed
+from cbct2ct.core.radiotherapy import Structure, Treatment
+from cbct2ct.io.dicom.structures import StructureSet
+from cbct2ct.io.images import Scan
+from cbct2ct.planning_ct.cache import StartedCT
+from cbct2ct.planning_ct.placement import Planning
+
+Data = dict[Any, Any]
+
+
+class CaseData(TypedDict, total=False):
+    """Each key, its type and, beside it, its maker. A tensor is (channel, x, y, z), with its place in its affine."""
+
+    case: Case  # case_items
+    checks: list[Check]  # case_items; any transform adds to it
+    facts: dict[str, Any]  # Any transform: the fields of the case's record
+    image: MetaTensor  # case_items as a Scan, then LoadScand: the CBCT
+    label: MetaTensor  # The same, or UseCTAsLabeld: the CT to learn from
+    mask: Scan  # case_items: the case's own body mask
+    image_grid: Grid  # LoadScand, which gives each of its keys one: the grid that it was read on
+    label_grid: Grid
+    fov_mask: MetaTensor  # FieldOfViewd
+    body: MetaTensor  # BodyMaskd; SurroundBodyd widens it
+    outline: MetaTensor  # SurroundBodyd: the bare body
+    covered: MetaTensor  # RegisterCTd, UseCTAsLabeld: where both scans have data
+    valid: MetaTensor  # The same, less what MaskDifferencesd finds; AddPlanningCTd
+    structures: StructureSet  # LoadTreatmentd
+    treatment: Treatment  # LoadTreatmentd
+    started_ct: StartedCT  # StartPlanningCTd
+    planning: Planning  # PlacePlanningCTd
+    planning_ct: MetaTensor  # AddPlanningCTd: the guide, on the CBCT's grid
+    full_image: MetaTensor  # AliasItemsd, which keeps each of its keys as it was before resampling
+    pred: MetaTensor  # The network; from ApplyCorrectiond or PlacePredictiond on, the synthetic CT in HU
+    spread: MetaTensor  # Those two: an ensemble's standard deviation
+    cbct: MetaTensor  # Those two: `full_image`, on the grid that it was read on
+    pred_in_fov: MetaTensor  # ExtendWithCTd: `pred` before it was filled in
+    source: MetaTensor  # ExtendWithCTd: where each voxel came from
+    cbct_frame_pred: MetaTensor  # ChooseFramed, which keeps each of its keys as it was in the CBCT's frame
+    contours: list[Structure]  # CarryContoursd
+    dose_estimate: MetaTensor  # EstimateDosed
+    dvh_changes: list[Any]  # EstimateDosed
+
+
+def case_items(*, cases: Sequence[Case], labelled: bool) -> list[Data]:
+    """The dictionaries that a chain starts from. If they are `labelled`, each case's CT is its `label`."""
+    scans = [{"image": case.cbct, "mask": case.mask, "label": labelled and case.ct} for case in cases]
+    return [
+        {"case": case, "checks": list(case.checks)} | {key: scan for key, scan in own.items() if scan}
+        for case, own in zip(cases, scans, strict=True)
+    ]
+
+
+class CaseTransform(MapTransform):
+    """A dictionary transform that says only what it changes for each of its `keys`, and never changes its input."""
+
+    def __call__(self, data: Mapping) -> Data:
+        data = dict(data)
+        with timed(type(self).__name__):
+            for key in self.key_iterator(data):
+                changes = self._changes(data, key)
+                checks = dict.fromkeys([*data.get("checks", ()), *changes.get("checks", ())])
+                data |= changes | {"checks": list(checks), "facts": data.get("facts", {}) | changes.get("facts", {})}
+        return data
+
+    def _changes(self, data: Mapping, key: Any) -> Data:
+        """The items to add or replace. Any `checks` and `facts` among them join the earlier ones."""
+        raise NotImplementedError

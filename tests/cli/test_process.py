@@ -1,0 +1,172 @@
+"""What a command imports, connects to and assumes of its system, each seen in a process of its own."""
+
+import gzip
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import nibabel
+import numpy as np
+import pytest
+import SimpleITK as sitk
+import torch
+
+import dicom_files
+import rt_files as rt
+from cbct2ct.checks import limits
+from small_jobs import TINY, as_options, marked_scan, weights
+
+WATCHER = """
+import atexit, json, multiprocessing, sys
+sockets = []
+sys.addaudithook(lambda event, _: sockets.append(event) if event in NETWORK else None)
+atexit.register(lambda: print("\\n" + json.dumps([sockets, sorted(sys.modules)])))
+multiprocessing.set_start_method("spawn")
+from cbct2ct.cli.app import main
+main()
+"""
+NETWORK = [
+    f"socket.{name}" for name in ("connect", "sendto", "sendmsg", "getaddrinfo", "gethostbyname", "gethostbyaddr")
+]
+
+
+class Watched:
+    """As on Windows, there is no fork, and a pipe has an old code page."""
+
+    def __init__(self, *arguments, status=0, script=WATCHER):
+        result = subprocess.run(
+            [sys.executable, "-c", script.replace("NETWORK", repr(NETWORK)), *map(str, arguments)],
+            capture_output=True,
+            encoding="cp1252",
+            env=os.environ | {"PYTHONIOENCODING": "cp1252"},
+        )
+        assert result.returncode == status and "Traceback" not in result.stderr, result.stderr
+        self.out, _, last = result.stdout.rstrip().rpartition("\n")
+        self.err, (self.sockets, self.modules) = result.stderr, json.loads(last)
+
+
+def test_the_watcher_sees_a_lookup():
+    script = WATCHER.replace("\nmain()", "\nimport socket; socket.getaddrinfo('127.0.0.1', 0)")
+    assert Watched(script=script).sockets == ["socket.getaddrinfo"]
+
+
+def test_help_loads_no_science():
+    assert not {"numpy", "SimpleITK", "torch"} & set(Watched("--help").modules)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "inspect .",
+        "mask dicom --out found.nii.gz",
+        "evaluate a.nii a.nii --out scores",
+        "gamma dose.dcm dose.dcm",
+        "dvh dose.dcm high.nii",
+        "compare-dose dose.dcm dose.dcm high.nii --out doses",
+    ],
+)
+def test_light_commands_never_import_torch(line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scan, dose = marked_scan()[0], rt.dose_image(lambda x, y, z: 50 - np.hypot(x, y))
+    dicom_files.write_series(tmp_path / "dicom", scan)
+    rt.saved(rt.dose(dose), tmp_path / "dose.dcm")
+    sitk.WriteImage(scan, "a.nii")
+    sitk.WriteImage(dose > 40, "high.nii")
+    watched = Watched(*line.split())
+    assert watched.out.strip() and not {"torch", "monai"} & set(watched.modules)
+
+
+def test_the_demo_runs_offline_to_a_self_contained_report(cli, tmp_path):
+    demo = Watched("demo", "--out", tmp_path, "--patients", 4, "--minutes", 0.02)
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert demo.sockets == [] and demo.out.strip() == str(tmp_path / "report.html") and "HU before" in demo.err
+    assert page.count("data:image/png") >= 4 and "://" not in page.replace("http://www.w3.org", "")
+    assert demo.err.index("guided") < demo.err.index("training for") and list(tmp_path.glob("guided/*/dicom/*.dcm"))
+    assert "not empty" in cli("demo", "--out", tmp_path).err
+    assert "4 or more" in cli("demo", "--patients", 1).err
+
+
+def test_convert_runs_offline_and_prints_any_name(identity, tmp_path):
+    sitk.WriteImage(marked_scan()[0], tmp_path / "a.nii")
+    watched = Watched(
+        "convert", (tmp_path / "a.nii").rename(tmp_path / "患者.nii"), "--bundle", identity, "--out", tmp_path
+    )
+    assert watched.sockets == [] and (tmp_path / "患者" / "sct.nii.gz").exists() and "\\u60a3" in watched.out
+
+
+def test_spawned_workers_train_the_same_weights(prepared, run, tmp_path):
+    options = "--data", prepared, "--preset", "compact", *as_options(TINY), "--workers", 1
+    Watched("train", "cervical_pelvis", "--out", tmp_path, *options)
+    assert all(torch.allclose(value, weights(run)[name], atol=1e-5) for name, value in weights(tmp_path).items())
+
+
+@pytest.fixture
+def oversized(tmp_path):
+    """A case whose CBCT's header claims 4,096 million voxels."""
+    (tmp_path / "in").mkdir()
+    header = nibabel.Nifti1Header()
+    header.set_data_shape((1600, 1600, 1600))
+    header.set_sform(np.eye(4), 1)
+    (tmp_path / "in" / "cbct.nii.gz").write_bytes(gzip.compress(header.binaryblock + bytes(4)))
+    sitk.WriteImage(marked_scan()[0], tmp_path / "in" / "ct.nii")
+    (tmp_path / "huge.mha").write_text(
+        "ObjectType = Image\nNDims = 3\nDimSize = 1600 1600 1600\nElementType = MET_SHORT\nElementDataFile = LOCAL\n"
+    )
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "convert in",
+        "dose in",
+        "convert in/ct.nii --ct huge.mha",
+        "prepare in --bundle cervical_pelvis",
+        "register in/cbct.nii.gz in/ct.nii",
+        "register in/ct.nii huge.mha",
+        "simulate huge.mha",
+    ],
+)
+def test_a_scan_past_the_limit_is_refused_before_torch_loads(line, oversized, monkeypatch):
+    monkeypatch.chdir(oversized)
+    watched = Watched(*line.split(), "--out", "out", status=2)
+    assert "past the limit of 500,000,000" in watched.err and "torch" not in watched.modules
+    assert not (oversized / "out").exists()
+
+
+def test_a_series_past_the_limit_is_refused_at_once_but_fails_alone_in_a_batch(cli, identity, tmp_path, monkeypatch):
+    scan, command = marked_scan()[0], ["convert", tmp_path / "in", "--bundle", identity, "--out", tmp_path / "out"]
+    monkeypatch.setattr(limits, "MAX_VOXELS", scan.GetNumberOfPixels() - 1)
+    dicom_files.write_series(tmp_path / "in" / "a", scan)
+    result = cli(*command)
+    assert result.status == 2 and "past the limit" in result.err and not (tmp_path / "out").exists()
+    dicom_files.write_series(tmp_path / "in" / "b", scan[:, :, 1:], name="shorter")
+    assert cli(*command).status == 1 and len(list(tmp_path.glob("out/*/sct.nii.gz"))) == 1
+    monkeypatch.setattr(limits, "MAX_VOXELS", 10)
+    assert cli(*command).status == 1 and not list(tmp_path.glob("out/*/sct.nii.gz"))  # No stale result stays.
+
+
+def test_bundles_says_where_the_configs_are(cli):
+    assert os.path.isfile(f"{cli('bundles', 'ct_guided').out.strip()}/configs/inference.yaml")  # noqa: PTH113
+    assert [line.split()[:2] for line in cli("bundles").out.splitlines()[1:3]] == [
+        ["cervical_pelvis", "no"],
+        ["ct_guided", "yes"],
+    ]
+
+
+def test_ctrl_c_says_how_to_go_on(cli, monkeypatch):
+    def interrupted():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("cbct2ct.store.bundles.stock_bundles", interrupted)
+    result = cli("bundles")
+    assert result.status == 130 and "repeat the command" in result.err
+
+
+def test_weights_that_were_never_validated_warn(cli, run, manifest, tmp_path):
+    record = shutil.copytree(run, tmp_path / "run") / "training.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"best": None}))
+    scan = manifest.with_name("Secret0_cbct.nii")
+    assert "never validated" in cli("convert", scan, "--bundle", tmp_path / "run", "--out", tmp_path / "out").out

@@ -1,0 +1,199 @@
+"""From a clinic's export to carried contours and the day's dose."""
+
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pydicom
+import pytest
+import SimpleITK as sitk
+from matplotlib.path import Path as Polygon
+
+import dicom_files
+import rt_files as rt
+from cbct2ct.cases.find import conversion_cases
+from cbct2ct.cases.treatment import read_planning_structures, read_treatment
+from cbct2ct.errors import InputError
+from clinic_export import Export
+from small_jobs import ball
+from structure_files import ellipse, structure_set
+
+
+@pytest.fixture(scope="module")
+def export(tmp_path_factory):
+    return Export(tmp_path_factory.mktemp("export"))
+
+
+@pytest.fixture
+def copy(export, tmp_path):
+    return shutil.copytree(export.folder, tmp_path / "in")
+
+
+def only_case(out):
+    (record,) = out.glob("*/result.json")
+    return record.parent, json.loads(record.read_text())
+
+
+def masks_by_matplotlib(path, grid):
+    dataset, masks = pydicom.dcmread(path), {}
+    places = np.argwhere(np.ones(grid.GetSize()[1::-1]))[:, ::-1] * grid.GetSpacing()[:2] + grid.GetOrigin()[:2]
+    for roi, drawing in zip(dataset.StructureSetROISequence, dataset.ROIContourSequence, strict=True):
+        mask = masks[roi.ROIName] = np.zeros(grid.GetSize()[::-1], bool)
+        for contour in drawing.ContourSequence:
+            points = np.reshape(contour.ContourData, (-1, 3))
+            z = grid.TransformPhysicalPointToIndex(points[0].tolist())[2]
+            mask[z] ^= Polygon(points[:, :2]).contains_points(places).reshape(mask[z].shape)
+    return masks
+
+
+def dice(one, other):
+    return 2 * (one & other).sum() / (one.sum() + other.sum())
+
+
+@pytest.mark.parametrize("frame", ["cbct", "ct"])
+def test_contours_are_carried_into_a_valid_structure_set(cli, export, tmp_path, frame):
+    assert cli("convert", export.folder, "--out", tmp_path, "--frame", frame).status == 0
+    folder, record = only_case(tmp_path)
+    written, sct = pydicom.dcmread(folder / "rtstruct.dcm"), sitk.ReadImage(folder / "sct.nii.gz")
+    slices = {one.SOPInstanceUID: one for one in map(pydicom.dcmread, folder.glob("dicom/*"))}
+    first, (in_frame,) = next(iter(slices.values())), written.ReferencedFrameOfReferenceSequence
+    assert (
+        in_frame.RTReferencedStudySequence[0].RTReferencedSeriesSequence[0].SeriesInstanceUID == first.SeriesInstanceUID
+    )
+    assert (written.ApprovalStatus, written.PatientID) == ("UNAPPROVED", "ID-4711")
+    assert in_frame.FrameOfReferenceUID == first.FrameOfReferenceUID == dicom_files.uid_of("ID-4711", frame, "frame")
+    for contour in (one for drawing in written.ROIContourSequence for one in drawing.ContourSequence):
+        assert (
+            contour.ContourData[2]
+            == slices[contour.ContourImageSequence[0].ReferencedSOPInstanceUID].ImagePositionPatient[2]
+        )
+    masks, back = masks_by_matplotlib(folder / "rtstruct.dcm", sct), export.day.cbct_to_ct.GetInverse()
+
+    def expected(offset_mm, radius_mm):
+        centre_mm = np.add(export.isocentre, offset_mm).tolist()
+        return ball(sct, back.TransformPoint(centre_mm) if frame == "cbct" else centre_mm, radius_mm)
+
+    assert all(dice(masks[name], expected(*one)) > 0.92 for name, one in export.balls.items())
+    assert dice(masks["<b>ring"], expected((-60, 0, 0), 20) & ~expected((-60, 0, 0), 12)) > 0.88
+    assert dice(masks["Body"], sitk.GetArrayFromImage(sct) > -400) > 0.98
+    moved = {one["name"]: one["moved"] for one in record["contours"]["carried"]}
+    assert (moved["PTV"], moved["<b>ring"], record["contours"]["left_out"]) == ("rigidly", "deformed", ["Couch"])
+    assert "<b>ring" not in (folder / "report.html").read_text()
+    if shutil.which("dciodvfy"):
+        verdict = subprocess.run(["dciodvfy", folder / "rtstruct.dcm"], capture_output=True, errors="replace").stderr
+        assert "RTStructureSet" in verdict and "Error" not in verdict, verdict
+
+
+def test_the_treatments_registration_shows_the_set_up_error_that_our_fit_hides(cli, export, copy, tmp_path):
+    result = cli("dose", copy, "--out", tmp_path / "out", "--deform-targets")
+    folder, record = only_case(tmp_path / "out")
+    assert result.status == 0 and "no reason to replan" in result.out and "hides the day's set-up error" in result.err
+    assert record["dose"]["placed_by"] == "fit" and record["contours"]["carried"][0]["moved"] == "deformed"
+    assert max(abs(one) for one in record["dose"]["structures"][0]["change_percent"].values()) < 1
+    estimate = sitk.ReadImage(folder / "dose_estimate.nii.gz")
+    assert estimate.EvaluateAtPhysicalPoint((0, 0, 0)) == pytest.approx(
+        export.dose.EvaluateAtPhysicalPoint(export.isocentre), rel=0.02
+    )
+    assert "skipped" in cli("dose", copy, "--out", tmp_path / "out", "--deform-targets").out
+
+    rt.saved(export.registration(error_mm=18), copy / "reg")
+    (tmp_path / "site.yaml").write_text("Target limit percent: 2,5 %\norgan_limit_percent: 1")
+    (row,) = json.loads(cli("dose", copy, "--out", tmp_path / "out", "--site", tmp_path / "site.yaml", "--json").out)
+    (target, *organs), page = row["dose"]["structures"], (folder / "report.html").read_text()
+    checks = {check["name"]: check for check in only_case(tmp_path / "out")[1]["checks"]}
+    assert checks["isocentre"]["value"] == pytest.approx(18, abs=1) and row["dose"]["target_limit_percent"] == 2.5
+    assert target["over_limit"] == ["d95_gy"] and [bool(one["over_limit"]) for one in organs] == [False, True]
+    assert "Replanning deserves a look" in page and "an estimate" in page and "Blase" not in row["message"]
+
+
+def chosen(source, **options):
+    (case,) = conversion_cases(source=source, ct=None, find_ct=True, mask_method="threshold", **options)
+    return case
+
+
+def test_the_isocentre_comes_from_the_best_source(export, copy):
+    points = [("Laser", "INITLASERISO", [np.ones((1, 3))]), ("Acq", "ACQ_ISOCENTER", [np.array([[3.0, 4, 5]])])]
+    rt.saved(structure_set(points, name="own"), copy / "own")
+    treatment = read_treatment(chosen(copy, dose=True))
+    assert treatment.placed_by == "cbct_isocentre" and treatment.place.tolist() == [3, 4, 5]
+    assert chosen(copy).structure_set.path.endswith("rs")
+    rt.saved(export.registration(), copy / "reg")
+    assert read_treatment(chosen(copy, dose=True)).placed_by == "registration"
+
+
+def test_a_given_isocentre_and_a_short_cbct(cli, export, copy, tmp_path):
+    sitk.WriteImage(export.day.cbct[:, :, export.day.cbct.GetDepth() // 2 - 3 :], tmp_path / "cbct.nii")
+    named = [word for kind in ("plan", "dose", "struct") for word in (f"--rt{kind}", copy / "rt")]
+    result = cli(
+        "dose", tmp_path / "cbct.nii", "--ct", copy / "ct", *named, "--isocentre", "0,-4,0", "--out", tmp_path / "out"
+    )
+    assert result.status == 0, result.err
+    checks = {check["name"]: check for check in only_case(tmp_path / "out")[1]["checks"]}
+    assert checks["isocentre"]["value"] == pytest.approx(4, abs=1) and checks["targets_seen"]["verdict"] == "warn"
+
+
+def test_two_structure_sets_need_a_plan_or_a_choice(cli, export, copy, tmp_path):
+    second = export.save_structures("second", copy)
+    assert chosen(copy).structure_set.path.endswith("rs")
+    (copy / "rt" / "rp").unlink()
+    result = cli("convert", copy, "--out", tmp_path / "out")
+    assert (
+        result.status == 0 and "Choose with --rtstruct" in result.err and not list(tmp_path.glob("out/*/rtstruct.dcm"))
+    )
+    warped = [("warped", "ORGAN", [ellipse(0, 20) + np.linspace(0, 1, 90)[:, None] ** 4 * (0, 0, 9)])]
+    rt.saved(structure_set(warped, frame="ct"), second)
+    result = cli("convert", copy, "--out", tmp_path / "out", "--rtstruct", second)
+    assert result.status == 0 and "number 5 was not carried" in result.err
+    assert list(tmp_path.glob("out/*/rtstruct.dcm"))
+
+
+def test_what_cannot_be_estimated_is_refused_by_name(cli, export, copy, tmp_path):
+    def refused(message, *options, **files):
+        paths = [rt.saved(dataset, tmp_path / name) for name, dataset in files.items()]
+        named = [word for path in paths for word in (f"--{path.name}", path)]
+        result = cli("dose", copy, "--out", tmp_path / "out", *options, *named)
+        assert result.status == 2 and message in result.err and not list(tmp_path.glob("out/*/result.json")), result.err
+
+    refused("beam 1 has a wedge", rtplan=rt.plan([rt.beam(WedgeSequence=[dicom_files.item(WedgeNumber=1)])]))
+    refused("different patient IDs", rtplan=rt.plan([rt.beam()], patient="B"))
+    refused("not in the planning CT's frame", rtdose=rt.dose(export.dose, frame="other"))
+    refused("No dose belongs", rtdose=rt.dose(export.dose, plan="other"))
+    refused("lacks some beams", rtdose=rt.dose(export.dose, beam=1))
+    refused("structure set of the plan", rtplan=rt.plan([rt.beam()], structures="other"))
+    refused("holds no contours", rtstruct=structure_set([("iso", "ISOCENTER", [np.zeros((1, 3))])]))
+    refused("X,Y,Z", "--isocentre", "1,2")
+    refused("X,Y,Z", "--isocentre", "middle")
+    refused("differs from the plan's", rtplan=rt.plan([rt.beam(isocentre=np.add(export.isocentre, (40, 0, 45)))]))
+    for number in (1, 2):
+        rt.saved(export.registration(number, name=number), copy / f"reg{number}")
+    refused("2 different registrations")
+    rt.saved(rt.plan([rt.beam()], name="boost"), copy / "rt" / "boost")
+    rt.saved(rt.dose(export.dose, name="boost dose", plan="boost"), copy / "rt" / "boost dose")
+    refused("2 plans")
+    shutil.rmtree(copy / "rt")
+    refused("has no plan")
+    with pytest.raises(InputError, match="has a planning CT"):
+        conversion_cases(source=copy / "cbct", ct=None, find_ct=False, mask_method="threshold", dose=True)
+    dicom_files.write_series(copy / "b" / "cbct", export.day.cbct, patient="B")
+    dicom_files.write_series(copy / "b" / "ct", export.ct, kind="ct", patient="B")
+    refused("several planning CTs", rtplan=rt.plan([rt.beam()]))
+
+
+def test_the_estimate_is_never_compared_across_frames_unasked(cli, export, copy, tmp_path):
+    reg, planned = rt.saved(export.registration(), copy / "reg"), copy / "rt" / "rd"
+    assert "report.html" in cli("dose", copy, "--out", tmp_path / "out").err
+    estimate = only_case(tmp_path / "out")[0] / "dose_estimate.nii.gz"
+    assert "different frames" in cli("gamma", planned, estimate).err
+    bare = shutil.copy(estimate, tmp_path / "dose.nii.gz")
+    assert "Check that they are in one frame" in cli("gamma", planned, bare).err
+    for pair in ((planned, estimate), (planned, bare), (bare, planned)):
+        assert (
+            json.loads(cli("gamma", *pair, "--transform", reg, "--criteria", "3/3", "--json").out)["pass_percent"] > 95
+        )
+
+
+def test_a_manifest_from_inspect_keeps_the_rt_files_that_lie_apart(cli, copy, tmp_path):
+    assert cli("inspect", copy, "--manifest", tmp_path / "cases.csv").status == 0
+    case = chosen(tmp_path / "cases.csv", dose=True)
+    assert len(read_treatment(case).beams) == 4 and read_planning_structures(case).structures[0].name == "PTV"
