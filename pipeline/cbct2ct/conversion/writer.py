@@ -13,7 +13,6 @@ from cbct2ct.checks.images import OTHER_MASK_METHOD
 from cbct2ct.checks.inputs import NO_DICOM
 from cbct2ct.checks.registration import CT_NOT_USED
 from cbct2ct.core.findings import Check, worst
-from cbct2ct.core.grids import as_whole_numbers
 from cbct2ct.core.process import timed
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import write_text
@@ -77,7 +76,7 @@ class ResultWriter:
 
     @timed("Writing the results")
     def __call__(self, data: Mapping[str, Any], folder: Path) -> ConversionResult:
-        case, planning, sct = data["case"], data.get("planning"), to_image(data["pred"])
+        case, planning, sct = data["case"], data.get("planning"), to_image(data["pred"], rounded=True)
         result, frame_of = self._result(data, sct), case.ct if data["facts"].get("frame") == "ct" else None
         with ThreadPoolExecutor(1) as beside:
             page = beside.submit(
@@ -89,7 +88,7 @@ class ResultWriter:
                 ct=planning and (planning.ct, planning.rigid),
                 changes=data.get("dvh_changes", ()),
             )
-            write_image(sct := as_whole_numbers(sct), folder / SCT_FILE)
+            write_image(sct, folder / SCT_FILE)
             for key in _IMAGES.keys() & data.keys():
                 write_image(to_image(data[key]), folder / _IMAGES[key])
             if result.density_table:

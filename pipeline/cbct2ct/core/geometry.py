@@ -3,7 +3,7 @@
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.core.grids import orientation, steps_mm
+from cbct2ct.core.grids import Grid, orientation
 from cbct2ct.core.units import AIR_HU
 
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])  # Its own inverse.
@@ -50,14 +50,14 @@ def transform_of(matrix: np.ndarray) -> sitk.Transform:
 def index_to_mm(image: sitk.Image) -> np.ndarray:
     """The 4x4 matrix from an array index (z, y, x) to patient coordinates."""
     matrix = np.eye(4)
-    matrix[:3, :3] = steps_mm(image)[:, ::-1]
+    matrix[:3, :3] = Grid.of(image).steps_mm[:, ::-1]
     matrix[:3, 3] = image.GetOrigin()
     return matrix
 
 
-def ras_affine(image: sitk.Image) -> np.ndarray:
+def ras_affine(grid: Grid) -> np.ndarray:
     """The 4x4 matrix from an index (x, y, z) to RAS coordinates, as NIfTI and MONAI have it."""
-    return LPS_TO_RAS @ index_to_mm(image)[:, [2, 1, 0, 3]]
+    return LPS_TO_RAS @ np.vstack([np.column_stack([grid.steps_mm, grid.origin_mm]), (0, 0, 0, 1)])
 
 
 def index_to_index(source: sitk.Image, target: sitk.Image, transform: sitk.Transform | None) -> np.ndarray:
@@ -109,7 +109,7 @@ def to_axial(image: sitk.Image) -> sitk.Image:
             axial.SetDirection(direction)
         return axial
     spacing_mm, half = np.array(image.GetSpacing()), (np.array(image.GetSize()) - 1) / 2
-    grown = half + np.maximum(np.round(np.abs(axes.T @ steps_mm(image)) @ half / spacing_mm - half), 0)
+    grown = half + np.maximum(np.round(np.abs(axes.T @ Grid.of(image).steps_mm) @ half / spacing_mm - half), 0)
     origin_mm = image.TransformContinuousIndexToPhysicalPoint(half.tolist()) - axes @ (grown * spacing_mm)
     size, grid = (2 * grown + 1).astype(int).tolist(), (origin_mm.tolist(), image.GetSpacing(), direction)
     return sitk.Resample(image, size, sitk.Transform(), sitk.sitkLinear, *grid, AIR_HU, sitk.sitkFloat32)

@@ -24,6 +24,11 @@ class Grid(NamedTuple):
     def of(cls, image: sitk.Image) -> "Grid":
         return cls(image.GetSize(), image.GetOrigin(), image.GetSpacing(), image.GetDirection())
 
+    @property
+    def steps_mm(self) -> np.ndarray:
+        """The step from one voxel to the next along each axis, as columns."""
+        return np.reshape(self.direction, (3, 3)) * self.spacing_mm
+
     def place(self, image: sitk.Image) -> sitk.Image:
         image.SetSpacing(self.spacing_mm)
         image.SetOrigin(self.origin_mm)
@@ -45,11 +50,6 @@ def as_float(image: sitk.Image) -> sitk.Image:
     return image if image.GetPixelID() == sitk.sitkFloat32 else sitk.Cast(image, sitk.sitkFloat32)
 
 
-def steps_mm(image: sitk.Image) -> np.ndarray:
-    """The step from one voxel to the next along each axis, as columns."""
-    return np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()
-
-
 def orientation(image: sitk.Image) -> str:
     """The patient direction that each of the axes x, y and z runs towards, such as "LPS"."""
     return sitk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(image.GetDirection())
@@ -69,9 +69,7 @@ def grid_difference(first: Grid, second: Grid) -> str | None:
     if tuple(first.size) != tuple(second.size):
         return f"it has {'x'.join(map(str, second.size))} voxels against {'x'.join(map(str, first.size))}"
     corners = np.array(list(product(*((0, count - 1) for count in first.size))))
-    ours, theirs = (
-        grid.origin_mm + (corners * grid.spacing_mm) @ np.reshape(grid.direction, (3, 3)).T for grid in (first, second)
-    )
+    ours, theirs = (grid.origin_mm + corners @ grid.steps_mm.T for grid in (first, second))
     if (offset_mm := np.linalg.norm(ours - theirs, axis=1).max()) > GRID_TOLERANCE_MM:
         return f"their voxels lie up to {offset_mm:.2f} mm apart, and {GRID_TOLERANCE_MM} mm is allowed"
     return None
@@ -98,8 +96,12 @@ def cropped_to(reference: sitk.Image, image: sitk.Image) -> sitk.Image:
     return image if grid_difference(Grid.of(reference), Grid.of(part)) else part
 
 
-def as_whole_numbers(image: sitk.Image) -> sitk.Image:
-    """The image rounded, which halves its file: in 16 bits wherever the values fit. Nothing is clipped."""
-    values = sitk.GetArrayViewFromImage(image)
+def whole_numbers(values: np.ndarray) -> np.ndarray:
+    """The values rounded, which halves their file: in 16 bits wherever they fit. Nothing is clipped."""
     fits = np.iinfo(np.int16).min <= np.rint(values.min()) and np.rint(values.max()) <= np.iinfo(np.int16).max
-    return like(np.rint(values, out=np.empty(values.shape, np.int16 if fits else np.int32), casting="unsafe"), image)
+    return np.rint(values, out=np.empty(values.shape, np.int16 if fits else np.int32), casting="unsafe")
+
+
+def as_whole_numbers(image: sitk.Image) -> sitk.Image:
+    """The image in `whole_numbers`."""
+    return like(whole_numbers(sitk.GetArrayViewFromImage(image)), image)

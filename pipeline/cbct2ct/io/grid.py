@@ -8,7 +8,7 @@ import SimpleITK as sitk
 
 from cbct2ct.checks import limits
 from cbct2ct.core.geometry import nearest_rotation
-from cbct2ct.core.grids import Grid, steps_mm
+from cbct2ct.core.grids import Grid
 from cbct2ct.errors import InputError, LimitError
 
 # The cosine between two axes up to which they count as perpendicular; four decimals in a header stay well below it.
@@ -61,7 +61,7 @@ def checked_image(image: sitk.Image, *, name: object) -> sitk.Image:
     """A caller's own image in float32, once it has passed what a file's would have to."""
     if image.GetDimension() != 3 or image.GetNumberOfComponentsPerPixel() != 1:
         raise InputError(f"{name} is not a 3D volume with one value a voxel. Give a CT or CBCT volume.")
-    grid = checked_grid(image.GetSize(), steps_mm(image), np.array(image.GetOrigin()), name=name)
+    grid = checked_grid(image.GetSize(), Grid.of(image).steps_mm, np.array(image.GetOrigin()), name=name)
     voxels = sitk.GetArrayViewFromImage(image).astype(np.float32, copy=False)
     require_finite(voxels, name=name)
     return grid.image(voxels)

@@ -113,8 +113,8 @@ def write_nifti(image: sitk.Image, path: Path) -> None:
     voxels = sitk.GetArrayViewFromImage(image)
     nifti = nibabel.Nifti1Image(voxels.T, None, dtype=voxels.dtype)
     nifti.header.set_xyzt_units("mm")
-    nifti.set_qform(ras_affine(image), "scanner")
-    nifti.set_sform(ras_affine(image), "scanner")
+    nifti.set_qform(ras_affine(Grid.of(image)), "scanner")
+    nifti.set_sform(ras_affine(Grid.of(image)), "scanner")
     with path.open("wb") as file:
         # No name and no time in the gzip header: the same image gives the same bytes.
         stream: Any = igzip.IGzipFile("", "wb", 1, file, mtime=0) if path.suffix.lower() == ".gz" else file

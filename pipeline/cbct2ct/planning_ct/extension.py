@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from cbct2ct.core.axial import AxialStack
-from cbct2ct.core.grids import Grid, axial_axis, like
+from cbct2ct.core.grids import axial_axis, like
 from cbct2ct.core.morphology import dilate, erode
 from cbct2ct.core.separable import Neighbourhoods
 from cbct2ct.core.units import AIR_HU, FROM_CBCT, FROM_CT
@@ -28,9 +28,12 @@ _SEAM_SAMPLE_MM = 3.0
 
 def extend(sct: sitk.Image, cbct: sitk.Image, fov_mask: sitk.Image, placed: PlacedCT) -> tuple[np.ndarray, np.ndarray]:
     """`sct` in its field of view with the planning CT round it, and where each voxel came from, on `placed`'s grid."""
-    values, today, box = sitk.GetArrayFromImage(placed.image), sitk.GetArrayViewFromImage(sct), placed.cbct_box
-    _complete_slices(np.moveaxis(values, axial_axis(placed.image), 0), placed.whole_slices)
-    fov_without_rim, trusted_fov = _usable_fields(cbct, fov_mask, *_tissue_beside_cbct(values, placed.image, box))
+    values = torch.from_numpy(placed.values).clone().numpy()  # Torch copies on every core.
+    today, box, axis = sitk.GetArrayViewFromImage(sct), placed.cbct_box, axial_axis(cbct)
+    _complete_slices(np.moveaxis(values, axis, 0), placed.whole_slices)
+    slab = tuple(part if index == axis else slice(None) for index, part in enumerate(box))  # The CBCT's slices.
+    tissue = placed.part((values[slab] > TISSUE_ABOVE_HU).view(np.uint8), slab)
+    fov_without_rim, trusted_fov = _usable_fields(cbct, fov_mask, tissue, (*box[:axis], slice(None), *box[axis + 1 :]))
     seen = (
         np.where(
             np.isnan(values[box]), sitk.GetArrayViewFromImage(fov_without_rim), sitk.GetArrayViewFromImage(trusted_fov)
@@ -38,10 +41,11 @@ def extend(sct: sitk.Image, cbct: sitk.Image, fov_mask: sitk.Image, placed: Plac
         > 0
     )
     np.fmax(values, AIR_HU, out=values)
-    source = (values > AIR_HU).view(np.uint8) * np.uint8(FROM_CT)
-    _level_seam(values, box, np.where(seen & _is_soft(today), today, np.nan), placed.image.GetSpacing()[::-1])
+    source = (values > AIR_HU).view(np.uint8)
+    source *= FROM_CT
+    _level_seam(values, box, today, seen, placed.grid.spacing_mm[::-1])
     np.copyto(values[box], today, where=seen)
-    source[box][seen] = FROM_CBCT
+    np.copyto(source[box], FROM_CBCT, where=seen)
     return values, source
 
 
@@ -52,15 +56,6 @@ def _complete_slices(slices: np.ndarray, whole: range) -> None:
             if not (here > AIR_HU).any():
                 break
             np.copyto(here, before, where=np.isnan(here))
-
-
-def _tissue_beside_cbct(values: np.ndarray, ct: sitk.Image, box: Box) -> tuple[sitk.Image, Box]:
-    """In the CBCT's slices only, and the CBCT's box within those."""
-    axis = axial_axis(ct)
-    slab = tuple(part if index == axis else slice(None) for index, part in enumerate(box))
-    corner = ct.TransformIndexToPhysicalPoint([part.start or 0 for part in slab[::-1]])
-    tissue = sitk.GetImageFromArray((values[slab] > TISSUE_ABOVE_HU).view(np.uint8))
-    return Grid.of(ct)._replace(origin_mm=corner).place(tissue), (*box[:axis], slice(None), *box[axis + 1 :])
 
 
 def _usable_fields(
@@ -93,20 +88,24 @@ def _is_soft(hu: np.ndarray) -> np.ndarray:
     return (hu > -SOFT_HU) & (hu < SOFT_HU)
 
 
-def _level_seam(planned: np.ndarray, box: Box, today: np.ndarray, spacing_mm: tuple[float, ...]) -> None:
+def _level_seam(
+    planned: np.ndarray, box: Box, today: np.ndarray, seen: np.ndarray, spacing_mm: tuple[float, ...]
+) -> None:
     """Carry today's soft-tissue level a little way into the planning CT, so that today's anatomy is not blended."""
-    margins = [round(2 * max(SEAM_MM) / mm) for mm in spacing_mm]
-    wider = tuple(
-        slice(max(part.start - margin, 0), part.stop + margin) for part, margin in zip(box, margins, strict=True)
-    )
-    inner = tuple(
-        slice(part.start - outer.start, part.stop - outer.start) for part, outer in zip(box, wider, strict=True)
-    )
+    strides, axes = [max(int(_SEAM_SAMPLE_MM / mm), 1) for mm in spacing_mm], []
+    for part, mm, stride in zip(box, spacing_mm, strides, strict=True):
+        start = max(part.start - (margin := round(2 * max(SEAM_MM) / mm)), 0)
+        # The box with a margin; its samples; and those that lie in the box, counted among the samples and in the box.
+        inner = slice(*(-((start - end) // stride) for end in (part.start, part.stop)))
+        own = slice((start - part.start) % stride, None, stride)
+        axes.append((slice(start, part.stop + margin), slice(None, None, stride), inner, own))
+    wider, sampled, inner_box, own_box = zip(*axes, strict=True)
     near, soft = planned[wider], _is_soft(planned[wider])
-    steps_hu = np.full(near.shape, np.nan, np.float32)
-    np.subtract(today, near[inner], out=steps_hu[inner], where=soft[inner])
-    strides = [max(int(_SEAM_SAMPLE_MM / mm), 1) for mm in spacing_mm]
-    step = torch.tensor(steps_hu[tuple(slice(None, None, stride) for stride in strides)])
+    steps_hu, both = np.full(near[sampled].shape, np.nan, np.float32), seen[own_box] & _is_soft(today[own_box])
+    np.subtract(
+        today[own_box], near[sampled][inner_box], out=steps_hu[inner_box], where=both & soft[sampled][inner_box]
+    )
+    step = torch.from_numpy(steps_hu)
     axes_mm = [torch.arange(n) * mm * stride for n, mm, stride in zip(step.shape, spacing_mm, strides, strict=True)]
     known, level = step.isfinite().float(), torch.zeros(step.shape)
     step.nan_to_num_().clamp_(-LARGEST_SEAM_STEP_HU, LARGEST_SEAM_STEP_HU)

@@ -12,6 +12,7 @@ from cbct2ct.core.grids import Grid, axial_axis, orientation
 from cbct2ct.core.units import AIR_HU
 from cbct2ct.errors import InputError
 from cbct2ct.registration.resampling import resample
+from cbct2ct.registration.sampling import deform
 
 # A deformation moves the CT's sides and ends about this far at most.
 SIDE_MARGIN_MM, END_SHIFT_MM = 15.0, 20.0
@@ -21,15 +22,21 @@ Box = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class PlacedCT:
-    """`image` is NaN where the CT has no data. `cbct_box` is the CBCT's own part of its (z, y, x) array."""
+    """The CT round a CBCT, as (z, y, x) `values` that are NaN where it has no data."""
 
-    image: sitk.Image
-    cbct_box: Box
-    whole_slices: range
-    """The axial slices that neither end of the CT cuts."""
+    values: np.ndarray
+    grid: Grid
+    cbct_box: Box  # The CBCT's own part of them.
+    whole_slices: range  # The axial slices that neither end of the CT cuts.
+
+    def part(self, values: np.ndarray, box: Box) -> sitk.Image:
+        """The `values` of a box, as an image in its place."""
+        corner_mm = self.grid.origin_mm + self.grid.steps_mm @ [part.start or 0 for part in box[::-1]]
+        return self.grid._replace(origin_mm=corner_mm.tolist()).image(values)
 
     def on_cbct(self) -> sitk.Image:
-        return self.image[self.cbct_box[::-1]]
+        """The part that lies on the CBCT's grid."""
+        return self.part(self.values[self.cbct_box], self.cbct_box)
 
 
 def place_ct(
@@ -63,10 +70,15 @@ def place_ct(
         )
     origin_mm = cbct.TransformContinuousIndexToPhysicalPoint(first.tolist())
     grid = Grid.of(cbct)._replace(size=tuple((last - first + 1).tolist()), origin_mm=origin_mm)
-    image = resample(ct, grid, cbct_to_ct, np.nan)
+    is_linear = cbct_to_ct.IsLinear()
+    values = (
+        sitk.GetArrayFromImage(resample(ct, grid, cbct_to_ct, np.nan))
+        if is_linear
+        else deform(ct, grid, cbct_to_ct, np.nan)
+    )
     cbct_box = tuple(slice(int(-a), int(n - a)) for a, n in zip(first[::-1], size[::-1], strict=True))
     ends = corners[3:5, axis] - first[axis] + np.array([1, -1]) * END_SHIFT_MM / spacing_mm[axis]
-    return PlacedCT(image, cbct_box, range(*np.sort(np.clip(ends, 0, image.GetSize()[axis])).astype(int)))
+    return PlacedCT(values, grid, cbct_box, range(*np.sort(np.clip(ends, 0, grid.size[axis])).astype(int)))
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from cbct2ct.masks.field_of_view import field_of_view
 
 
 def resample(image: sitk.Image, grid: Grid, transform: sitk.Transform, fill: float) -> sitk.Image:
-    """Linearly, in float32. `transform` takes the grid's points to the image's."""
+    """Resample linearly, in float32. `transform` takes the grid's points to the image's."""
     if transform.IsLinear():
         return sitk.Resample(image, grid.size, transform, sitk.sitkLinear, *grid[1:], fill, sitk.sitkFloat32)
     from cbct2ct.registration.sampling import deform  # Loads torch.
 
-    return deform(image, grid, transform, fill)
+    return grid.image(deform(image, grid, transform, fill))
 
 
 def resample_ct(ct: sitk.Image, grid: sitk.Image, cbct_to_ct: sitk.Transform) -> tuple[sitk.Image, sitk.Image]:

@@ -1,11 +1,13 @@
 """Trilinear sampling in torch."""
 
+from typing import Any
+
 import numpy as np
 import SimpleITK as sitk
 import torch
 from torch.nn import functional
 
-from cbct2ct.core.grids import Grid, as_float, steps_mm
+from cbct2ct.core.grids import Grid, as_float
 
 # A deformation is smooth, so it is evaluated this far apart and interpolated between.
 PROBE_MM = 4.0
@@ -36,8 +38,8 @@ def sample(volume: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     return torch.lerp(both[:, 0], both[:, 1], shares).view(-1)[: len(z)].view(places.shape[1:])
 
 
-def deform(image: sitk.Image, grid: Grid, transform: sitk.Transform, fill: float) -> sitk.Image:
-    """ITK's linear `Resample`, which takes ten times as long since it evaluates `transform` at every voxel."""
+def deform(image: sitk.Image, grid: Grid, transform: sitk.Transform, fill: float) -> np.ndarray:
+    """Give the voxels of ITK's linear `Resample`, which takes ten times as long: it evaluates `transform` at each."""
     source, voxels = torch.from_numpy(sitk.GetArrayFromImage(as_float(image))), np.empty(grid.size[::-1], np.float32)
     steps = np.maximum(PROBE_MM // np.array(grid.spacing_mm), 1).astype(int)
     probes = _indices_at_probes(image, grid, transform, steps)
@@ -48,16 +50,16 @@ def deform(image: sitk.Image, grid: Grid, transform: sitk.Transform, fill: float
         planes = probes[:, along.long()].lerp(probes[:, along.ceil().long()], along.frac()[:, None, None])
         places = functional.interpolate(planes, enlarged, mode="bilinear", align_corners=True)
         places = places[..., :height, :width].contiguous()
-        outside = _is_outside(places, source).numpy() if _is_outside(planes, source).any() else False
+        outside: Any = False
+        for axis, count in enumerate(source.shape):
+            low, high = planes[axis].aminmax()  # The probes show which faces, if any, this chunk reaches past.
+            if low < -0.5:
+                outside |= places[axis].numpy() < -0.5
+            if high > count - 0.5:
+                outside |= places[axis].numpy() > count - 0.5
         voxels[start : start + chunk] = sample(source, places).numpy()
         np.copyto(voxels[start : start + chunk], fill, where=outside)
-    del source
-    return grid.image(voxels)
-
-
-def _is_outside(places: torch.Tensor, volume: torch.Tensor) -> torch.Tensor:
-    half = torch.tensor(volume.shape).view(3, 1, 1, 1) / 2
-    return (places - (half - 0.5)).abs_().sub_(half).amax(0) > 0
+    return voxels
 
 
 def _indices_at_probes(image: sitk.Image, grid: Grid, transform: sitk.Transform, steps: np.ndarray) -> torch.Tensor:
@@ -65,7 +67,7 @@ def _indices_at_probes(image: sitk.Image, grid: Grid, transform: sitk.Transform,
     size = np.ceil((np.array(grid.size) - 1) / steps).astype(int) + 1
     probes = grid._replace(size=size.tolist(), spacing_mm=(steps * grid.spacing_mm).tolist())
     shifts = sitk.TransformToDisplacementField(transform, sitk.sitkVectorFloat32, *probes)
-    to_index = np.linalg.inv(steps_mm(image))[::-1]
+    to_index = np.linalg.inv(Grid.of(image).steps_mm)[::-1]
     indices = torch.tensor(to_index.copy()).float() @ torch.from_numpy(sitk.GetArrayFromImage(shifts)).view(-1, 3).T
     indices = indices.view(3, *size[::-1])
     indices += torch.tensor(to_index @ np.subtract(grid.origin_mm, image.GetOrigin())).view(3, 1, 1, 1).float()

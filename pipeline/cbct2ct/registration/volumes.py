@@ -8,7 +8,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from cbct2ct.core.axial import AxialStack, block_mean, block_shape, index_ranges, whole_blocks
-from cbct2ct.core.grids import as_float, steps_mm
+from cbct2ct.core.grids import Grid, as_float
 from cbct2ct.core.morphology import erode
 from cbct2ct.errors import InputError
 from cbct2ct.masks.air_level import measure_levels
@@ -43,7 +43,7 @@ class Volume:
         intensity = np.clip((values - levels.air) / levels.contrast, 0, HIGHEST_INTENSITY)
 
         factors = np.array(block[::-1])
-        index_to_mm = steps_mm(image) * factors
+        index_to_mm = Grid.of(image).steps_mm * factors
         first_mm = np.array(image.TransformContinuousIndexToPhysicalPoint(((factors - 1) / 2).tolist()))
         matter = ((intensity > MATTER_INTENSITY) & inside).T
         if not matter.any():

@@ -8,22 +8,20 @@ import torch
 from monai.data import MetaTensor
 
 from cbct2ct.core.geometry import LPS_TO_RAS, ras_affine
-from cbct2ct.core.grids import Grid, grid_difference
+from cbct2ct.core.grids import Grid, grid_difference, whole_numbers
 
 
-def to_meta_tensor(image: sitk.Image, voxels: np.ndarray | None = None) -> MetaTensor:
-    """A copy of the image; or else the (z, y, x) `voxels` themselves, on its grid."""
-    return from_slices(torch.from_numpy(sitk.GetArrayFromImage(image) if voxels is None else voxels), ras_affine(image))
+def to_meta_tensor(image: sitk.Image) -> MetaTensor:
+    """A copy of the image."""
+    return from_slices(sitk.GetArrayFromImage(image), ras_affine(Grid.of(image)))
 
 
-def to_image(tensor: MetaTensor) -> sitk.Image:
-    affine = LPS_TO_RAS @ np.asarray(tensor.affine, np.float64)
+def to_image(tensor: MetaTensor, *, rounded: bool = False) -> sitk.Image:
+    """A copy of the tensor's first channel, in `whole_numbers` if it is to be `rounded`."""
+    affine, voxels = LPS_TO_RAS @ np.asarray(tensor.affine, np.float64), slices_of(tensor).cpu().numpy()
     spacing_mm = np.linalg.norm(affine[:3, :3], axis=0)
-    image = sitk.GetImageFromArray(slices_of(tensor).cpu().numpy())
-    image.SetSpacing(spacing_mm.tolist())
-    image.SetDirection((affine[:3, :3] / spacing_mm).ravel().tolist())
-    image.SetOrigin(affine[:3, 3].tolist())
-    return image
+    geometry = (tuple(each.ravel().tolist()) for each in (affine[:3, 3], spacing_mm, affine[:3, :3] / spacing_mm))
+    return Grid(voxels.shape[::-1], *geometry).image(whole_numbers(voxels) if rounded else voxels)
 
 
 def slices_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -31,8 +29,11 @@ def slices_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_subclass(torch.Tensor)[0].permute(2, 1, 0)
 
 
-def from_slices(slices: torch.Tensor, affine: np.ndarray | torch.Tensor) -> MetaTensor:
-    return MetaTensor(slices.permute(2, 1, 0)[None], affine=torch.as_tensor(affine, dtype=torch.float64).clone())
+def from_slices(slices: np.ndarray | torch.Tensor, affine: np.ndarray | torch.Tensor) -> MetaTensor:
+    """The (z, y, x) voxels themselves, as one channel."""
+    return MetaTensor(
+        torch.as_tensor(slices).permute(2, 1, 0)[None], torch.as_tensor(affine, dtype=torch.float64).clone()
+    )
 
 
 def on_input_grid(tensor: MetaTensor, data: Mapping, interpolator: int = sitk.sitkNearestNeighbor) -> sitk.Image:

@@ -10,6 +10,7 @@ from monai.data import MetaTensor
 from monai.data.utils import affine_to_spacing
 
 from cbct2ct.checks.inputs import NO_PATIENT_IDS, SAME_PATIENT_ID
+from cbct2ct.core.geometry import ras_affine
 from cbct2ct.core.grids import on_grid_of
 from cbct2ct.core.units import AIR_HU, NO_DATA, to_attenuation
 from cbct2ct.errors import InputError
@@ -106,10 +107,9 @@ class ExtendWithCTd(CaseTransform):
     def _changes(self, data: Mapping, key: str) -> Data:
         if "planning" not in data:
             return {f"{key}_in_fov": data[key]}
-        images, placed = [on_input_grid(data[k], data) for k in (key, "cbct", "full_fov_mask")], data["planning"].placed
-        whole, source = (
-            to_meta_tensor(placed.image, voxels) for voxels in extend(images[0], images[1], images[2], placed)
-        )
+        sct, cbct, fov_mask = (on_input_grid(data[each], data) for each in (key, "cbct", "full_fov_mask"))
+        placed = data["planning"].placed
+        whole, source = (from_slices(each, ras_affine(placed.grid)) for each in extend(sct, cbct, fov_mask, placed))
         return {key: whole, "source": source, f"{key}_in_fov": data[key]}
 
 

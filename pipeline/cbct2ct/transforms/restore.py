@@ -8,12 +8,14 @@ import torch
 from monai.config import KeysCollection
 from torch.nn import functional
 
+from cbct2ct.core.geometry import ras_affine
+from cbct2ct.core.grids import Grid
 from cbct2ct.core.units import AIR_HU, HU_PER_ATTENUATION
 from cbct2ct.errors import Cbct2ctError, InputError
 from cbct2ct.metrics.anatomy import check_against_cbct, check_values
 from cbct2ct.metrics.coverage import check_coverage, check_metal, depth_change
 from cbct2ct.metrics.traits import check_familiar
-from cbct2ct.transforms.bridge import from_slices, on_input_grid, slices_of, to_image, to_meta_tensor
+from cbct2ct.transforms.bridge import from_slices, on_input_grid, slices_of, to_image
 from cbct2ct.transforms.keys import CaseTransform, Data
 
 _HAZE_BELOW_HU, _METAL_ABOVE_HU = -985.0, 2000.0
@@ -39,7 +41,9 @@ class ApplyCorrectiond(CaseTransform):
             raise Cbct2ctError("The network gave values that are not numbers. Its training diverged: train it again.")
         if len(pred) > 1:
             results["spread"] = _enlarged_hu(slices_of(pred[1:]), data) * body
-        return {name: to_meta_tensor(cbct, values) for name, values in (results | {"cbct": before_hu}).items()}
+        return {
+            name: from_slices(hu, ras_affine(Grid.of(cbct))) for name, hu in (results | {"cbct": before_hu}).items()
+        }
 
     def _corrected_hu(self, pred: torch.Tensor, before_hu: np.ndarray, data: Mapping) -> np.ndarray:
         after_hu = _enlarged_hu(pred - slices_of(data["image"]), data)

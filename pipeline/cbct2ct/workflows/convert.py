@@ -10,7 +10,6 @@ import SimpleITK as sitk
 
 from cbct2ct.cases.case import Case
 from cbct2ct.core.findings import Check, Checked
-from cbct2ct.core.grids import as_whole_numbers
 from cbct2ct.core.process import job, rank_and_world_size
 from cbct2ct.errors import InputError
 from cbct2ct.io.images import Scan
@@ -128,7 +127,7 @@ def convert_image(
     from cbct2ct.transforms.bridge import to_image  # Loads MONAI.
 
     source = to_image(data["source"]) if "source" in data else None
-    return SyntheticCT(as_whole_numbers(to_image(data["pred"])), source, checks)
+    return SyntheticCT(to_image(data["pred"], rounded=True), source, checks)
 
 
 def _config(bundle: Bundles, frame: str | None, mask: str | None, overrides: Any, **settings: Any) -> BundleConfig:
