@@ -7,7 +7,7 @@ import csv
 import sys
 from pathlib import Path
 
-from cbct2ct.io.manifest import write_manifest
+from cbct2ct.io.manifest import write_csv
 from common import body_mae_hu, data_folder, run_module, unpack_dicom
 
 
@@ -27,7 +27,7 @@ def main(site: str, out: Path, minutes: str = "10") -> None:
     else:
         bundle, case = "head_neck", cases / "head_a"
         rows = simulated_rows(data_folder() / "head_neck_ct", out, 2)
-    write_manifest(out / "pairs.csv", [row | {"split": "train"} for row in rows])
+    write_csv(out / "pairs.csv", [row | {"split": "train"} for row in rows])
     run_module("cbct2ct", "prepare", out / "pairs.csv", "--bundle", bundle, "--out", out / "prepared")
     run_module(
         "cbct2ct",

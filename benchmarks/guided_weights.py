@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from cbct2ct.io.images import write_image
-from cbct2ct.io.manifest import write_manifest
+from cbct2ct.io.manifest import write_csv
 from cbct2ct.simulation.phantoms import SITES, generate_patient
 from common import data_folder, run_module, unpack_dicom
 
@@ -31,7 +31,7 @@ def prepare(out: Path) -> None:
         for name, path in cts.items()
     ]
     for name, chosen in ("left_out", [row for row in rows if row["case"] != LEFT_OUT]), ("shipped", rows):
-        write_manifest(out / f"{name}.csv", chosen)
+        write_csv(out / f"{name}.csv", chosen)
         run_module("cbct2ct", "prepare", out / f"{name}.csv", "--bundle", "ct_guided", "--out", out / f"{name}_data")
 
 

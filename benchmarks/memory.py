@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from cbct2ct.io.manifest import write_manifest
+from cbct2ct.io.manifest import write_csv
 from common import peak_mb, run_module
 
 
@@ -31,7 +31,7 @@ def main(scratch: Path) -> None:
             {"case": f"c{n}", **scan, "aligned": "yes", "simulated": "yes", "split": "train"}
             for n, scan in enumerate(scans)
         ]
-        write_manifest(scratch / f"{count}.csv", rows)
+        write_csv(scratch / f"{count}.csv", rows)
         return scratch / f"{count}.csv"
 
     name, data = "cervical_pelvis", scratch / "prepared100"

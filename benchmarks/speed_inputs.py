@@ -8,14 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.core.geometry import matrix_of
-from cbct2ct.core.grids import Grid, as_whole_numbers, like
+from cbct2ct.core.grids import Grid, as_whole_numbers, like, matrix_of
 from cbct2ct.dose.engine.pencil_beam import calculate_doses
-from cbct2ct.dose.estimate.densities import density_grid, planned_density
+from cbct2ct.dose.estimate.day import density_grid, planned_density
 from cbct2ct.io.dicom.plan import read_plan
 from cbct2ct.io.files import File
 from cbct2ct.io.images import read_image
-from cbct2ct.io.manifest import write_manifest
+from cbct2ct.io.manifest import write_csv
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
 from common import data_folder, planning_ct
@@ -57,12 +56,12 @@ def write_inputs(name: str, folder: Path) -> None:
         {"case": f"c{n}", "cbct": str(cbct), "ct": str(shutil.copytree(ct, folder / f"ct{n}")), **rt}
         for n in range(BATCH_CASES)
     ]
-    write_manifest(folder / "batch.csv", rows)
+    write_csv(folder / "batch.csv", rows)
 
 
 def write_public(case: str, folder: Path) -> tuple[Path, Path]:
     cbct, ct = data_folder() / "cases" / case / "cbct.nii.gz", planning_ct(case, folder)
-    write_manifest(folder / "export" / "manifest.csv", [{"case": case, "cbct": str(cbct), "ct": str(ct)}])
+    write_csv(folder / "export" / "manifest.csv", [{"case": case, "cbct": str(cbct), "ct": str(ct)}])
     return cbct, ct
 
 

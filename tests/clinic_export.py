@@ -5,9 +5,9 @@ import SimpleITK as sitk
 
 import dicom_files
 import rt_files as rt
-from cbct2ct.core.geometry import matrix_of
+from cbct2ct.core.grids import matrix_of
 from cbct2ct.dose.engine.pencil_beam import calculate_doses
-from cbct2ct.dose.estimate.densities import density_grid, planned_density
+from cbct2ct.dose.estimate.day import density_grid, planned_density
 from cbct2ct.io.dicom.plan import read_plan
 from cbct2ct.io.files import File
 from cbct2ct.simulation.pairs import simulate_pair

@@ -8,7 +8,7 @@ import pytest
 import SimpleITK as sitk
 
 from cbct2ct.cli.app import main
-from cbct2ct.io.manifest import write_manifest
+from cbct2ct.io.manifest import write_csv
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
 from cbct2ct.workflows.prepare import prepare
@@ -51,7 +51,7 @@ def manifest(tmp_path_factory):
         files = {role: f"{case}_{role}.nii" for role in ("cbct", "ct")}
         about = {"patient": f"Private{number}", "split": split, "scanner": ["Linac_A", "$Linac_B"][number % 2]}
         rows.append({"case": case, **files, **about, "aligned": "yes", "simulated": "yes"})
-    write_manifest(folder / "pairs.csv", rows)
+    write_csv(folder / "pairs.csv", rows)
     return folder / "pairs.csv"
 
 

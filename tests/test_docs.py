@@ -13,7 +13,7 @@ import SimpleITK as sitk
 
 import dicom_files
 import rt_files as rt
-from cbct2ct.io.manifest import write_manifest
+from cbct2ct.io.manifest import write_csv
 from cbct2ct.simulation.phantoms import generate_patient
 from cbct2ct.workflows.convert import convert
 from cbct2ct.workflows.train import train
@@ -51,7 +51,7 @@ def inputs(tmp_path_factory, manifest, prepared, run):
     rt.saved(rt.dose(export.dose * 1.01), folder / "evaluated.dcm")
     on_cbct = sitk.Resample(export.dose, export.day.cbct[::2, ::2], export.day.cbct_to_ct)
     rt.saved(rt.dose(on_cbct, frame="cbct", name="recalculated"), folder / "RD_sct.dcm")
-    write_manifest(
+    write_csv(
         folder / "doses.csv", [{"case": "a", "ct_dose": "RD.dcm", "sct_dose": "evaluated.dcm", "rtstruct": "RS.dcm"}]
     )
     images = {"cbct": export.day.cbct, "sct": export.day.cbct, "ct_on_cbct": export.day.ct, "dose": export.dose}

@@ -64,16 +64,14 @@ class BundleConfig:
         self.chosen |= {name: Path(str(self.chosen[name])).absolute() for name in _PATHS if self._is_path(name)}
 
     def _is_path(self, name: str) -> bool:
-        return bool(self.chosen.get(name)) and not (
-            name == "initial_run" and str(self.chosen[name]) in bundles.stock_bundles()
-        )
+        is_stock = name == "initial_run" and str(self.chosen.get(name)) in bundles.stock_bundles()
+        return bool(self.chosen.get(name)) and not is_stock
 
     def cases(self) -> tuple[Case, ...] | None:
         """Build the config's `cases` now, to be handed over later. None if only MONAI can work out its arguments."""
         config = {name: value for content in (*self.contents, self.chosen) for name, value in content.items()}
-        if not isinstance(config["cases"], dict) or any(
-            str(name).startswith(("cases#", "cases::", "+")) for name in config
-        ):
+        is_patched = any(str(name).startswith(("cases#", "cases::", "+")) for name in config)
+        if is_patched or not isinstance(config["cases"], dict):
             return None
         target = locate(config["cases"]["_target_"])
         arguments = {
@@ -105,10 +103,8 @@ class BundleConfig:
             _check_setting(parser, name, value)
         parser.update(self.chosen)
         parser.resolve_macro_and_relative_ids()
-        told = {
-            "config": MappingProxyType(plain(parser.get())),
-            "bundle_root": self.chosen.get("bundle_root", self.root),
-        }
+        told: dict[str, Any] = {"config": MappingProxyType(plain(parser.get()))}
+        told["bundle_root"] = self.chosen.get("bundle_root", self.root)
         parser.update({name: value for name, value in (told | built).items() if name in parser and value is not None})
         parser.set(bundles.read_metadata(self.root), parser.meta_key)
         sys.path.insert(1, str(self.root))  # For the bundle's own scripts, as MONAI does.
@@ -138,10 +134,8 @@ def _check_setting(parser: Any, name: str, value: Any) -> None:
     default = 0 if name in _OPTIONAL_NUMBERS and value is not None else parser[name]
     if value is None and name in _OPTIONAL_NUMBERS:
         return
-    wanted, given = (
-        next((words for words, kind in _KINDS.items() if isinstance(v, kind)), None) for v in (default, value)
-    )
-    if wanted and wanted != given:
-        raise InputError(f"The setting {name} takes {wanted}, not {value!r}.")
+    kinds = [[words for words, kind in _KINDS.items() if isinstance(one, kind)][:1] for one in (default, value)]
+    if kinds[0] and kinds[0] != kinds[1]:
+        raise InputError(f"The setting {name} takes {kinds[0][0]}, not {value!r}.")
     if name in _COUNTS and not (isinstance(value, int) and 0 <= value < 2**32):
         raise InputError(f"The setting {name} takes a whole number of 0 or more, not {value!r}.")

@@ -29,6 +29,7 @@ _METHODS = (AUTO, THRESHOLD, *TASK_OF_METHOD, EXTERNAL, FILE)
 
 
 def is_method(text: str) -> bool:
+    """Whether `text` names a mask method."""
     return text.strip().lower() in _METHODS
 
 
@@ -90,9 +91,8 @@ def find_body(
         given = _in_field(read_image(own_mask), fov_mask)
         return Outline(given, FILE, [_check_share(given, body, remedy if mask_by_name else None)])
     if method == EXTERNAL:
-        return _from_contours(
-            external_in(external, scan) if external else external_beside(scan), fov_mask, body, source=EXTERNAL
-        )
+        contours = external_in(external, scan) if external else external_beside(scan)
+        return _from_contours(contours, fov_mask, body, source=EXTERNAL)
     return _from_network(image, fov_mask, body, method)
 
 

@@ -4,14 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from cbct2ct.cases.find import find_cases
 from cbct2ct.errors import InputError
-from cbct2ct.io.manifest import read_manifest, write_manifest
+from cbct2ct.io.manifest import read_manifest, write_csv
 from cbct2ct.io.site import read_site
-from cbct2ct.io.tables import write_csv
 
 EXAMPLES = Path(__file__).parents[2] / "data_manifests"
 
@@ -98,15 +97,16 @@ def test_a_workbook_is_refused_and_a_folder_s_manifest_is_used(tmp_path):
     (tmp_path / "a.xlsx").touch()
     with pytest.raises(InputError, match="is a workbook"):
         find_cases(tmp_path / "a.xlsx", need_ct=False)
-    write_manifest(tmp_path / "manifest.csv", [{"case": "a", "cbct": "a.nii", "simulated": "yes"}])
+    write_csv(tmp_path / "manifest.csv", [{"case": "a", "cbct": "a.nii", "simulated": "yes"}])
     assert find_cases(tmp_path, need_ct=False)[0].simulated
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.text("=+-@',;\" aé1#", min_size=1).map(str.strip).filter(bool))
+@example(name="# 1")
 def test_any_case_name_survives_writing_and_reading(tmp_path_factory, name):
     path = tmp_path_factory.getbasetemp() / "round trip.csv"
-    write_manifest(path, [{"case": name, "cbct": "a.nii"}])
+    write_csv(path, [{"case": name, "cbct": "a.nii"}])
     assert read_manifest(path)[0].text("case") == name
 
 

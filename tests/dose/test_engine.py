@@ -8,8 +8,7 @@ import rt_files as rt
 from cbct2ct.core.radiotherapy import Structure, Treatment
 from cbct2ct.dose.engine.kernel import beam_quality
 from cbct2ct.dose.engine.pencil_beam import calculate_doses
-from cbct2ct.dose.estimate.day import TreatmentDay, estimate_dose, place_plan
-from cbct2ct.dose.estimate.densities import overrides_in_use
+from cbct2ct.dose.estimate.day import TreatmentDay, estimate_dose, overrides_in_use, place_plan
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.plan import read_plan
 from cbct2ct.io.files import File

@@ -11,11 +11,10 @@ from PIL import Image
 
 from cbct2ct.core.findings import Check
 from cbct2ct.errors import InputError
-from cbct2ct.report.conversion import conversion_page
+from cbct2ct.report.conversion import conversion_page, slice_viewer
 from cbct2ct.report.gallery import CASES_SHOWN, Gallery
 from cbct2ct.report.pictures import cut, difference_png, slice_png, views_through
 from cbct2ct.report.review import ReviewEntry, pair_png, review_page
-from cbct2ct.report.viewer import slice_viewer
 from cbct2ct.store.results import ConversionResult
 
 MARKUP = "<script>alert(1)</script>{{ 7*7 }}"

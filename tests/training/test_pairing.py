@@ -9,7 +9,7 @@ import SimpleITK as sitk
 
 import dicom_files
 from cbct2ct.errors import InputError
-from cbct2ct.io.manifest import write_manifest
+from cbct2ct.io.manifest import write_csv
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
 from cbct2ct.store import bundles
@@ -44,7 +44,7 @@ def scans(tmp_path_factory):
 def cohort(folder, scans, **cases):
     stock = {"cbct": str(scans[0] / "cbct.nii"), "ct": str(scans[0] / "ct.nii"), "split": "train"}
     blank = dict.fromkeys(("transform", "accept", "mask", "aligned"), "")
-    write_manifest(folder / "pairs.csv", [{"case": name} | stock | blank | own for name, own in cases.items()])
+    write_csv(folder / "pairs.csv", [{"case": name} | stock | blank | own for name, own in cases.items()])
     return folder / "pairs.csv"
 
 

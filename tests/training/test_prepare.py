@@ -16,7 +16,7 @@ from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
 from cbct2ct.store.datalist import read_datalist, split_by_patient
 from cbct2ct.transforms import CropAroundBodyd, ResampleSlicesd, Windowd
-from cbct2ct.transforms.bridge import to_image, to_meta_tensor
+from cbct2ct.transforms.keys import to_image, to_meta_tensor
 from cbct2ct.workflows.prepare import prepare
 from small_jobs import COARSE, as_options, marked_scan, voxels
 

@@ -61,12 +61,8 @@ class Case(Checked):
 
     def inputs(self) -> dict[str, tuple[Any, ...]]:
         """The scans and files that were chosen, by role."""
-        scans = {
-            "cbct": self.cbct,
-            "ct": self.ct,
-            "mask": self.mask,
-            "transform": self.transform and Scan(self.transform),
-        }
+        transform = self.transform and Scan(self.transform)
+        scans = {"cbct": self.cbct, "ct": self.ct, "mask": self.mask, "transform": transform}
         files = {role: getattr(self, role) for role in ("external", "registration", "structure_set", "plan")}
         chosen = {role: (one,) for role, one in (scans | files).items() if one}
         return chosen | {"doses": self.doses} if self.doses else chosen

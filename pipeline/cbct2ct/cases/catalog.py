@@ -42,6 +42,7 @@ class Choices:
             self._unmatched.add(key)
 
     def apply(self, series: Series) -> Series:
+        """Give a series the kind and the resampling that were asked for it."""
         keys = {series.id, series.uid.lower()} & self._requests.keys() if series.is_volume else set()
         if not keys:
             return series
@@ -59,6 +60,7 @@ class Choices:
         return replace(series, kind=kind, resample=_RESAMPLE in requests)
 
     def require_matched(self, volumes: Sequence[Series]) -> None:
+        """Refuse a choice that named no series."""
         if self._unmatched:
             question = f"--series {', '.join(sorted(self._unmatched))} matches no CT or CBCT series"
             if not volumes:
@@ -116,6 +118,7 @@ class Catalog:
         return found + [check for scan in scans if scan.series or scan.path.is_file() for check in scan_checks(scan)]
 
     def volumes(self) -> list[Series]:
+        """Every CT-like series that was met, once."""
         return list({series.id: series for contents in self.read.values() for series in contents.volumes()}.values())
 
     def registrations(self, cbct: Series, ct: Series) -> list[Registration]:
@@ -128,6 +131,7 @@ class Catalog:
         return sorted(linking, key=lambda registration: registration.made, reverse=True)
 
     def linked(self, cbct: Series, ct: Series) -> bool:
+        """Whether a shared frame of reference or a registration links the two."""
         return bool(cbct.frame_uid and (cbct.frame_uid == ct.frame_uid or self.registrations(cbct, ct)))
 
     def choose_ct(self, candidates: Sequence[Series], cbct: Series | None) -> Series:

@@ -36,6 +36,7 @@ class External(NamedTuple):
 
 
 def is_structure_set(path: Path) -> bool:
+    """Whether `path` is an RTSTRUCT file."""
     if image_suffix(path.name) or not path.is_file():
         return False
     return bool(files_of("RTSTRUCT", [File.at(path)]))
@@ -93,6 +94,7 @@ def _only_external(sets: list[tuple[StructureSet, list[Structure]]], series: Ser
 
 
 def externals(structures: list[Structure]) -> list[Structure]:
+    """The structures that outline the body: by their type, or else by their name."""
     if typed := [one for one in structures if one.interpreted_type == "EXTERNAL"]:
         return typed
     for names in _USUAL_NAMES:

@@ -1,9 +1,9 @@
 """The one step that chooses inputs: from an image, DICOM, a manifest or a folder of these, to cases."""
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import replace
+from os.path import realpath
 from pathlib import Path
 
 from cbct2ct.cases import layout
@@ -111,10 +111,8 @@ def find_cts(source: Path) -> list[Case]:
         if not found:
             raise contents.nothing_found("planning CT")
         if left_out:
-            message = (
-                f"{len(left_out)} image file(s) without ct in their name are left out, such as {left_out[0].path}."
-            )
-            catalog.noticed.append(Noticed(UNREAD_FILES(message)))
+            such = f"{len(left_out)} image file(s) without ct in their name are left out, such as {left_out[0].path}."
+            catalog.noticed.append(Noticed(UNREAD_FILES(such)))
     require_unique(found)
     cases = [Case(name, ct, ct).with_checks(*catalog.checks_about([ct])) for name, ct in found]
     _log_what_no_case_has(catalog, cases)
@@ -178,14 +176,8 @@ def search(source: Path, catalog: Catalog, *, ct: Path | None = None) -> list[Ca
             cases = manifest_cases(manifest, catalog)
         elif source.is_file() and image_suffix(source.name):
             name = layout.case_name(layout.parse(source), source.parent)
-            cases = [
-                Case(
-                    name,
-                    Scan(source),
-                    scanner=layout.synthrad_centre(name) or UNKNOWN_SCANNER,
-                    why={"cbct": "It was named"},
-                )
-            ]
+            scanner = layout.synthrad_centre(name) or UNKNOWN_SCANNER
+            cases = [Case(name, Scan(source), scanner=scanner, why={"cbct": "It was named"})]
         else:
             the_ct = {ct_volumes[0].id} if len(ct_volumes) == 1 and ct != source else set()
             cases = FolderCases(source, catalog, ct_given=bool(ct), excluded=the_ct).cases()
@@ -221,16 +213,13 @@ def _ct_remedy(case: Case) -> str:
 
 
 def _with_given_ct(cases: list[Case], ct: Path, catalog: Catalog) -> list[Case]:
-    cases = [
-        case for case in cases if case.cbct.series or os.path.realpath(case.cbct.path) != os.path.realpath(ct)
-    ] or cases
+    cases = [case for case in cases if case.cbct.series or realpath(case.cbct.path) != realpath(ct)] or cases
     paired = [case.using("--ct names it", ct=catalog.scan(ct, Kind.CT, cbct=case.cbct.series)) for case in cases]
     # Patient IDs are checked pair by pair. Without them, only the other signs of a cohort can stop a mix-up.
-    unchecked = [
-        case for case, new in zip(cases, paired, strict=True) if not (case.cbct.series and new.ct and new.ct.series)
-    ]
+    have_ids = [bool(case.cbct.series and case.ct and case.ct.series) for case in paired]
+    unchecked = [case for case, checked in zip(cases, have_ids, strict=True) if not checked]
     patients = {case.patient.casefold() or (case.cbct.series and case.cbct.series.patient) for case in unchecked}
-    own_cts = {os.path.realpath(case.ct.path) for case in unchecked if case.ct}
+    own_cts = {realpath(case.ct.path) for case in unchecked if case.ct}
     if len(patients - {"", None}) > 1 or len(own_cts) > 1:
         raise InputError(
             "--ct gives one planning CT, but the input has several patients or CTs of its own. "

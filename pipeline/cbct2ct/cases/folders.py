@@ -19,6 +19,7 @@ _SAY_WHICH = "Say which is which with --series cbct=ID and --series ct=ID."
 
 
 def series_name(series: Series, role: str) -> str:
+    """A case's name from its role, date and series id, which names no patient."""
     return f"{role}-{series.date:%Y%m%d}-{series.id}" if series.date else f"{role}-{series.id}"
 
 
@@ -41,14 +42,11 @@ class FolderCases:
         self.by_patient: dict[str, list[Series]] = defaultdict(list)
         for series in self.volumes:
             self.by_patient[series.patient].append(series)
-        self.unpaired_cts = [
-            series
-            for group in self.by_patient.values()
-            if all(series.kind == Kind.CT for series in group)
-            for series in group
-        ]
+        only_cts = [group for group in self.by_patient.values() if all(series.kind == Kind.CT for series in group)]
+        self.unpaired_cts = [series for group in only_cts for series in group]
 
     def cases(self) -> list[Case]:
+        """A case for each CBCT, with the CT and mask that go with it."""
         choices = self.catalog.choices
         cbcts = [series for series in self.volumes if series.kind == Kind.CBCT]
         if self.ct_given and self.catalog.need_ct and len(self.volumes) == 1 and not self.contents.images:
@@ -120,9 +118,7 @@ class FolderCases:
 
     def _dicom_case(self, cbct: Series) -> Case:
         folder = layout.parse(cbct.folder)
-        why = (
-            "--series names it" if cbct.id in self.catalog.choices.named else "Its header or its place marks it as one"
-        )
+        why = "--series names it" if cbct.id in self.catalog.choices.named else "Its header or its place says so"
         case = Case(series_name(cbct, layout.CBCT), Scan.of_series(cbct), why={"cbct": why})
         if folder.role == layout.CBCT and not folder.key and cbct.folder != self.root:
             case = self._named_case(folder, case.cbct, self._case_folder_name(cbct, folder) or case.name)

@@ -31,10 +31,12 @@ class Named:
 
 
 def stem(path: Path) -> str:
+    """The name without its image suffix."""
     return path.name[: -len(image_suffix(path.name) or "") or None]
 
 
 def parse(path: Path) -> Named:
+    """Read the role and the key from a name."""
     words = re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z]{2})(?=CT|CBCT)", "_", stem(path)).casefold())
     roles = [_role_of(word) for word in words]
     role = next(filter(None, reversed(roles)), None)
@@ -62,7 +64,7 @@ def _parse_image(path: Path, root: Path) -> Named:
 
 
 def folder_name(folder: Path, root: Path) -> str:
-    """Its path below `root`, so that P1/fx1 and P2/fx1 differ. SynthRAD's names are unique as they are."""
+    """Name a folder by its path below `root`, so that P1/fx1 and P2/fx1 differ. SynthRAD's names stay as they are."""
     folder, root = (Path(os.path.abspath(path)) for path in (folder, root))  # noqa: PTH100 (links keep their names)
     parts = folder.relative_to(root).parts if folder.is_relative_to(root) else ()
     if not parts or _SYNTHRAD_CASE.fullmatch(folder.name) or re.fullmatch(r"Task\d", parts[0]):
@@ -71,17 +73,21 @@ def folder_name(folder: Path, root: Path) -> str:
 
 
 def case_name(named: Named, root: Path) -> str:
+    """The name of a scan's case: its folder's, if its own is only a role."""
     if named.role and not named.key and stem(named.path).casefold() in (CBCT, CT):
         return safe_name(folder_name(named.home, root))
     return safe_name(stem(named.path) if named.home == root else f"{folder_name(named.home, root)}_{stem(named.path)}")
 
 
 def synthrad_centre(case: str) -> str | None:
+    """The letter of the centre in a SynthRAD case's name."""
     found = _SYNTHRAD_CASE.fullmatch(case)
     return found[1] if found else None
 
 
 class Layout:
+    """The image files and DICOM folders under `root`, by what their names say."""
+
     def __init__(self, root: Path, images: Sequence[Path], dicom_folders: Iterable[Path]) -> None:
         self.root = root
         self.images = [_parse_image(path, root) for path in images]
@@ -112,7 +118,7 @@ class Layout:
         return found, doubtful + [image for image in unnamed if not counts(image)]
 
     def partners(self, cbct: Named, role: str) -> list[Path]:
-        """The best matches: `p1_ct` goes with `p1_cbct_fx2`, and a bare `ct` with `cbct_fx2` but not with `p1_cbct`."""
+        """Find a CBCT's CT or mask: `p1_ct` goes with `p1_cbct_fx2`; a bare `ct` with `cbct_fx2`, not `p1_cbct`."""
         shortest = len(cbct.key) if role == MASK else 0 if cbct.leads else 1
         for length in range(len(cbct.key), shortest - 1, -1):
             if found := self._by_key.get((cbct.home, role, cbct.key[:length])):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from cbct2ct.cases import layout
 from cbct2ct.cases.case import UNKNOWN_SCANNER, Case, safe_name
@@ -21,6 +22,7 @@ IN_MANIFEST = "The manifest names it"
 
 
 def manifest_cases(path: Path, catalog: Catalog) -> list[Case]:
+    """A case for each row, or for those whose CBCT --series names."""
     cases = [_case(row, catalog) for row in read_manifest(path)]
     if catalog.choices.only_cbcts:
         return [case for case in cases if case.cbct.series and case.cbct.series.id in catalog.choices.named]
@@ -52,16 +54,10 @@ def _case(row: Row, catalog: Catalog) -> Case:
     cbct = scan("cbct", Kind.CBCT)
     if cbct is None:
         checks.append(REFUSED(f"{row} gives no CBCT. Fill in its cbct cell, or remove the row."))
-    case = Case(
-        name=safe_name(row.text("case")) if row.text("case") else _default_name(cbct, row),
-        cbct=cbct or Scan(row.manifest.with_name(f"{row.manifest.name} line {row.line}")),
-        patient=row.text("patient"),
-        split=row.split(),
-        scanner=row.text("scanner") or UNKNOWN_SCANNER,
-        aligned=row.flag("aligned"),
-        simulated=row.flag("simulated"),
-        accept=row.flag("accept"),
-    )
+    name = safe_name(row.text("case")) if row.text("case") else _default_name(cbct, row)
+    about: dict[str, Any] = {"patient": row.text("patient"), "scanner": row.text("scanner") or UNKNOWN_SCANNER}
+    about |= {"split": row.split()} | {column: row.flag(column) for column in ("aligned", "simulated", "accept")}
+    case = Case(name, cbct or Scan(row.manifest.with_name(f"{row.manifest.name} line {row.line}")), **about)
     ct, mask = scan("ct", Kind.CT, case.cbct.series), scan("mask", Kind.UNKNOWN)
     case = case.using(IN_MANIFEST, cbct=case.cbct, ct=ct, mask=mask).with_checks(*checks)
     try:

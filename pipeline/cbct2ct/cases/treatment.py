@@ -63,9 +63,7 @@ class TreatmentChooser:
         plans = [plan for plan in every if plan.frame_uid in (frame_uid, None)] or every
         plans = [plan for plan in plans if any(label.plan_uid == plan.uid for label in labels)] or plans
         if not plans:
-            raise InputError(
-                "It has no plan. Export the RTPLAN with the CT, give it with --rtplan, or use `cbct2ct convert`."
-            )
+            raise InputError("It has no plan. Export the RTPLAN with the CT, give --rtplan, or use `cbct2ct convert`.")
         if len(plans) > 1:
             raise InputError(f"It has {len(plans)} plans: {listed(plans)}. Choose with --rtplan.")
         (plan,) = plans
@@ -78,9 +76,7 @@ class TreatmentChooser:
         if not (labels := [label for label in labels if label.plan_uid in (plan.uid, "")]):
             raise InputError(f"No dose belongs to the plan {plan.file}. Export its RTDOSE, or give it with --rtdose.")
         if not (case := self.with_structure_set(case, plan)).structure_set:
-            raise InputError(
-                f"The structure set of the plan {plan.file} is missing. Export it, or give it with --rtstruct."
-            )
+            raise InputError(f"The structure set of the plan {plan.file} is missing. Export it, or give --rtstruct.")
         why = "It is the only one" if len(every) == 1 else "It fits the planning CT's frame and the doses best"
         case = case.using(_GIVEN if "RTPLAN" in dict(case.rt_given) else why, plan=plan.file)
         why = "It refers to the plan" if labels[0].plan_uid else "It refers to no other plan"
@@ -136,7 +132,6 @@ def read_treatment(case: Case) -> Treatment:
     if case.cbct_isocentre_mm:
         return Treatment(beams, dose.image, "cbct_isocentre", np.array(case.cbct_isocentre_mm))
     if case.cbct_to_ct:
-        return Treatment(
-            beams, dose.image, "registration" if case.registration else "shared_frame", np.array(case.cbct_to_ct)
-        )
+        placed_by = "registration" if case.registration else "shared_frame"
+        return Treatment(beams, dose.image, placed_by, np.array(case.cbct_to_ct))
     return Treatment(beams, dose.image)

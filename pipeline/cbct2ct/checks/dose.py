@@ -13,27 +13,17 @@ PLACED_BY_FIT = Finding(
     "Export the treatment's REG to include it.",
 )
 # A failure of either stops the case. An engine that is this far off has other beams or another patient in it.
-ISOCENTRE = Limit(
-    "isocentre",
-    50,
-    50,
+ISOCENTRE = Limit("isocentre", warn=50, fail=50).saying(
     "The plan is placed by {1}. By the bones, its isocentre is {0:.1f} mm off.",
     "That cannot be how the patient was treated. Export the treatment's REG, or give `--isocentre X,Y,Z` in the "
     "CBCT's frame, or `--isocentre fit`.",
 )
-BEAM_MODEL = Limit(
-    "beam_model",
-    10,
-    30,
+BEAM_MODEL = Limit("beam_model", warn=10, fail=30).saying(
     "On the planning CT, our dose differs from the plan's by {:.1f}%.",
     "The estimate is unreliable. Check that plan, dose and CT belong together, and recalculate it.",
 )
-TARGETS_SEEN = Limit(
-    "targets_seen",
-    0.99,
-    0,
-    "The CBCT shows at least {:.0%} of each target.",
-    "A change round the rest is not in the estimate.",
+TARGETS_SEEN = Limit("targets_seen", warn=0.99, fail=0).saying(
+    "The CBCT shows at least {:.0%} of each target.", "A change round the rest is not in the estimate."
 )
 REPLAN = Finding(
     "replanning", "warn", "Replanning deserves a look: the estimate exceeds a limit for {} target(s) and {} organ(s)."

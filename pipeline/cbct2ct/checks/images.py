@@ -7,13 +7,11 @@ CROPPED_BODY = Finding("crop", "warn", "The body is wider than the crop; trainin
 REPLACED_IMPLANTS = Finding("implants", "note", "{:.1f} cc of swab or device in the CT took the CBCT's values.")
 
 # A failure of either stops the case, unless the user vouched for the mask.
-MASK_SHARE = Limit("body_mask", 0.97, 0.7, "The mask holds {:.0%} of the body.", "The rest becomes air.")
-MASK_DICE = Limit(
-    "body_mask",
-    0.97,
-    0.9,
-    "TotalSegmentator's mask and the threshold outline agree with a Dice of {:.2f}.",
-    "That is low: look at the mask.",
+MASK_SHARE = Limit("body_mask", warn=0.97, fail=0.7).saying(
+    "The mask holds {:.0%} of the body.", "The rest becomes air."
+)
+MASK_DICE = Limit("body_mask", warn=0.97, fail=0.9).saying(
+    "TotalSegmentator's mask and the threshold outline agree with a Dice of {:.2f}.", "That is low: look at the mask."
 )
 UNCHECKED_EXTERNAL = Finding(
     "body_mask", "warn", "The scan is not DICOM, so the structure set's frame of reference could not be checked."
@@ -41,49 +39,41 @@ UNFAMILIAR = Finding(
 
 FILLED = "The planning CT fills in the rest, so a change there is not seen."
 NOT_FILLED = "The rest is air, so a dose through it is wrong. Give the planning CT with --ct to fill it in."
-TRUNCATION = Limit(
-    "truncation", 0.1, None, "The CBCT's field of view cuts off the body in {0:.0%} of its full slices.", "{1}"
+TRUNCATION = Limit("truncation", warn=0.1).saying(
+    "The CBCT's field of view cuts off the body in {0:.0%} of its full slices.", "{1}"
 )
-USABLE_LENGTH = Limit(
-    "usable_length", 60, 0, "The CBCT's usable length is {0:.0f} mm, without the slices that the cone cuts.", "{1}"
+USABLE_LENGTH = Limit("usable_length", warn=60, fail=0).saying(
+    "The CBCT's usable length is {0:.0f} mm, without the slices that the cone cuts.", "{1}"
 )
-GUIDED_SHARE = Limit(
-    "guided_share",
-    0.9,
-    0,
-    "The planning CT reaches {:.0%} of the body in the CBCT.",
-    "The rest comes from the CBCT alone, and is less exact.",
+GUIDED_SHARE = Limit("guided_share", warn=0.9, fail=0).saying(
+    "The planning CT reaches {:.0%} of the body in the CBCT.", "The rest comes from the CBCT alone, and is less exact."
 )
-METAL = Limit(
-    "metal",
-    0.5,
-    None,
-    "{:.1f} cc is as dense as metal.",
-    "Values round it are unreliable: override its density, and keep beams out of it.",
+METAL = Limit("metal", warn=0.5).saying(
+    "{:.1f} cc is as dense as metal.", "Values round it are unreliable: override its density, and keep beams out of it."
 )
 
 _LOOK, _FROM_CBCT = "Compare the two in the viewer.", "from the CBCT's in {1:.1f} cc, {0:.2f}% of the body."
-OUTLINE = Limit("outline", 0.3, 3, f"The outline differs {_FROM_CBCT}", _LOOK)
-GAS = Limit("gas", 0.15, 1.5, f"Gas differs {_FROM_CBCT}", _LOOK)
-BONE = Limit("bone", 0.15, 1.5, f"Bone and metal differ {_FROM_CBCT}", _LOOK)
+OUTLINE = Limit("outline", warn=0.3, fail=3).saying(f"The outline differs {_FROM_CBCT}", _LOOK)
+GAS = Limit("gas", warn=0.15, fail=1.5).saying(f"Gas differs {_FROM_CBCT}", _LOOK)
+BONE = Limit("bone", warn=0.15, fail=1.5).saying(f"Bone and metal differ {_FROM_CBCT}", _LOOK)
 _CONTRAST = "clear soft-tissue contrast."
-CONTRAST_KEPT = Limit("contrast_kept", 0.4, 0.08, f"The result keeps {{:.0%}} of the CBCT's {_CONTRAST}", _LOOK)
-CONTRAST_REAL = Limit("contrast_real", 0.4, 0.08, f"The CBCT confirms {{:.0%}} of the result's {_CONTRAST}", _LOOK)
+CONTRAST_KEPT = Limit("contrast_kept", warn=0.4, fail=0.08).saying(
+    f"The result keeps {{:.0%}} of the CBCT's {_CONTRAST}", _LOOK
+)
+CONTRAST_REAL = Limit("contrast_real", warn=0.4, fail=0.08).saying(
+    f"The CBCT confirms {{:.0%}} of the result's {_CONTRAST}", _LOOK
+)
 
 _OFF, _FROM_CT = "Dose on it would be off; check the network.", "from the planning CT's by a median of {1:+d} HU."
-SOFT_TISSUE_VALUES = Limit("soft_tissue_hu", 25, 80, f"Soft tissue differs {_FROM_CT}", _OFF)
-BONE_VALUES = Limit("bone_hu", 120, None, f"Bone differs {_FROM_CT}", _OFF)
-UNGUIDED_VALUES = Limit(
-    "soft_tissue_hu",
-    100,
-    None,
-    "The median tissue value is {1:.0f} HU. There is no planning CT to compare it with.",
-    _OFF,
+SOFT_TISSUE_VALUES = Limit("soft_tissue_hu", warn=25, fail=80).saying(f"Soft tissue differs {_FROM_CT}", _OFF)
+BONE_VALUES = Limit("bone_hu", warn=120).saying(f"Bone differs {_FROM_CT}", _OFF)
+UNGUIDED_VALUES = Limit("soft_tissue_hu", warn=100).saying(
+    "The median tissue value is {1:.0f} HU. There is no planning CT to compare it with.", _OFF
 )
 
 _DOSE, _CHANGED = "Check the plan's dose on this synthetic CT.", "has changed by up to {1:+.1f} mm, at gantry {2}."
-OUTLINE_CHANGE = Limit("outline_change", 10, None, f"The outline {_CHANGED}", _DOSE)
-DEPTH_CHANGE = Limit("depth_change", 10, None, f"The water-equivalent depth {_CHANGED}", _DOSE)
+OUTLINE_CHANGE = Limit("outline_change", warn=10).saying(f"The outline {_CHANGED}", _DOSE)
+DEPTH_CHANGE = Limit("depth_change", warn=10).saying(f"The water-equivalent depth {_CHANGED}", _DOSE)
 
 # What a reader must know before quoting an evaluation. Each starts with the number of cases that it applies to.
 _SOME = "{} of {} cases"

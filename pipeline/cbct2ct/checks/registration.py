@@ -4,38 +4,22 @@ from dataclasses import replace
 
 from cbct2ct.core.findings import Check, Finding, Limit
 
-SIMILARITY = Limit(
-    "similarity",
-    0.75,
-    0.6,
+SIMILARITY = Limit("similarity", warn=0.75, fail=0.6).saying(
     "The bones of the two scans match with a similarity of {:.2f}.",
     "One patient's give 0.75 or more. Check that both scans show the same patient and site.",
 )
-OVERLAP = Limit(
-    "overlap",
-    0.6,
-    0.3,
-    "The planning CT covers {:.0%} of the CBCT's tissue.",
-    "Check that the whole planning CT was exported.",
+OVERLAP = Limit("overlap", warn=0.6, fail=0.3).saying(
+    "The planning CT covers {:.0%} of the CBCT's tissue.", "Check that the whole planning CT was exported."
 )
-STORED_ALIGNMENT = Limit(
-    "stored_alignment",
-    5,
-    None,
+STORED_ALIGNMENT = Limit("stored_alignment", warn=5).saying(
     "The bones fit {:.1f} mm from the alignment that the DICOM files store.",
     "The images are paired by the fit of the bones; look at the pictures.",
 )
-GIVEN_ALIGNMENT = Limit(
-    "given_alignment",
-    4,
-    12,
+GIVEN_ALIGNMENT = Limit("given_alignment", warn=4, fail=12).saying(
     "The given alignment is used, and lies {:.1f} mm from the nearest fit of the bones.",
     "Check it. A transform must take CBCT points to CT points.",
 )
-JACOBIAN = Limit(
-    "jacobian",
-    0.2,
-    1e-6,
+JACOBIAN = Limit("jacobian", warn=0.2, fail=1e-6).saying(
     "The deformation's least Jacobian in the body is {:.2f}.",
     "It crushes or folds tissue. Look at the pictures, or register rigidly.",
 )

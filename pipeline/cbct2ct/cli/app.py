@@ -17,20 +17,12 @@ from cbct2ct.cli.process import tune_process
 from cbct2ct.errors import explained, user_error
 
 _INTERRUPTED = 130
-_Verbose = Annotated[
-    bool, Option("--verbose", help="Show the steps, their times, and an unexpected error's traceback.")
-]
+_Verbose = Annotated[bool, Option("--verbose", help="Show the steps, their times, and a bug's traceback.")]
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-@app.callback(invoke_without_command=True)
+@app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
 def _start(
     context: typer.Context,
     version: Annotated[bool, Option("--version", help="Print the version.")] = False,

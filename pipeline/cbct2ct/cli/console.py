@@ -2,8 +2,10 @@
 
 import json
 import logging
+import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -18,10 +20,13 @@ messages = Console(stderr=True, markup=False, emoji=False, highlight=False, soft
 
 
 def print_json(content: Any) -> None:
-    typer.echo(json.dumps(dict(content) if isinstance(content, Mapping) else content, indent=2, allow_nan=False))
+    """Print a result for programs. A path becomes its text."""
+    content = dict(content) if isinstance(content, Mapping) else content
+    typer.echo(json.dumps(content, indent=2, allow_nan=False, default=os.fspath))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
+    """Print a table to standard output."""
     table = Table(title=title, title_justify="left", box=None, pad_edge=False)
     for name in header:
         table.add_column(name, overflow="fold")
@@ -40,6 +45,7 @@ def print_checks(result: Checked) -> None:
 
 
 def print_outcomes(rows: Sequence[Mapping[str, object]], as_json: bool) -> None:
+    """Print a row for each case of a batch, from the first rank alone."""
     if not is_first_rank():
         return
     if as_json:
@@ -58,14 +64,14 @@ class MessageHandler(logging.Handler):
     least_level = logging.INFO
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Show a record, and move the bar."""
         if record.levelno >= self.least_level:
             messages.print(("Warning: " if record.levelno == logging.WARNING else "") + self.format(record))
         if hasattr(record, "progress") and messages.is_terminal:
             done, total = record.progress
             if self.bar is None:
-                self.bar = Progress(
-                    *Progress.get_default_columns(), MofNCompleteColumn(), console=messages, transient=True
-                )
+                columns = *Progress.get_default_columns(), MofNCompleteColumn()
+                self.bar = Progress(*columns, console=messages, transient=True)
                 self.bar.add_task("Cases")
                 self.bar.start()
             self.bar.update(self.bar.task_ids[0], completed=done, total=total)
@@ -73,6 +79,16 @@ class MessageHandler(logging.Handler):
                 self.end_bar()
 
     def end_bar(self) -> None:
+        """Take the bar off the terminal."""
         if self.bar is not None:
             self.bar.stop()
             self.bar = None
+
+
+def end_with(failed: Mapping[str, str], out: Path | None) -> None:
+    """Name the cases that `failed` and the report in `out`, and end the command with its exit status."""
+    for case, problem in failed.items():
+        messages.print(f"Failed, and in none of the figures: {case}. {problem}")
+    if out:
+        messages.print(f"Report: {out / 'report.html'}")
+    raise typer.Exit(1 if failed else 0)

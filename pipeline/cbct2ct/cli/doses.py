@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import cbct2ct
 from cbct2ct.cli import options
-from cbct2ct.cli.console import messages, print_checks, print_json, print_table
+from cbct2ct.cli.console import end_with, print_checks, print_json, print_table
 
 
 def gamma(
@@ -17,51 +17,33 @@ def gamma(
     criteria: options.Criteria = None,
     local: options.Local = False,
     cutoff: options.Cutoff = 10.0,
-    normalise_gy: Annotated[
-        float | None, Option(help="The dose that is 100%. Default: the reference's maximum.")
-    ] = None,
+    normalise_gy: Annotated[float | None, Option(help="The dose of 100%. Default: the reference's maximum.")] = None,
     transform: options.FrameLink = None,
     map_file: Annotated[Path | None, Option("--map", help="Write the gamma map to this NIfTI or MHA file.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier map.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Compare two doses by the gamma index, in 2D or 3D."""
-    results = cbct2ct.gamma(
-        reference,
-        evaluated,
-        criteria=criteria or (),
-        local=local,
-        cutoff_percent=cutoff,
-        normalisation_gy=normalise_gy,
-        transform=transform,
-        map_file=map_file,
-        overwrite=overwrite,
-    )
+    given: dict[str, Any] = {"local": local, "cutoff_percent": cutoff, "normalisation_gy": normalise_gy}
+    given |= {"transform": transform, "map_file": map_file, "overwrite": overwrite}
+    results = cbct2ct.gamma(reference, evaluated, criteria=criteria or (), **given)
     records, normalisation_gy = [result.record() for result in results], round(results[0].normalisation_gy, 6)
     print_checks(results)
     if as_json:
         about = {"reference": str(reference), "local": local, "cutoff_percent": cutoff}
         print_json(records[0] | about | {"normalisation_gy": normalisation_gy, "results": records} | results.findings())
         return
+    kind = "Local" if local else "Global"
     typer.echo(f"Reference: {reference}")
-    typer.echo(
-        f"{'Local' if local else 'Global'} gamma, at its points with {cutoff:g}% of {normalisation_gy:.4g} Gy or more."
-    )
-    print_table(
-        ("Criterion", "Pass %", "Points", "Outside the other grid", "Mean gamma"),
-        [
-            (one.criterion, f"{one.pass_percent:.2f}", one.points, one.outside_points, f"{one.mean_gamma:.3f}")
-            for one in results
-        ],
-    )
+    typer.echo(f"{kind} gamma, at its points with {cutoff:g}% of {normalisation_gy:.4g} Gy or more.")
+    rows = [(g.criterion, f"{g.pass_percent:.2f}", g.points, g.outside_points, f"{g.mean_gamma:.3f}") for g in results]
+    print_table(("Criterion", "Pass %", "Points", "Outside the other grid", "Mean gamma"), rows)
 
 
 def dvh(
     dose: Annotated[Path, Argument(help="An RTDOSE, or a NIfTI or MHA file in Gy.")],
     structures: Annotated[Path, Argument(help="An RTSTRUCT, a mask, or a folder of either.")],
-    metric: Annotated[
-        list[str] | None, Option(help="A further figure, such as D90, D2cc or V20Gy. Repeatable.")
-    ] = None,
+    metric: Annotated[list[str] | None, Option(help="A further figure, as D90, D2cc or V20Gy. Repeatable.")] = None,
     curves: Annotated[Path | None, Option(help="Write the cumulative curves to this CSV file.")] = None,
     transform: options.FrameLink = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier curves.")] = False,
@@ -70,18 +52,15 @@ def dvh(
     """Give each structure's volume and dose figures."""
     from cbct2ct.dose.analysis.dvh import USUAL_METRICS, metric_key, metric_label
 
-    keys = list(
-        dict.fromkeys(map(metric_key, [*USUAL_METRICS, *(one for word in metric or () for one in word.split(","))]))
-    )
+    further = [one for word in metric or () for one in word.split(",")]
+    keys = list(dict.fromkeys(map(metric_key, [*USUAL_METRICS, *further])))
     found = cbct2ct.dvh(dose, structures, transform=transform, curves_file=curves, overwrite=overwrite)
     print_checks(found)
     if as_json:
         print_json([{"name": name, **curve.figures(keys), **found.findings()} for name, curve in found])
     else:
-        cells = [
-            [name, *("-" if value is None else f"{value:.2f}" for value in curve.figures(keys).values())]
-            for name, curve in found
-        ]
+        figures = [(name, curve.figures(keys).values()) for name, curve in found]
+        cells = [[name, *("-" if value is None else f"{value:.2f}" for value in values)] for name, values in figures]
         print_table(("Structure", "cc", "In grid %", *map(metric_label, keys)), cells)
 
 
@@ -101,22 +80,16 @@ def compare_dose(
     from cbct2ct.report.dose_comparison import difference_table, gamma_table
 
     given: dict[str, Any] = {"sct_rtstruct": sct_rtstruct, "transform": transform, "out": out, "local": local}
-    result = cbct2ct.compare_dose(
-        ct_dose, sct_dose, structures, criteria=criteria or (), cutoff_percent=cutoff, **given
-    )
+    given["criteria"] = criteria or ()
+    result = cbct2ct.compare_dose(ct_dose, sct_dose, structures, cutoff_percent=cutoff, **given)
     if as_json:
         print_json(result.record())
     else:
-        typer.echo(
-            f"Gamma pass %: {'local' if local else 'global'}, cut-off {cutoff:g}%, against the planning CT's dose"
-        )
+        kind = "local" if local else "global"
+        typer.echo(f"Gamma pass %: {kind}, cut-off {cutoff:g}%, against the planning CT's dose")
         print_table(*gamma_table(result.cases))
         typer.echo("\nDifference %: synthetic CT less planning CT")
         print_table(*difference_table(result.cases))
     for compared in result.cases:
         print_checks(compared)
-    for case, problem in result.failed.items():
-        messages.print(f"Failed, and in none of the figures: {case}. {problem}")
-    if out:
-        messages.print(f"Report: {out / 'report.html'}")
-    raise typer.Exit(1 if result.failed else 0)
+    end_with(result.failed, out)

@@ -5,36 +5,30 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer import Argument, Option
 
 from cbct2ct.errors import InputError
 
-Out = Annotated[Path, typer.Option(help="The output folder.")]
-Data = Annotated[Path, typer.Option(help="The folder that `prepare` wrote.")]
+Out = Annotated[Path, Option(help="The output folder.")]
+Data = Annotated[Path, Option(help="The folder that `prepare` wrote.")]
 BundleName = Annotated[
-    str, typer.Argument(metavar="NAME", help="cervical_pelvis, head_neck, ct_guided, or a bundle's folder.")
+    str, Argument(metavar="NAME", help="cervical_pelvis, head_neck, ct_guided, or a bundle's folder.")
 ]
-Preset = Annotated[str, typer.Option(help="paper, or compact for a machine without a GPU.")]
-Overlays = Annotated[
-    list[str] | None, typer.Option("--overlay", help="One of the bundle's overlays, or a file. Repeatable.")
-]
-Series = Annotated[
-    list[str] | None, typer.Option(help="ID, cbct=ID, ct=ID or resample=ID, with an ID from `inspect`. Repeatable.")
-]
+Preset = Annotated[str, Option(help="paper, or compact for a machine without a GPU.")]
+Overlays = Annotated[list[str] | None, Option("--overlay", help="An overlay of the bundle, or a file. Repeatable.")]
+Series = Annotated[list[str] | None, Option(help="ID, cbct=ID, ct=ID or resample=ID, from `inspect`. Repeatable.")]
 Mask = Annotated[
     str | None,
-    typer.Option(
-        help="threshold, totalsegmentator, totalsegmentator:body_mr, external or file. Default: the bundle's."
-    ),
+    Option(help="threshold, totalsegmentator, totalsegmentator:body_mr, external or file. Default: the bundle's."),
 ]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Redo finished cases, and delete their old results.")]
-Criteria = Annotated[list[str] | None, typer.Option(help="Percent/mm, as 3/2. Repeatable. Default: 2/2, 3/2 and 3/3.")]
-Local = Annotated[bool, typer.Option("--local", help="Take the percentage of each point's own dose.")]
-Cutoff = Annotated[float, typer.Option(help="Leave out reference points below this percentage.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Redo finished cases, and delete their old results.")]
+Criteria = Annotated[list[str] | None, Option(help="Percent/mm, as 3/2. Repeatable. Default: 2/2, 3/2 and 3/3.")]
+Local = Annotated[bool, Option("--local", help="Take the percentage of each point's own dose.")]
+Cutoff = Annotated[float, Option(help="Leave out reference points below this percentage.")]
 FrameLink = Annotated[
-    str | None,
-    typer.Option(help="For two frames: a REG, a rigid ITK transform from the second to the first, or `same`."),
+    str | None, Option(help="For two frames: a REG, a rigid ITK transform from the second to the first, or `same`.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 def parse_overrides(context: typer.Context) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """The commands that work on scans."""
 
+from collections.abc import Iterator
+from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -9,19 +11,17 @@ from typer import Argument, Option
 import cbct2ct
 from cbct2ct.cli import options
 from cbct2ct.cli.console import messages, print_checks, print_json, print_outcomes, print_table
-from cbct2ct.cli.options import Json, Series
 from cbct2ct.core.process import is_first_rank
 from cbct2ct.errors import InputError
 
 Source = Annotated[Path, Argument(metavar="INPUT", help="A CBCT, a folder, a zip or a manifest.")]
-Bundles = Annotated[
-    list[str] | None, Option(help="A trained bundle. Repeat it to average several. Default: ct_guided.")
-]
+Bundles = Annotated[list[str] | None, Option(help="A trained bundle; several are averaged. Default: ct_guided.")]
 CT = Annotated[Path | None, Option(help="The planning CT, if it does not lie with the CBCT.")]
 Structures = Annotated[Path | None, Option(help="The planning structure set, if it does not lie with the CT.")]
 DeformTargets = Annotated[bool, Option("--deform-targets", help="Deform the targets too, as the organs are.")]
 Frame = Annotated[str | None, Option(help="Write in the frame of the cbct (default) or of the ct.")]
 Insist = Annotated[bool, Option("--insist", help="Write DICOM even if the verdict is fail.")]
+_MASK_METHODS = "threshold, totalsegmentator, totalsegmentator:body_mr, external, auto, or a mask or RTSTRUCT file."
 SiteFile = Annotated[Path | None, Option(help="A file with the scanner identity for DICOM, and the limits on dose.")]
 
 
@@ -54,9 +54,7 @@ def dose(
     out: options.Out,
     bundle: Bundles = None,
     ct: CT = None,
-    rtplan: Annotated[
-        Path | None, Option(help="The plan, if it does not lie with the CT or is one of several.")
-    ] = None,
+    rtplan: Annotated[Path | None, Option(help="The plan, if it lies apart from the CT or is one of several.")] = None,
     rtdose: Annotated[Path | None, Option(help="The planned dose, if it does not lie with the CT.")] = None,
     rtstruct: Structures = None,
     isocentre: Annotated[str | None, Option(help="X,Y,Z in the CBCT's mm, or fit. Default: from the DICOM.")] = None,
@@ -100,30 +98,20 @@ def _run(context: typer.Context, *, as_json: bool, **given: Any) -> None:
     raise_failures(outcomes)
 
 
-def _changes(estimate: dict[str, Any]) -> list[list[str]]:
-    return [
-        [
-            one["name"],
-            key.removesuffix("_gy").capitalize(),
-            *(f"{one[day][key]:.2f}" for day in ("planned", "today")),
-            f"{percent:+.1f}",
-            "past its limit" * (key in one["over_limit"]),
-        ]
-        for one in estimate["structures"]
-        for key, percent in one["change_percent"].items()
-    ]
-
-
-if TYPE_CHECKING:
-    from cbct2ct.workflows.inspect import Inspection
+def _changes(estimate: dict[str, Any]) -> Iterator[list[str]]:
+    for one in estimate["structures"]:
+        for key, percent in one["change_percent"].items():
+            figure, doses = (
+                key.removesuffix("_gy").capitalize(),
+                (f"{one[day][key]:.2f}" for day in ("planned", "today")),
+            )
+            yield [one["name"], figure, *doses, f"{percent:+.1f}", "past its limit" * (key in one["over_limit"])]
 
 
 def inspect(
     path: Annotated[Path, Argument(help="A folder, zip, manifest or image.")],
     json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
-    series: Annotated[
-        list[str] | None, Option(help="ID, cbct=ID, ct=ID or resample=ID, from the table. Repeatable.")
-    ] = None,
+    series: options.Series = None,
     manifest: Annotated[Path | None, Option(help="Write the cases to this CSV file, to edit.")] = None,
     identify: Annotated[bool, Option("--identify", help="Show patient IDs and series descriptions.")] = False,
 ) -> None:
@@ -137,7 +125,7 @@ def inspect(
         messages.print(f"Wrote {manifest}")
 
 
-def _print(found: "Inspection", source: Path) -> None:
+def _print(found: Any, source: Path) -> None:
     root = source if source.is_dir() else source.parent
 
     def short(text: str | None) -> str | None:
@@ -173,24 +161,17 @@ def _print(found: "Inspection", source: Path) -> None:
         for pair in found.cases
     ]
     inputs = [
-        {
-            "Case": pair.case,
-            "Input": one["role"],
-            "Chosen": ", ".join(str(short(file)) for file in one["files"]),
-            "Why": one["why"],
-        }
+        {"Case": pair.case, "Input": role, "Chosen": ", ".join(str(short(file)) for file in files), "Why": why}
         for pair in found.cases
-        for one in pair.inputs
+        for role, files, why in map(itemgetter("role", "files", "why"), pair.inputs)
     ]
     for title, rows in (("Scans", scans), ("Cases", cases), ("Inputs", inputs)):
         if columns := [name for name in (rows[0] if rows else ()) if any(row[name] is not None for row in rows)]:
             print_table(columns, (["" if row[name] is None else row[name] for name in columns] for row in rows), title)
             typer.echo()
     unreadable = [one.problem for one in found.series if one.problem]
-    known = tuple(unreadable)
-    problems = unreadable + [
-        f"{pair.case}: {pair.problem}" for pair in found.cases if pair.problem and not pair.problem.endswith(known)
-    ]
+    refused = [pair for pair in found.cases if pair.problem and not pair.problem.endswith(tuple(unreadable))]
+    problems = unreadable + [f"{pair.case}: {pair.problem}" for pair in refused]
     for label, lines in (("Problem", problems), ("Note", found.notes)):
         for line in lines:
             typer.echo(f"{label}: {line}")
@@ -203,10 +184,10 @@ def register(
     ct: Annotated[Path, Argument(help="The same patient's planning CT.")],
     out: Annotated[Path, Option(help="A folder for transform.h5 and ct_on_cbct.nii.gz.")],
     rigid: Annotated[bool, Option("--rigid", help="Only turn and shift the CT.")] = False,
-    series: Series = None,
+    series: options.Series = None,
     device: Annotated[str | None, Option(help="cpu or cuda. Default: a GPU if there is one.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results in the folder.")] = False,
-    as_json: Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Align a planning CT to a CBCT: rigidly on the bones, and then deformably."""
     from cbct2ct.workflows.register import IMAGE_FILE, TRANSFORM_FILE
@@ -227,14 +208,7 @@ def register(
 def mask(
     image: Annotated[Path, Argument(help="A CT or CBCT: a NIfTI, MHA or NRRD file, or a DICOM folder.")],
     out: Annotated[Path, Option(help="The mask's file: .nii.gz, .nii, .mha or .nrrd.")],
-    method: Annotated[
-        str,
-        Option(
-            "--mask",
-            metavar="METHOD_OR_FILE",
-            help="threshold, totalsegmentator, totalsegmentator:body_mr, external, auto, or a mask or RTSTRUCT file.",
-        ),
-    ] = "threshold",
+    method: Annotated[str, Option("--mask", metavar="METHOD_OR_FILE", help=_MASK_METHODS)] = "threshold",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Outline the body, without the couch, on the image's own grid."""

@@ -8,7 +8,8 @@ from typer import Argument, Option
 
 import cbct2ct
 from cbct2ct.cli import options
-from cbct2ct.cli.console import messages, print_checks, print_json, print_outcomes, print_table
+from cbct2ct.cli.console import end_with, messages, print_checks, print_json, print_outcomes, print_table
+from cbct2ct.cli.options import parse_overrides
 from cbct2ct.core.process import is_first_rank
 
 
@@ -22,18 +23,10 @@ def demo(
     from cbct2ct.workflows.demo import demo
 
     result = demo(out=out, patients=patients, minutes=minutes)
-    messages.print(
-        f"MAE of the unseen simulated patients: {result.cbct_mae_hu:.1f} HU before, {result.mae_hu:.1f} HU after."
-    )
+    before, after = result.cbct_mae_hu, result.mae_hu
+    messages.print(f"MAE of the unseen simulated patients: {before:.1f} HU before, {after:.1f} HU after.")
     if as_json:
-        print_json(
-            {
-                "guided_report": str(result.guided_report),
-                "report": str(result.report),
-                "cbct_mae_hu": result.cbct_mae_hu,
-                "mae_hu": result.mae_hu,
-            }
-        )
+        print_json(vars(result))
     else:
         typer.echo(result.report)
 
@@ -50,16 +43,8 @@ def simulate(
     as_json: options.Json = False,
 ) -> None:
     """Make training pairs from CTs alone, with a randomised model of a CBCT scanner."""
-    result = cbct2ct.simulate(
-        source,
-        out=out,
-        phantom=phantom,
-        patients=patients,
-        pairs=pairs,
-        scanners=scanner or ["any"],
-        length_mm=length_mm,
-        seed=seed,
-    )
+    sizes: dict[str, Any] = {"patients": patients, "pairs": pairs, "length_mm": length_mm}
+    result = cbct2ct.simulate(source, out=out, phantom=phantom, scanners=scanner or ["any"], seed=seed, **sizes)
     print_checks(result)
     if as_json:
         print_json({"manifest": str(result.manifest), "cases": result.cases, "failed": result.failed})
@@ -83,17 +68,12 @@ def prepare(
 
     Any setting of the bundle can follow as `--name value`.
     """
-    given: dict[str, Any] = {
-        "series": series or (),
-        "overlays": overlays or (),
-        "overrides": options.parse_overrides(context),
-    }
-    result = cbct2ct.prepare(source, bundle=bundle, out=out, mask=mask, overwrite=overwrite, **given)
+    given: dict[str, Any] = {"series": series or (), "overlays": overlays or (), "overwrite": overwrite}
+    result = cbct2ct.prepare(source, bundle=bundle, out=out, mask=mask, overrides=parse_overrides(context), **given)
     for check in result.checks if is_first_rank() else ():
         messages.print(f"Warning: {check.message}")
-    print_outcomes(
-        [outcome.row() | {"split": result.splits.get(outcome.case, "left out")} for outcome in result.outcomes], as_json
-    )
+    rows = [outcome.row() | {"split": result.splits.get(outcome.case, "left out")} for outcome in result.outcomes]
+    print_outcomes(rows, as_json)
     result.raise_failures()
 
 
@@ -111,10 +91,8 @@ def train(
 
     Any setting of the bundle can follow as `--name value`, such as `--learning_rate 0.0005`.
     """
-    overrides = options.parse_overrides(context)
-    record = cbct2ct.train(
-        bundle, data=data, out=out, preset=preset, minutes=minutes, overlays=overlays or (), overrides=overrides
-    )
+    given: dict[str, Any] = {"overlays": overlays or (), "overrides": parse_overrides(context)}
+    record = cbct2ct.train(bundle, data=data, out=out, preset=preset, minutes=minutes, **given)
     if not is_first_rank():
         return
     messages.print(f"To use the run: cbct2ct convert SCANS --bundle {out} --out DIR")
@@ -126,9 +104,7 @@ def train(
 
 def evaluate(
     sct: Annotated[Path, Argument(help="A synthetic CT, or an output folder of `convert`.")],
-    ct: Annotated[
-        Path, Argument(help="The CT on the same grid; for a cohort a `prepare` folder, a manifest or case folders.")
-    ],
+    ct: Annotated[Path, Argument(help="The CT on the same grid; or a `prepare` folder, a manifest or case folders.")],
     mask: Annotated[Path | None, Option(help="Score one case where this is above 0. Default: the CT's body.")] = None,
     convention: Annotated[str, Option(help="synthrad2025, synthrad2023 or cervical_paper.")] = "synthrad2025",
     cbct: Annotated[Path | None, Option(help="One case's raw CBCT. Default: the file that was converted.")] = None,
@@ -155,11 +131,7 @@ def evaluate(
     for reason in dict.fromkeys(evaluation.skipped.values()):
         cases = [case for case, why in evaluation.skipped.items() if why == reason]
         messages.print(f"Not scored, as {reason}: {', '.join(cases)}")
-    for case, problem in evaluation.failed.items():
-        messages.print(f"Failed, and in none of the figures: {case}. {problem}")
-    if out:
-        messages.print(f"Report: {out / 'report.html'}")
-    raise typer.Exit(1 if evaluation.failed else 0)
+    end_with(evaluation.failed, out)
 
 
 def compare(
@@ -176,10 +148,9 @@ def compare(
     """
     from cbct2ct.workflows.compare import compare
 
-    overrides = options.parse_overrides(context)
-    typer.echo(
-        compare(data=data, out=out, preset=preset, minutes=minutes, convention=convention, overrides=overrides).tables
-    )
+    overrides = parse_overrides(context)
+    result = compare(data=data, out=out, preset=preset, minutes=minutes, convention=convention, overrides=overrides)
+    typer.echo(result.tables)
 
 
 def export(

@@ -60,15 +60,11 @@ class Converter(Evaluator):
         self._open()
         cases = [item.get("case") for item in self.dataset.data]
         if not cases or not all(cases):
-            raise InputError(
-                "Give the scans with `--dataset_dir PATH`, not as `dataset::data`. A manifest can list any."
-            )
+            raise InputError("Give the scans with `--dataset_dir PATH`, or in a manifest, not as `dataset::data`.")
         parts = self.dataset.transform, self.network, self.inferer, self.postprocessing, self.writer.settings
         self.batch = Batch(cases, self.out, ConversionResult, settings=_described(parts), overwrite=self.overwrite)
-        self.data_loader, self.state.epoch_length = (
-            self.batch.jobs(self.dataset.__getitem__),
-            len(self.batch.own_indices),
-        )
+        self.data_loader = self.batch.jobs(self.dataset.__getitem__)
+        self.state.epoch_length = len(self.batch.own_indices)
         try:
             if self.batch.own_indices:
                 super().run(global_epoch)

@@ -25,7 +25,7 @@ from cbct2ct.store import bundles
 from cbct2ct.store.records import digest
 from cbct2ct.store.results import ESTIMATE_FILE, REPORT_FILE, SCT_FILE, ConversionResult, Outcome
 from cbct2ct.store.runs import TrainingRecord
-from cbct2ct.transforms.bridge import to_image
+from cbct2ct.transforms.keys import to_image
 
 REFUSED_FOLDER = ".refused"
 _IMAGES = {"source": "source.nii.gz", "spread": "spread.nii.gz", "dose_estimate": ESTIMATE_FILE}
@@ -61,11 +61,8 @@ class ResultWriter:
             if config["mask_method"] not in ("auto", mask_method):
                 self.checks.append(OTHER_MASK_METHOD(config["mask_method"], mask_method))
             self.checks += record.checks() if (record := TrainingRecord.find(root)) else []
-        self.name, self.insist, self.site = (
-            bundles.read_metadata(roots[0])["cbct2ct"]["bundle"],
-            insist,
-            read_site(site),
-        )
+        self.name = bundles.read_metadata(roots[0])["cbct2ct"]["bundle"]
+        self.insist, self.site = insist, read_site(site)
         self.runs, self.weights_sha256 = len(roots), hashes[0] if len(roots) == 1 else digest(hashes)
         self.settings = {"weights": hashes, "site": asdict(self.site), "insist": insist, "checks": self.checks}
 

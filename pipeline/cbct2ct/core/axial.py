@@ -20,6 +20,7 @@ class AxialStack:
 
     @classmethod
     def of(cls, image: sitk.Image) -> "AxialStack":
+        """Find which of an image's axes is which."""
         if image.GetDimension() != 3 or image.GetNumberOfComponentsPerPixel() != 1:
             raise InputError("The image is not a 3D volume with one value a voxel. Give a CT or CBCT volume.")
         cosines = np.reshape(image.GetDirection(), (3, 3))[::-1, ::-1]
@@ -28,10 +29,12 @@ class AxialStack:
 
     @property
     def spacing_mm(self) -> np.ndarray:
+        """The voxel size along z, y and x."""
         return np.array(self.image.GetSpacing()[::-1])[list(self.array_axes)]
 
     @property
     def values(self) -> np.ndarray:
+        """The image's own voxels."""
         return self.read(self.image)
 
     def read(self, other: sitk.Image) -> np.ndarray:
@@ -41,6 +44,7 @@ class AxialStack:
         return np.ascontiguousarray(np.flip(sitk.GetArrayViewFromImage(other).transpose(self.array_axes), self.flipped))
 
     def to_mask(self, stack: np.ndarray) -> sitk.Image:
+        """A boolean stack as a mask on the image's grid."""
         restored = np.flip(stack, self.flipped).transpose(np.argsort(self.array_axes))
         return like(np.ascontiguousarray(restored, dtype=bool).view(np.uint8), self.image)
 
@@ -66,7 +70,7 @@ def whole_blocks(mask: np.ndarray, block: tuple[int, ...]) -> np.ndarray:
 
 
 def enlarged(mask: np.ndarray, block: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
-    """Each block of a slice as its voxels again."""
+    """Turn each block of a slice into its voxels again."""
     return mask.repeat(block[2], axis=2).repeat(block[1], axis=1)[:, : shape[1], : shape[2]]
 
 

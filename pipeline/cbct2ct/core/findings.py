@@ -1,7 +1,7 @@
 """The one kind of finding, the two kinds of rule that give it, and the verdict that findings add up to."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, TypeVar
 
 Verdict = Literal["pass", "warn", "fail"]
@@ -35,16 +35,17 @@ class Finding:
 
 @dataclass(frozen=True)
 class Limit:
-    """A rule for a value that gets worse from `warn` towards `fail`, or upwards if it cannot fail. NaN is the worst.
-
-    Calling it gives the check. The value is `{0}` in the `finding`, and any details follow.
-    """
+    """A rule for a value that gets worse from `warn` towards `fail`, or upwards if it cannot fail. NaN is the worst."""
 
     name: str
     warn: float
-    fail: float | None
-    finding: str
-    advice: str
+    fail: float | None = None
+    finding: str = ""
+    advice: str = ""
+
+    def saying(self, finding: str, advice: str) -> "Limit":
+        """Give the rule its words. The value is `{0}` in them, and any details follow. A pass needs no `advice`."""
+        return replace(self, finding=finding, advice=advice)
 
     def __call__(self, value: float, *details: object) -> Check:
         sign = -1 if self.fail is not None and self.fail < self.warn else 1

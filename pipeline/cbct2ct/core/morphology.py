@@ -44,11 +44,12 @@ def erode(mask: np.ndarray, radius_mm: float, spacing_mm: Spacing, *, border: bo
 
 
 def opened(mask: np.ndarray, radius_mm: float, spacing_mm: Spacing) -> np.ndarray:
+    """Erode each slice, then dilate it: this takes off what is thin."""
     return dilate(erode(mask, radius_mm, spacing_mm), radius_mm, spacing_mm)
 
 
 def grown_in_3d(mask: Mask) -> Mask:
-    """By one voxel in every direction, across slices too. It takes a torch tensor as well."""
+    """Grow a mask by one voxel in every direction, across slices too. It takes a torch tensor as well."""
     for axis in range(3):
         earlier, later = ((slice(None),) * axis + (part,) for part in (slice(-1), slice(1, None)))
         before, mask = mask, mask | mask
@@ -78,13 +79,10 @@ class Regions:
         edges = self._run_edges(where)
         if not edges.size:
             return np.zeros(self._count)
-        marked_before = np.interp(
-            self._edges, edges, np.r_[0, np.cumsum(np.diff(edges) * (np.arange(1, len(edges)) % 2))]
-        )
-        marked, size = (
-            np.bincount(self._region_of_run, np.diff(before)[::2], self._count)
-            for before in (marked_before, self._edges)
-        )
+        marked_at_edges = np.r_[0, np.cumsum(np.diff(edges) * (np.arange(1, len(edges)) % 2))]
+        marked_before = np.interp(self._edges, edges, marked_at_edges)
+        by_run = np.diff(marked_before)[::2], np.diff(self._edges)[::2]
+        marked, size = (np.bincount(self._region_of_run, counts, self._count) for counts in by_run)
         return marked / size
 
     def lengths_mm(self, spacing_mm: Spacing) -> np.ndarray:

@@ -20,11 +20,14 @@ _TARGET_NAME = re.compile(r"[\W\d_]*(z|x|opt|eval|hr|ir)?[\W_]*i?[pcgi]tv", re.I
 
 
 def is_target(name: str, interpreted_type: str = "") -> bool:
+    """Whether a structure is a target, by its type or its name."""
     return interpreted_type in _TARGET_TYPES or bool(_TARGET_NAME.match(name))
 
 
 @dataclass(frozen=True, eq=False)
 class Structure:
+    """A named region of a structure set, as closed contours."""
+
     name: str
     number: int
     interpreted_type: str  # Such as EXTERNAL, PTV or ORGAN; empty if the file gives none.
@@ -36,6 +39,7 @@ class Structure:
 
     @property
     def is_target(self) -> bool:
+        """Whether this is a target, by its type or its name."""
         return is_target(self.name, self.interpreted_type)
 
     @property

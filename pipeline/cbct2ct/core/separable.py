@@ -16,6 +16,7 @@ def along_axes(values: torch.Tensor, matrices: Sequence[torch.Tensor]) -> torch.
 
 
 def transposed(matrices: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The matrices that go the other way."""
     return [matrix.T.contiguous() for matrix in matrices]
 
 
@@ -33,13 +34,17 @@ class Neighbourhoods:
         self._voxels = self.sums(axes_mm[0].new_ones([len(axis) for axis in axes_mm])).clamp(min=1e-6)
 
     def sums(self, values: torch.Tensor) -> torch.Tensor:
+        """The weighted sum of the voxels round each node."""
         return along_axes(values, self._gather)
 
     def means(self, values: torch.Tensor) -> torch.Tensor:
+        """The weighted mean of the voxels round each node."""
         return self.sums(values) / self._voxels
 
     def spread(self, at_nodes: torch.Tensor) -> torch.Tensor:
+        """Interpolate the nodes' values at the voxels."""
         return along_axes(at_nodes, self._spread)
 
     def blur(self, values: torch.Tensor) -> torch.Tensor:
+        """Take the voxels to the nodes and back."""
         return self.spread(self.means(values))

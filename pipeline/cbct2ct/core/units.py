@@ -16,8 +16,10 @@ Values = TypeVar("Values", bound=Any)
 
 
 def to_attenuation(hu: Values) -> Values:
+    """Turn HU into coefficients relative to water's."""
     return (hu - AIR_HU) / HU_PER_ATTENUATION
 
 
 def to_hu(attenuation: Values) -> Values:
+    """Turn coefficients relative to water's into HU."""
     return attenuation * HU_PER_ATTENUATION + AIR_HU

@@ -11,8 +11,7 @@ from scipy import ndimage
 
 from cbct2ct.checks.dose import NOT_CARRIED_STRUCTURE
 from cbct2ct.core.findings import Check
-from cbct2ct.core.geometry import axial_grid, corners_mm, to_axial
-from cbct2ct.core.grids import Grid
+from cbct2ct.core.grids import Grid, axial_grid, corners_mm, to_axial
 from cbct2ct.core.radiotherapy import Structure
 from cbct2ct.dose.regions import contour_region, share_inside, slice_spacing_mm, source_box_mm
 from cbct2ct.errors import InputError
@@ -30,6 +29,7 @@ _STRAIGHT_MM = 0.02
 
 
 def moves_rigidly(structure: Structure, *, deform_targets: bool) -> bool:
+    """Whether a structure follows the bones, and not the soft tissue."""
     return structure.interpreted_type in _RIGID_TYPES or (structure.is_target and not deform_targets)
 
 
@@ -60,9 +60,8 @@ def carry_structures(
         if today.contours_mm:
             region = contour_region(today.contours_mm, slice_mm=slices.GetSpacing()[2], coarsest_mm=4, samples=3e4)
             share = round(100 * share_inside(region, seen, to_cbct), 1)
-            records.append(
-                {"name": today.name, "moved": "rigidly" if is_rigid else "deformed", "in_cbct_percent": share}
-            )
+            moved = "rigidly" if is_rigid else "deformed"
+            records.append({"name": today.name, "moved": moved, "in_cbct_percent": share})
             structures.append(today)
     return structures, records, checks
 
@@ -70,7 +69,7 @@ def carry_structures(
 def carried(
     structure: Structure, slices: sitk.Image, *, to_ct: sitk.Transform, rigid: sitk.Transform, slice_mm: float
 ) -> Structure:
-    """One structure on the axial `slices`, whose points `to_ct` takes to the CT's. `rigid` is its rigid part."""
+    """Carry a structure onto the axial `slices`, whose points `to_ct` takes to the CT's. `rigid` is its rigid part."""
     region = contour_region(structure.contours_mm, slice_mm=slice_mm, coarsest_mm=_COARSEST_MM, samples=_SAMPLES)
     grid = _box_of(slices, *source_box_mm(structure.contours_mm, to_ct, rigid), max(region.GetSpacing()[:2]))
     if grid is None:
@@ -80,15 +79,14 @@ def carried(
 
 
 def outline(body: sitk.Image, slices: sitk.Image, planned: Sequence[Structure]) -> Structure:
-    """The mask `body` as an External, under the name of the planning CT's own."""
+    """Trace the mask `body` as an External, under the name of the planning CT's own."""
     corners = corners_mm(slices)
     grid = _box_of(slices, corners.min(axis=0), corners.max(axis=0), max(min(slices.GetSpacing()), _COARSEST_MM))
     assert grid is not None
     own = next((one for one in planned if one.interpreted_type == "EXTERNAL"), None)
     taken = {one.name.casefold() for one in planned}
-    name = next(
-        name for name in ("External", *(f"External {n}" for n in range(len(taken)))) if name.casefold() not in taken
-    )
+    names = "External", *(f"External {number}" for number in range(len(taken)))
+    name = next(name for name in names if name.casefold() not in taken)
     new = Structure(name, max((one.number for one in planned), default=0) + 1, "EXTERNAL", (0, 160, 0), None, ())
     contours_mm = _traced(sitk.Resample(body, grid, sitk.Transform(), sitk.sitkLinear, 0, sitk.sitkFloat32))
     return replace(own or new, contours_mm=contours_mm)

@@ -10,7 +10,7 @@ import SimpleITK as sitk
 
 from cbct2ct.checks.dose import ASSUMED_FRAME, BEYOND_GRID, OTHER_PATIENTS_DOSE, SKIPPED_STRUCTURES, SUMMED_BEAMS
 from cbct2ct.core.findings import Check
-from cbct2ct.core.geometry import is_rigid, matrix_of, transform_of
+from cbct2ct.core.grids import is_rigid, matrix_of, transform_of
 from cbct2ct.core.process import timed
 from cbct2ct.core.radiotherapy import Person, is_target
 from cbct2ct.dose.analysis.dvh import DVH
@@ -114,10 +114,8 @@ def _regions(found: Structures, dose: Dose, transform: Path | str | None, names:
         image = read_mask(path)
         mask = mask_region(image != 0 if label is None else image == label, coarsest_mm=coarsest_mm)
         yield Region(name, is_target(name), mask, link_frames(None, None, transform, names=names))
-    links = {
-        uid: link_frames(uid, dose.frame_uid, transform, names=names)
-        for uid in {one.frame_uid for one in found.contours}
-    }
+    frame_uids = {one.frame_uid for one in found.contours}
+    links = {uid: link_frames(uid, dose.frame_uid, transform, names=names) for uid in frame_uids}
     slice_mm = found.contours and slice_spacing_mm([one.contours_mm for one in found.contours])
     for one in found.contours:
         mask = contour_region(one.contours_mm, slice_mm=slice_mm or dose.image.GetSpacing()[2], coarsest_mm=coarsest_mm)

@@ -6,7 +6,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.core.axial import index_ranges
-from cbct2ct.core.geometry import applied, axial_grid, matrix_of
+from cbct2ct.core.grids import applied, axial_grid, matrix_of
 from cbct2ct.masks.contours import END_CORRECTION, PLANE_TOLERANCE_MM, rasterise
 
 # Small structures get about this many samples, and none gets more than the second number.
@@ -22,7 +22,7 @@ def _step_mm(sides_mm: np.ndarray, coarsest_mm: float, samples: float) -> float:
 def contour_region(
     contours_mm: Sequence[np.ndarray], *, slice_mm: float, coarsest_mm: float, samples: float = USUAL_SAMPLES
 ) -> sitk.Image:
-    """Each contour stands for a slab, half a slice to either side. `slice_mm` is the whole structure set's."""
+    """Draw contours finely. Each stands for a slab, half a slice to either side; `slice_mm` is the whole set's."""
     points_mm = np.concatenate(contours_mm)
     low_mm, high_mm = points_mm.min(axis=0), points_mm.max(axis=0)
     slice_mm = min(slice_spacing_mm([contours_mm]) or slice_mm, slice_mm)
@@ -31,9 +31,8 @@ def contour_region(
         low_mm[:2], high_mm[:2] = low_mm[:2] - slice_mm, high_mm[:2] + slice_mm
     step_mm = _step_mm(high_mm - low_mm, coarsest_mm, samples)
     layers = np.ceil(slice_mm / step_mm)
-    layers = (
-        layers if layers < 5 else np.ceil(layers * END_CORRECTION) / END_CORRECTION
-    )  # So that slabs end between two.
+    if layers >= 5:  # So that slabs end between two.
+        layers = np.ceil(layers * END_CORRECTION) / END_CORRECTION
     spacing_mm = np.array([step_mm, step_mm, slice_mm / layers])
     size = np.maximum(np.ceil((high_mm - low_mm) / spacing_mm - 1e-3), 1)
     spacing_mm[:2] = np.maximum((high_mm - low_mm)[:2], step_mm) / size[:2]  # So that a box's sides are met exactly.
@@ -48,7 +47,7 @@ def slice_spacing_mm(structures: Sequence[Sequence[np.ndarray]]) -> float | None
 
 
 def mask_region(mask: sitk.Image, *, coarsest_mm: float) -> sitk.Image:
-    """Each voxel of a mask that is not empty counts whole, and is divided."""
+    """Divide the voxels of a mask that is not empty into finer ones."""
     first, last = np.transpose(index_ranges(sitk.GetArrayViewFromImage(mask))[::-1]).tolist()
     box = mask[tuple(slice(a, b + 1) for a, b in zip(first, last, strict=True))]
     spacing_mm = np.array(box.GetSpacing())
@@ -71,6 +70,7 @@ def source_box_mm(
 
 
 def share_inside(region: sitk.Image, mask: sitk.Image, to_mask: sitk.Transform) -> float:
+    """The share of `region` that lies in `mask`."""
     inside = sitk.Resample(mask, region, to_mask, sitk.sitkNearestNeighbor)
     chosen = sitk.GetArrayViewFromImage(region).view(bool)
     return float((sitk.GetArrayViewFromImage(inside)[chosen] > 0).mean()) if chosen.any() else 0.0

@@ -50,7 +50,7 @@ def is_taken(folder: Path) -> bool:
 
 
 def require_free(path: Path, *, inputs: Iterable[Path | None], overwrite: bool) -> None:
-    """An output file may replace an earlier one only when asked, and never an input."""
+    """Refuse an output file that is an input, or that exists and is not to be overwritten."""
     if path.exists() and any(one and one.exists() and path.samefile(one) for one in inputs):
         raise InputError(f"{path} is one of the inputs. Choose another place for the result.")
     if path.exists() and not overwrite:
@@ -58,9 +58,11 @@ def require_free(path: Path, *, inputs: Iterable[Path | None], overwrite: bool) 
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text, whole or not at all."""
     with atomic_file(path) as partial:
         partial.write_text(text, encoding="utf-8", newline="")
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Write strict JSON, whole or not at all."""
     write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")

@@ -1,9 +1,10 @@
 """What a folder, zip or DICOM file holds: image files, DICOM series, and what was noticed of the rest."""
 
-import bisect
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,7 @@ class Contents(Index):
         return [series for series in volumes if not series.single_slice or series.kind == Kind.CBCT] or volumes
 
     def nothing_found(self, wanted: str) -> InputError:
+        """The error that says what was `wanted`, and what is there instead."""
         counts = Counter(f"{series.kind} series" for series in self.series)
         counts.update({"image file(s)": len(self.images), "other file(s)": self.other_files})
         held = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count) or "nothing"
@@ -76,7 +78,7 @@ _MAX_REPEATS_COMPARED = 1000
 
 
 def usable_length_mm(read_slice: Callable[[int], np.ndarray], count: int, spacing_mm: float) -> float:
-    """From the first slice that is not blank to the last, on the premise that the blank ones are at the ends."""
+    """Measure from the first slice that is not blank to the last, on the premise that blank ones are at the ends."""
 
     def filled(number: int) -> bool:
         hu = read_slice(number)
@@ -85,15 +87,13 @@ def usable_length_mm(read_slice: Callable[[int], np.ndarray], count: int, spacin
     inside = next(filter(filled, (round(share * (count - 1)) for share in _PROBES)), None)
     if inside is None:
         return 0.0
-    first = 0 if filled(0) else bisect.bisect_left(range(inside), True, key=filled)
-    last = (
-        count if filled(count - 1) else bisect.bisect_left(range(count), True, lo=inside, key=lambda n: not filled(n))
-    )
+    first = 0 if filled(0) else bisect_left(range(inside), True, key=filled)
+    last = count if filled(count - 1) else bisect_left(range(count), True, lo=inside, key=lambda n: not filled(n))
     return round((last - first) * spacing_mm, 2)
 
 
 def series_survey(contents: Contents) -> dict[str, tuple[float | None, str | None]]:
-    """By series id: the usable length, or the problem that its pixels show."""
+    """Look at each series' pixels. By series id, give the usable length or the problem that they show."""
 
     surveys: dict[str, tuple[float | None, str | None]] = {}
     budget = _MAX_REPEATS_COMPARED
@@ -104,12 +104,8 @@ def series_survey(contents: Contents) -> dict[str, tuple[float | None, str | Non
                     if 1 < len(plane) <= budget:
                         budget -= len(plane) - 1
                         reader.read_plane(plane, name=f"Series {identifier}")
-                slices = [plane[0] for plane in stack.planes]
-                length_mm = usable_length_mm(
-                    lambda number: reader.read_hu(slices[number]),  # noqa: B023 (called at once)
-                    len(slices),
-                    stack.grid.spacing_mm[2],
-                )
+                read = partial(lambda planes, number: reader.read_hu(planes[number][0]), stack.planes)
+                length_mm = usable_length_mm(read, len(stack.planes), stack.grid.spacing_mm[2])
                 surveys[identifier] = None if stack.unevenness else length_mm, None
             except InputError as error:
                 surveys[identifier] = None, str(error)

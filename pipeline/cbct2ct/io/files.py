@@ -45,6 +45,7 @@ class File(NamedTuple):
 
     @property
     def folder(self) -> str:
+        """The folder that holds it; in a zip, as if that were a folder."""
         return os.path.dirname(str(self))  # noqa: PTH120 (pathlib would double the time to list an export)
 
 
@@ -64,6 +65,7 @@ class Opener(ExitStack):
 
     @contextmanager
     def open(self, file: File) -> Iterator[IO[bytes]]:
+        """Open a file for reading bytes."""
         if not file.member:
             with open(file.path, "rb") as stream:  # noqa: PTH123
                 yield stream
@@ -96,19 +98,22 @@ def image_suffix(name: str) -> str | None:
 
 
 def is_zip(name: str) -> bool:
+    """Whether this is the name of a zip."""
     return name.lower().endswith(".zip")
 
 
 def has_dicom_marker(start: bytes) -> bool:
+    """Whether a file that starts so has DICOM's preamble."""
     return start[128:132] == b"DICM"
 
 
 def may_be_dicom(start: bytes) -> bool:
-    """Judged by a file's first 132 bytes, since exports name their files in every way."""
+    """Whether a file may be DICOM, by its first 132 bytes, since exports name their files in every way."""
     return has_dicom_marker(start) or start.startswith(_BARE_DICOM_STARTS)
 
 
 def require_exists(path: Path) -> None:
+    """Refuse a path that is no file or folder."""
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
         raise InputError(f"{path} does not exist. Check the path.")
     if not (path.is_file() or path.is_dir()):
@@ -116,6 +121,7 @@ def require_exists(path: Path) -> None:
 
 
 def read_text(path: Path, *, remedy: str) -> str:
+    """Read a UTF-8 file of bounded size. Any error ends with the `remedy`."""
     require_exists(path)
     if path.is_dir() or path.stat().st_size > limits.MAX_TEXT_BYTES:
         raise InputError(f"{path} is not a text file within the limit of {limits.MAX_TEXT_BYTES:,} bytes. {remedy}")

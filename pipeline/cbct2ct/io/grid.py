@@ -7,8 +7,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.checks import limits
-from cbct2ct.core.geometry import nearest_rotation
-from cbct2ct.core.grids import Grid
+from cbct2ct.core.grids import Grid, nearest_rotation
 from cbct2ct.errors import InputError, LimitError
 
 # The cosine between two axes up to which they count as perpendicular; four decimals in a header stay well below it.
@@ -52,6 +51,7 @@ def checked_grid(shape: Sequence[int], steps_mm: np.ndarray, origin_mm: np.ndarr
 
 
 def require_finite(voxels: np.ndarray, *, name: object) -> None:
+    """Refuse NaN and infinite voxels."""
     if not (np.isfinite(voxels.min()) and np.isfinite(voxels.max())):
         count = np.count_nonzero(~np.isfinite(voxels))
         raise InputError(f"{name} has {count:,} NaN or infinite voxels. Replace them, with air (-1000) for instance.")

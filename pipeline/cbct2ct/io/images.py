@@ -30,6 +30,7 @@ class Scan:
 
     @classmethod
     def of_series(cls, series: Series) -> "Scan":
+        """The scan of a DICOM series."""
         return cls(series.path, series)
 
     def __str__(self) -> str:
@@ -37,10 +38,12 @@ class Scan:
 
     @property
     def is_dicom(self) -> bool:
+        """Whether it is a listed DICOM series."""
         return self.series is not None
 
     @property
     def frame_uid(self) -> str | None:
+        """Its frame of reference, if it has one."""
         return self.series.frame_uid if self.series else None
 
     def content_hash(self) -> str:

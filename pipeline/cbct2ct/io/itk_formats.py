@@ -41,6 +41,7 @@ def read_with_itk(path: Path) -> sitk.Image:
 
 
 def itk_grid(path: Path) -> Grid:
+    """Read and check the grid of a MetaImage or NRRD file, from its header."""
     with _opened(path) as reader:
         return _grid(reader, path)
 
@@ -58,10 +59,8 @@ def _opened(path: Path) -> Iterator[sitk.ImageFileReader]:
         reader.ReadImageInformation()
         yield reader
     except (RuntimeError, ValueError, EOFError, DEFLATE_ERROR) as error:
-        kind = "MetaImage" if is_meta else "NRRD"
-        raise InputError(
-            f"{path} is truncated or damaged, or is not a {kind} file. Copy or export it again."
-        ) from error
+        fault = f"is truncated or damaged, or is not a {'MetaImage' if is_meta else 'NRRD'} file"
+        raise InputError(f"{path} {fault}. Copy or export it again.") from error
 
 
 def _grid(reader: sitk.ImageFileReader, path: Path) -> Grid:
@@ -122,7 +121,7 @@ def _require_whole(path: Path, expected_bytes: int) -> None:
 
 
 def write_with_itk(image: sitk.Image, partial: Path, *, name: Path) -> None:
-    """ITK's writers can return normally from a full disk, so the file is read back."""
+    """Write an image and read it back, since ITK's writers can return normally from a full disk."""
     try:
         sitk.WriteImage(image, str(partial), useCompression=False)
         written = sitk.ReadImage(str(partial))
@@ -137,10 +136,12 @@ _TRANSFORM_SUFFIXES = (".h5", ".hdf5", ".tfm", ".txt", ".mat")
 
 
 def is_transform_file(path: Path) -> bool:
+    """Whether `path` has the name of an ITK transform."""
     return path.suffix.lower() in _TRANSFORM_SUFFIXES
 
 
 def read_transform(path: Path) -> sitk.Transform:
+    """Read a 3D ITK transform."""
     require_exists(path)
     remedy = f"Give a 3D ITK transform ({', '.join(_TRANSFORM_SUFFIXES)}), as `cbct2ct register` or 3D Slicer saves it."
     try:
@@ -153,9 +154,8 @@ def read_transform(path: Path) -> sitk.Transform:
 
 
 def write_transform(transform: sitk.Transform, path: Path) -> None:
+    """Write an ITK transform, in the format that the name gives."""
     try:
         sitk.WriteTransform(transform, str(path))
     except RuntimeError as error:
-        raise Cbct2ctError(
-            f"Could not write to {path.parent}. Check its permissions and the free disk space."
-        ) from error
+        raise Cbct2ctError(f"Could not write to {path.parent}. Check its permissions and free space.") from error

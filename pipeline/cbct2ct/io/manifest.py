@@ -1,4 +1,4 @@
-"""Manifests, as people type them and spreadsheets save them."""
+"""CSV files: manifests as people type and save them, and tables that a spreadsheet opens without running anything."""
 
 import csv
 import difflib
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from cbct2ct.errors import InputError
+from cbct2ct.io.atomic import write_text
 from cbct2ct.io.files import read_text
-from cbct2ct.io.tables import unescape, write_csv
 
 COLUMNS = (
     *("case", "cbct", "ct", "patient", "split", "scanner", "mask", "aligned", "simulated"),
@@ -30,6 +30,8 @@ _BLANKS = {"n/a", "#n/a", "na", "none", "null", "nan", "-"}
 
 @dataclass(frozen=True)
 class Row:
+    """A row's cells by column, and where it stands."""
+
     manifest: Path
     line: int
     cells: Mapping[str, str]
@@ -38,23 +40,26 @@ class Row:
         return f"{self.manifest}, line {self.line}"
 
     def text(self, column: str) -> str:
-        """Empty for an absent column, and for the ways in which tables say "nothing"."""
+        """A cell's text. It is empty for an absent column, and for the ways in which tables say "nothing"."""
         text = self.cells.get(column, "")
         if column in ("case", "patient", "scanner"):  # A no-break space must not make a second patient.
             text = text.replace("\xa0", " ")
         return "" if column != "case" and text.casefold() in _BLANKS else text
 
     def split(self) -> str | None:
+        """The row's split: `train`, `val`, `test` or None."""
         if self.text("split").lower() not in _SPLITS:
             raise InputError(f"{self}: the split is {self.text('split')!r}. Use train, val or test, or leave it empty.")
         return _SPLITS[self.text("split").lower()]
 
     def flag(self, column: str) -> bool:
+        """A cell that says yes or no."""
         if self.text(column).lower() not in _FLAGS:
             raise InputError(f"{self}: {column} is {self.text(column)!r}. Use yes or no.")
         return _FLAGS[self.text(column).lower()]
 
     def path(self, column: str) -> Path | None:
+        """A cell's path, which may be relative to the manifest."""
         text = self.text(column).strip('"')  # Windows' "Copy as path" adds the quotes.
         if not text:
             return None
@@ -73,6 +78,7 @@ def is_manifest(path: Path) -> bool:
 
 
 def read_manifest(path: Path, *, needs: str = "cbct") -> list[Row]:
+    """Read the rows under the header, which must have the column that the job `needs`."""
     lines = io.StringIO(read_text(path, remedy=SAVE_AS_CSV)).readlines()
     start, delimiter, header = _find_header(path, lines, needs)
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
@@ -81,7 +87,7 @@ def read_manifest(path: Path, *, needs: str = "cbct") -> list[Row]:
         for record in reader:
             cells = [unescape(cell.strip()) for cell in record]
             row = Row(path, start + 1 + reader.line_num, dict(zip(header, cells, strict=False)))
-            if not any(cells) or _is_remark(row, cells[0]) or list(map(_column, cells)) == header:
+            if not any(cells) or _is_remark(row, record[0].strip()) or list(map(_column, cells)) == header:
                 continue
             if any(cells[len(header) :]):
                 raise InputError(f"{row} has more cells than the header. Put quotes round a cell with {delimiter!r}.")
@@ -93,11 +99,6 @@ def read_manifest(path: Path, *, needs: str = "cbct") -> list[Row]:
     if not rows:
         raise InputError(f"{path} lists no cases. Add a row for each CBCT under the header.")
     return rows
-
-
-def write_manifest(path: Path, rows: Sequence[Mapping[str, str]]) -> None:
-    """Paths are written as given, so they should be absolute or relative to the manifest's folder."""
-    write_csv(path, rows)
 
 
 def _is_remark(row: Row, first_cell: str) -> bool:
@@ -136,3 +137,32 @@ def _find_header(path: Path, lines: list[str], needs: str) -> tuple[int, str, li
         if meant and column not in COLUMNS:
             raise InputError(f"{path} has a column {column}. Rename it to {meant[0]}, or to something less like it.")
     return number, delimiter, header
+
+
+# A cell that already has apostrophes before such a character gains one more, so that `unescape` is exact.
+_FORMULA = re.compile(r"'*\s*([=+\-@]|# )|'*[\t\r]")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
+
+
+def escape(cell: object) -> str:
+    """Put an apostrophe before text that a spreadsheet would take for a formula, or a manifest for a remark."""
+    if cell is None:
+        return ""
+    text = str(cell)
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def unescape(text: str) -> str:
+    """Undo `escape`."""
+    return text[1:] if text.startswith("'") and escape(text[1:]) == text else text
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    """Write rows under every key that they use, in order of first use. A missing value or None is an empty cell."""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    text = io.StringIO()
+    writer = csv.writer(text)
+    if columns:
+        writer.writerow(map(escape, columns))
+        writer.writerows([escape(row.get(column)) for column in columns] for row in rows)
+    write_text(path, text.getvalue())

@@ -18,8 +18,7 @@ from nibabel.wrapstruct import WrapStructError
 
 from cbct2ct.checks.inputs import GEOMETRY_CONFLICT
 from cbct2ct.core.findings import Check
-from cbct2ct.core.geometry import LPS_TO_RAS, ras_affine
-from cbct2ct.core.grids import Grid, as_float
+from cbct2ct.core.grids import LPS_TO_RAS, Grid, as_float, ras_affine
 from cbct2ct.core.process import silent_logger
 from cbct2ct.errors import InputError
 from cbct2ct.io.files import DEFLATE_ERROR, GZIP_MAGIC

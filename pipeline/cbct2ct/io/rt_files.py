@@ -103,7 +103,7 @@ def read_structures(path: Path, dose: Dose) -> Structures:
 
 
 def distinct(objects: Iterable[RTObject]) -> list[RTObject]:
-    """Without the copies that an export can hold."""
+    """Leave out the copies that an export can hold."""
     return list({one.uid or one.file: one for one in objects}.values())
 
 

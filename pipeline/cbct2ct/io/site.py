@@ -23,7 +23,7 @@ _RIGHT_SCANNER = "the planning CT (for ct_guided) or of the training CTs (for ot
 
 @dataclass(frozen=True, kw_only=True)
 class Site:
-    """The default names no real scanner, so that no table, least of all the CBCT's, is applied unnoticed."""
+    """A site's scanner identity and limits. The default names no real scanner, so no table is applied unnoticed."""
 
     manufacturer: str = "cbct2ct"
     model: str = "Synthetic CT"
@@ -44,6 +44,7 @@ class Site:
             raise InputError(f"The site's kvp is {self.kvp:g}. Give the tube voltage in kV, from 20 to 300.")
 
     def limits(self) -> dict[str, float]:
+        """The limits on a change of dose, by name."""
         return {key: getattr(self, key) for key in _LIMITS}
 
     def density_table(self) -> dict[str, str | float | None]:
@@ -51,19 +52,16 @@ class Site:
         identity = f"{self.manufacturer} {self.model}, station {self.station}"
         identity += f", {self.kvp:g} kVp" if self.kvp else ""
         if self == Site(**self.limits()):  # type: ignore[arg-type]
-            note = (
-                f"The series names no real scanner ({identity}), so choose its density table in the planning system: "
-                f"that of {_RIGHT_SCANNER}"
-            )
+            note = f"The series names no real scanner ({identity}), so choose its density table in the planning system:"
+            note += f" that of {_RIGHT_SCANNER}"
         else:
-            note = (
-                f"The series is labelled {identity}, so the planning system applies that scanner's density table. "
-                f"It must be the table of {_RIGHT_SCANNER}"
-            )
+            note = f"The series is labelled {identity}, so the planning system applies that scanner's density table."
+            note += f" It must be the table of {_RIGHT_SCANNER}"
         return {key: value for key, value in asdict(self).items() if key not in _LIMITS} | {"note": note}
 
 
 def read_site(path: Path | str | None) -> Site:
+    """Read a site file; with none, give the default."""
     if path is None:
         return Site()
     settings: dict[str, Any] = _read_settings(Path(str(path)))
@@ -84,10 +82,8 @@ def _read_settings(path: Path) -> dict[str, str]:
     try:
         document = yaml.compose(read_text(path, remedy=_EXAMPLE).expandtabs(), yaml.SafeLoader)
     except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        raise InputError(
-            f"{path} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}. {_EXAMPLE}"
-        ) from error
+        where = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        raise InputError(f"{path} is not valid YAML{where}. {_EXAMPLE}") from error
     if not isinstance(document, yaml.MappingNode):
         raise InputError(f"{path} is not a site file. {_EXAMPLE}")
     settings: dict[str, str] = {}

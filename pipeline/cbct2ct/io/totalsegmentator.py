@@ -21,6 +21,8 @@ from cbct2ct.io.images import read_image, write_image
 
 
 class Model(NamedTuple):
+    """Where a task's weights come from, and where they are kept."""
+
     number: int
     folder: str
     trainer: str
@@ -34,12 +36,8 @@ TASKS = {
 DEFAULT_TASK = "body"
 
 _MODEL_FILES = ("dataset.json", "plans.json", "fold_0/checkpoint_final.pth")
-_PRIVATE_CONFIG = {
-    "totalseg_id": "cbct2ct",
-    "send_usage_stats": False,
-    "statistics_disclaimer_shown": True,
-    "prediction_counter": 0,
-}
+_PRIVATE_CONFIG = {"totalseg_id": "cbct2ct", "send_usage_stats": False}
+_PRIVATE_CONFIG |= {"statistics_disclaimer_shown": True, "prediction_counter": 0}
 _NOT_INSTALLED = (
     'TotalSegmentator is not installed. In the cbct2ct source folder, run: pip install ".[totalsegmentator]"'
 )
@@ -66,6 +64,7 @@ def what_is_missing(task: str) -> str | None:
 
 
 def require(task: str) -> None:
+    """Refuse a task that cannot run here."""
     if missing := what_is_missing(task):
         raise InputError(missing)
 
@@ -127,14 +126,9 @@ def _run_job(arguments: list[str], *, weights: Path) -> str | None:
     with tempfile.TemporaryDirectory(prefix="cbct2ct-") as home:
         write_json(Path(home) / "config.json", _PRIVATE_CONFIG)
         # -P keeps this folder off the path, where this module would hide the package of the same name.
-        result = subprocess.run(
-            [sys.executable, "-P", str(Path(__file__).with_name("totalsegmentator_job.py")), *arguments],
-            env=os.environ | {"TOTALSEG_HOME_DIR": home, "TOTALSEG_WEIGHTS_PATH": str(weights)},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
+        command = [sys.executable, "-P", str(Path(__file__).with_name("totalsegmentator_job.py")), *arguments]
+        env = os.environ | {"TOTALSEG_HOME_DIR": home, "TOTALSEG_WEIGHTS_PATH": str(weights)}
+        result = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
     if result.returncode == 0:
         return None
     last_line = result.stderr.strip().rpartition("\n")[2] if result.returncode > 0 else ""

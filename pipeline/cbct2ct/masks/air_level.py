@@ -28,17 +28,18 @@ LEAST_AIR_CONTRAST_HU = 550.0
 
 @dataclass(frozen=True)
 class Levels:
-    """In the scan's own units. With no air in the field, air is taken to lie 1000 below tissue."""
+    """Air and soft tissue in the scan's own units. With no air in the field, air is put 1000 below tissue."""
 
     air: float
     tissue: float
 
     @property
     def contrast(self) -> float:
+        """Tissue less air."""
         return self.tissue - self.air
 
     def widened(self) -> "Levels":
-        """Where the field is inside the body, its darkest part is a rim or hazy gas, and must not pass for air."""
+        """Keep air well below tissue: in a field inside the body, the darkest part is a rim or hazy gas."""
         return Levels(air=min(self.air, self.tissue - USUAL_CONTRAST_HU), tissue=self.tissue)
 
 

@@ -59,9 +59,8 @@ def _draw(
     tilt_mm = rows * rise_mm[1] + columns * rise_mm[2]
     slices_mm = np.arange(len(voxels)) * rise_mm[0]
     lowest_mm, highest_mm = slices_mm + tilt_mm.min(), slices_mm + tilt_mm.max()
-    for plane, low_mm, high_mm in _slabs(
-        contours, normal, lone_mm=slice_mm or abs(rise_mm[0]), most_mm=slice_mm or np.inf
-    ):
+    slabs = _slabs(contours, normal, lone_mm=slice_mm or abs(rise_mm[0]), most_mm=slice_mm or np.inf)
+    for plane, low_mm, high_mm in slabs:
         starts = np.concatenate(plane) @ to_index.T
         stops = np.concatenate([np.roll(contour, -1, axis=0) for contour in plane]) @ to_index.T
         inside = None
@@ -71,9 +70,8 @@ def _draw(
                 shadow = [(ends + (index - ends[:, :1]) * across / across[0])[:, 1:] for ends in (starts, stops)]
                 inside = _fill(shadow[0], shadow[1], voxels.shape[1:])
             if lowest_mm[index] < low_mm or highest_mm[index] >= high_mm:
-                voxels[index] |= (
-                    inside & (tilt_mm >= low_mm - slices_mm[index]) & (tilt_mm < high_mm - slices_mm[index])
-                )
+                in_slab = (tilt_mm >= low_mm - slices_mm[index]) & (tilt_mm < high_mm - slices_mm[index])
+                voxels[index] |= inside & in_slab
             else:
                 voxels[index] |= inside
 

@@ -27,7 +27,7 @@ def fill_cavities(
 
 
 def field_edge(inside: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
-    """Air that reaches this is not enclosed."""
+    """The outermost pixels of the field of view. Air that reaches them is not enclosed."""
     return ~erode(inside, spacing_mm[1:].max(), spacing_mm, border=False)
 
 

@@ -4,17 +4,7 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
-from cbct2ct.checks.images import (
-    BONE,
-    BONE_VALUES,
-    CONTRAST_KEPT,
-    CONTRAST_REAL,
-    GAS,
-    GUIDED_SHARE,
-    OUTLINE,
-    SOFT_TISSUE_VALUES,
-    UNGUIDED_VALUES,
-)
+from cbct2ct.checks import images as rules
 from cbct2ct.core.axial import AxialStack, block_mean, whole_blocks
 from cbct2ct.core.findings import Check
 from cbct2ct.core.morphology import dilate, erode
@@ -33,7 +23,11 @@ def check_against_cbct(cbct: sitk.Image, sct: sitk.Image, *, fov_mask: sitk.Imag
     inside = whole_blocks(AxialStack.of(cbct).read(body) > 0, both.block)
     deep, differs = erode(inside, SKIN_LAYER_MM, both.spacing_mm), both.air_against_tissue()
     body_cc = max(both.volume_cc(inside), 1e-3)
-    masks = {OUTLINE: differs & inside & ~deep, GAS: differs & deep, BONE: both.dense_against_soft() & inside}
+    masks = {
+        rules.OUTLINE: differs & inside & ~deep,
+        rules.GAS: differs & deep,
+        rules.BONE: both.dense_against_soft() & inside,
+    }
     volumes_cc = {limit: both.volume_cc(mask) for limit, mask in masks.items()}
     return [limit(100 * cc / body_cc, cc) for limit, cc in volumes_cc.items()] + _soft_tissue(both, deep)
 
@@ -56,7 +50,7 @@ def _soft_tissue(both: AnatomyComparison, deep: np.ndarray) -> list[Check]:
         blurred(each * soft, DETAIL_MM) / fine - blurred(each * soft, ORGAN_MM) / wide for each in (cbct, sct)
     )
     checks = []
-    for limit, here, there in (CONTRAST_KEPT, seen, shown), (CONTRAST_REAL, shown, seen):
+    for limit, here, there in (rules.CONTRAST_KEPT, seen, shown), (rules.CONTRAST_REAL, shown, seen):
         clear = np.abs(here) > ORGAN_CONTRAST
         if np.count_nonzero(clear) * spacing_mm.prod() > LEAST_CLEAR_MM3:
             checks.append(limit(float(here[clear] @ there[clear] / (here[clear] @ here[clear]))))
@@ -71,10 +65,10 @@ def check_values(sct: sitk.Image, ct: sitk.Image | None, body: sitk.Image) -> li
     if ct is None:
         tissue = today[today > -600]
         median_hu = float(np.median(tissue)) if tissue.size else -1000.0
-        return [UNGUIDED_VALUES(abs(median_hu - USUAL_SOFT_HU), median_hu)]
+        return [rules.UNGUIDED_VALUES(abs(median_hu - USUAL_SOFT_HU), median_hu)]
     planned, checks = sitk.GetArrayViewFromImage(ct)[sparse][inside], []
-    for limit, chosen in (SOFT_TISSUE_VALUES, np.abs(planned) < SOFT_HU), (BONE_VALUES, planned > BONE_HU):
+    for limit, chosen in (rules.SOFT_TISSUE_VALUES, np.abs(planned) < SOFT_HU), (rules.BONE_VALUES, planned > BONE_HU):
         if chosen.any():
             gap_hu = float(np.median(today[chosen] - planned[chosen]))
             checks.append(limit(abs(gap_hu), round(gap_hu)))
-    return [*checks, GUIDED_SHARE(np.isfinite(planned).mean())]
+    return [*checks, rules.GUIDED_SHARE(np.isfinite(planned).mean())]

@@ -18,7 +18,7 @@ _SYNTHRAD2025_CEILING_HU = 3071.0
 
 @dataclass(frozen=True)
 class Scores:
-    """Bias is the image less the CT. PSNR is infinite for equal images; a similarity is NaN for too small a mask."""
+    """An image's scores. Bias is the image less the CT; PSNR may be infinite, and a similarity NaN in a tiny mask."""
 
     mae_hu: float
     rmse_hu: float
@@ -33,6 +33,8 @@ METRICS = tuple(field.name for field in fields(Scores))
 
 @dataclass(frozen=True)
 class Convention:
+    """A named way of scoring, with its `definition` in words."""
+
     name: str
     definition: str
     _scorer: Callable[[np.ndarray, np.ndarray, np.ndarray], Scores]
@@ -40,17 +42,14 @@ class Convention:
     def score(self, image: np.ndarray, ct: np.ndarray, mask: np.ndarray) -> Scores:
         """Score `image` against `ct`, in a boolean `mask` of the same shape."""
         if not mask.any():
-            raise InputError(
-                "The mask is empty, so there is nothing to score. Give a mask that is above 0 in the body."
-            )
+            raise InputError("The mask is empty, so there is nothing to score. Give one that is above 0 in the body.")
         return self._scorer(np.asarray(image, np.float32), np.asarray(ct, np.float32), mask)
 
 
 def errors_hu(difference: np.ndarray) -> tuple[float, float, float]:
     """The mean absolute, the root mean square and the mean of some differences."""
-    mae, mean_square, bias = (
-        float(values.mean(dtype=np.float64)) for values in (abs(difference), difference**2, difference)
-    )
+    terms = abs(difference), difference**2, difference
+    mae, mean_square, bias = (float(values.mean(dtype=np.float64)) for values in terms)
     return mae, math.sqrt(mean_square), bias
 
 
@@ -100,22 +99,18 @@ def _synthrad_convention(year: int, ceiling_hu: float) -> Convention:
     return Convention(f"synthrad{year}", definition, partial(_synthrad, ceiling_hu=ceiling_hu))
 
 
-CONVENTIONS = {
-    convention.name: convention
-    for convention in (
-        _synthrad_convention(2025, _SYNTHRAD2025_CEILING_HU),
-        _synthrad_convention(2023, 3000.0),
-        Convention(
-            "cervical_paper",
-            "Means over axial slices, each scored whole with air outside the mask, so errors are lower than in the "
-            "body alone. The peak is the pair's highest value above air. MS-SSIM is that of synthrad2025.",
-            _cervical_paper,
-        ),
-    )
-}
+_CERVICAL_PAPER = Convention(
+    "cervical_paper",
+    "Means over axial slices, each scored whole with air outside the mask, so errors are lower than in the "
+    "body alone. The peak is the pair's highest value above air. MS-SSIM is that of synthrad2025.",
+    _cervical_paper,
+)
+_SYNTHRAD = _synthrad_convention(2025, _SYNTHRAD2025_CEILING_HU), _synthrad_convention(2023, 3000.0)
+CONVENTIONS = {convention.name: convention for convention in (*_SYNTHRAD, _CERVICAL_PAPER)}
 
 
 def convention_named(name: str) -> Convention:
+    """The convention of this name."""
     if name not in CONVENTIONS:
         raise InputError(f"There is no convention '{name}'. Choose from {', '.join(CONVENTIONS)}.")
     return CONVENTIONS[name]
@@ -133,6 +128,8 @@ TISSUE_METRICS = ("mae_hu", "rmse_hu", "bias_hu")
 
 @dataclass(frozen=True)
 class TissueErrors:
+    """The errors in one tissue, and its size."""
+
     mae_hu: float
     rmse_hu: float
     bias_hu: float
@@ -140,7 +137,7 @@ class TissueErrors:
 
 
 def errors_by_tissue(image_hu: np.ndarray, ct_hu: np.ndarray) -> dict[str, TissueErrors]:
-    """From the voxels in the mask. A tissue that the CT lacks is absent."""
+    """Score the voxels in the mask by the CT's tissue. One that the CT lacks is absent."""
     difference = np.subtract(image_hu, ct_hu, dtype=np.float32)
     groups = {name: difference[(ct_hu >= low) & (ct_hu < high)] for name, (low, high) in TISSUES_HU.items()}
     return {name: TissueErrors(*errors_hu(group), voxels=group.size) for name, group in groups.items() if group.size}

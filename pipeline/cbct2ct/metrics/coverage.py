@@ -61,10 +61,9 @@ def depth_change(
     step_mm, side = full.sum() * stack.spacing_mm[0] / (PLANES + 1), round(2 * REACH_MM / PIXEL_MM) + 1
     origin_mm = np.subtract(shape.GetCentroid(1), (REACH_MM, REACH_MM, step_mm * (PLANES - 1) / 2)).tolist()
     grid = origin_mm, (PIXEL_MM, PIXEL_MM, step_mm), np.eye(3).ravel().tolist()
+    size = side, side, PLANES
     today, planned = (
-        sitk.GetArrayFromImage(
-            sitk.Resample(image, (side, side, PLANES), move, sitk.sitkLinear, *grid, np.nan, sitk.sitkFloat32)
-        )
+        sitk.GetArrayFromImage(sitk.Resample(image, size, move, sitk.sitkLinear, *grid, np.nan, sitk.sitkFloat32))
         for image, move in ((sct, sitk.Transform()), (ct, rigid))
     )
     both = np.isfinite((today + planned)[:, side // 2, side // 2])

@@ -34,6 +34,7 @@ class PairedTest:
 
 
 def summarise(values: Sequence[float]) -> Summary:
+    """Summarise the values that are not NaN."""
     known = [value for value in values if not math.isnan(value)]
     mean = sum(known) / len(known) if known else math.nan
     sd = float(np.std(known, ddof=1)) if len(known) > 1 and math.isfinite(mean) else math.nan
@@ -67,7 +68,7 @@ CBCT = "CBCT"
 
 @dataclass(frozen=True)
 class CaseResult:
-    """`mask` says in words where the case was scored."""
+    """One case's scores, by image. `mask` says in words where it was scored."""
 
     case: str
     patient: str
@@ -102,14 +103,17 @@ class Evaluation(Checked):
 
     @property
     def has_cbct(self) -> bool:
+        """Whether the raw CBCT was scored in every case."""
         return bool(self.cases) and all(CBCT in case.scores for case in self.cases)
 
     @property
     def images(self) -> list[str]:
+        """The names of all that was scored, the raw CBCT first."""
         return [CBCT, *self.runs] if self.has_cbct else list(self.runs)
 
     @property
     def scanners(self) -> list[str]:
+        """The names of the cases' scanners."""
         return sorted({case.scanner for case in self.cases})
 
     @property
@@ -125,14 +129,15 @@ class Evaluation(Checked):
         return f"Cases: {len(self.cases)}.{split} Mask: {masks or 'none'}."
 
     def values(self, image: str, metric: str, *, scanner: str | None = None) -> list[float]:
+        """Each case's score, for all cases or one scanner's."""
         return [getattr(case.scores[image], metric) for case in self.cases if scanner in (None, case.scanner)]
 
     def summary(self, image: str | None = None, *, scanner: str | None = None) -> dict[str, Summary]:
-        """By metric, for `image` or else the first run, over all cases or one scanner's."""
+        """Summarise each metric, for `image` or else the first run, over all cases or one scanner's."""
         return {metric: summarise(self.values(image or self.runs[0], metric, scanner=scanner)) for metric in METRICS}
 
     def tissue_summary(self, image: str | None = None) -> dict[str, dict[str, Summary]]:
-        """By tissue and metric, over the cases that have the tissue."""
+        """Summarise each tissue's errors, over the cases that have the tissue."""
         cases = [case.tissues[image or self.runs[0]] for case in self.cases]
         return {
             tissue: {metric: summarise([getattr(errors, metric) for errors in found]) for metric in TISSUE_METRICS}
@@ -141,12 +146,12 @@ class Evaluation(Checked):
         }
 
     def compare(self, image: str, baseline: str, metric: str) -> PairedTest:
-        """`image` less `baseline`, paired by patient."""
+        """Test `image` less `baseline`, paired by patient."""
         pairs = zip(self.values(image, metric), self.values(baseline, metric), strict=True)
         return paired_test([first - second for first, second in pairs], [case.patient for case in self.cases])
 
     @cached_property
     def paired_tests(self) -> dict[tuple[str, str], dict[str, PairedTest]]:
-        """By (image, baseline) and metric: each run against the raw CBCT, and the first run against the others."""
+        """Test each run against the raw CBCT, and the first against the others: by (image, baseline) and metric."""
         pairs = [(run, CBCT) for run in self.runs if self.has_cbct] + [(self.runs[0], run) for run in self.runs[1:]]
         return {pair: {metric: self.compare(*pair, metric) for metric in METRICS} for pair in pairs}

@@ -19,13 +19,14 @@ _SHORTEST_AXIS = (WINDOW - 1) * 2 ** (len(SCALE_WEIGHTS) - 1) + 1
 
 
 def ssim_2d(first: np.ndarray, second: np.ndarray, *, data_range: float) -> float:
-    """The mean over a whole slice, less the border."""
+    """The mean SSIM of a whole slice, less the border."""
     if min(first.shape) < WINDOW:
         return math.nan
     return float(_similarity(_plane_sums(first, second), WINDOW**2, data_range).mean(dtype=np.float64))
 
 
 def ssim_3d(first: np.ndarray, second: np.ndarray, mask: np.ndarray, *, data_range: float) -> float:
+    """The mean SSIM in the mask, with a cubic window."""
     return _mean_in_mask(first, second, mask, data_range, weight=None)
 
 

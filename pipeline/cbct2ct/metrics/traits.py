@@ -22,6 +22,7 @@ _SURVEYED_SLICES = 8
 
 
 def scan_traits(image: sitk.Image, body: sitk.Image) -> dict[str, float]:
+    """Measure a scan's voxels, tissue level, noise and body section."""
     stack = AxialStack.of(image)
     inside, spacing_mm = stack.read(body) > 0, stack.spacing_mm
     filled = np.flatnonzero(inside.any(axis=(1, 2)))
@@ -40,21 +41,17 @@ def scan_traits(image: sitk.Image, body: sitk.Image) -> dict[str, float]:
 
 def ranges_of(cohort: Iterable[Mapping[str, float]]) -> dict[str, list[float]]:
     """The traits that a network which trained on `cohort` can be expected to handle."""
+    table = np.array([[traits[name] for name in _WORDS] for traits in cohort])
     ranges = {}
-    for name, values in zip(
-        _WORDS, np.transpose([[traits[name] for name in _WORDS] for traits in cohort]), strict=True
-    ):
-        low, high = values.min(), values.max()
-        wide = (
-            (low - _MARGIN_HU, high + _MARGIN_HU)
-            if name == "tissue_hu"
-            else (low / _MARGIN_FACTOR, high * _MARGIN_FACTOR)
-        )
-        ranges[name] = [0.0 if name == "noise_hu" else round(float(wide[0]), 2), round(float(wide[1]), 2)]
+    for name, low, high in zip(_WORDS, table.min(axis=0), table.max(axis=0), strict=True):
+        margin, factor = (_MARGIN_HU, 1) if name == "tissue_hu" else (0, _MARGIN_FACTOR)
+        least = 0.0 if name == "noise_hu" else round(float(low / factor - margin), 2)
+        ranges[name] = [least, round(float(high * factor + margin), 2)]
     return ranges
 
 
 def check_familiar(traits: Mapping[str, float], ranges: Mapping[str, Sequence[float]]) -> Check:
+    """Check whether each trait lies in its range."""
     strange = [
         f"{_WORDS[name].format(traits[name])} (known: {low:g} to {high:g})"
         for name, (low, high) in ranges.items()

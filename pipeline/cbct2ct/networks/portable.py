@@ -5,6 +5,7 @@ import warnings
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
 import torch
@@ -24,23 +25,17 @@ def write_portable(network: nn.Module, folder: Path, *, channels: int) -> dict[s
     network = network.eval()
     folded = fold_norms(network).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     generator = torch.Generator().manual_seed(0)
-    samples = [
-        0.9 + 0.2 * torch.rand(count, channels, *sides, generator=generator) for count, *sides in _CHECKED_SHAPES
-    ]
+    shapes = [(count, channels, *sides) for count, *sides in _CHECKED_SHAPES]
+    samples = [0.9 + 0.2 * torch.rand(shape, generator=generator) for shape in shapes]
     onnxruntime.disable_telemetry_events()
     # Torch calls both exporters deprecated, but the MONAI zoo asks for TorchScript.
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         _write_torchscript(folded, folder / "model.ts")
         axes = {0: "slices", 2: "height", 3: "width"}
+        names: dict[str, Any] = {"input_names": ["image"], "output_names": ["pred"]}
+        names["dynamic_axes"] = {"image": axes, "pred": axes}
         torch.onnx.export(
-            folded,
-            (samples[0],),
-            str(folder / "model.onnx"),
-            input_names=["image"],
-            output_names=["pred"],
-            dynamic_axes={"image": axes, "pred": axes},
-            opset_version=_OPSET,
-            dynamo=False,
+            folded, (samples[0],), str(folder / "model.onnx"), opset_version=_OPSET, dynamo=False, **names
         )
         session = onnxruntime.InferenceSession(str(folder / "model.onnx"), providers=["CPUExecutionProvider"])
         copies: dict[str, Callable] = {

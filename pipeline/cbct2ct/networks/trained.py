@@ -17,6 +17,7 @@ from cbct2ct.store import bundles
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Read tensors and plain data, but never code."""
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # Torch raises a dozen kinds for a damaged file.
@@ -24,6 +25,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def write_checkpoint(content: dict[str, Any], path: Path) -> None:
+    """Write a checkpoint, whole or not at all."""
     # Through memory, so that a full disk is an ordinary OSError and the bytes do not depend on the file's name.
     buffer = io.BytesIO()
     torch.save(content, buffer)
@@ -32,6 +34,7 @@ def write_checkpoint(content: dict[str, Any], path: Path) -> None:
 
 
 def save_weights(network: nn.Module, path: Path) -> None:
+    """Write a network's weights so that any device can load them."""
     write_checkpoint({name: value.cpu().contiguous() for name, value in network.state_dict().items()}, path)
 
 
@@ -68,6 +71,7 @@ class Ensemble(nn.Module):
         self.members = nn.ModuleList(members)
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
+        """Run every member."""
         outputs = torch.stack([member(image) for member in self.members])
         mean = outputs.mean(0)
         return torch.cat([mean, ((outputs - mean).square().sum(0) / (len(outputs) - 1)).sqrt()], dim=1)
@@ -76,17 +80,11 @@ class Ensemble(nn.Module):
 def network_of(root: Path) -> nn.Module:
     """The network of a trained bundle, as its own config defines it."""
     with torch.random.fork_rng([]):  # Building it draws the weights that are then replaced.
-        return load_weights(
-            ConfigParser(bundles.read_config(root, "inference")).get_parsed_content("network_def"), root
-        )
+        network = ConfigParser(bundles.read_config(root, "inference")).get_parsed_content("network_def")
+        return load_weights(network, root)
 
 
-def load_trained(
-    *,
-    network: nn.Module,
-    bundle_root: Path | str,
-    other_runs: Sequence[Path | str] = (),
-) -> nn.Module:
+def load_trained(*, network: nn.Module, bundle_root: Path | str, other_runs: Sequence[Path | str] = ()) -> nn.Module:
     """`network` with the bundle's weights, averaged with those of `other_runs` if there are any."""
     members = [load_weights(network, bundle_root), *(network_of(Path(run)) for run in other_runs)]
     folded = [fold_norms(member) for member in members]

@@ -1,6 +1,7 @@
-"""The one U-Net class behind every bundle and preset."""
+"""The one U-Net class behind every bundle and preset, and how a small one's maps mix versions of its input."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -8,7 +9,6 @@ from torch import nn
 from torch.nn import functional
 
 from cbct2ct.errors import InputError
-from cbct2ct.networks.outputs import blended, corrected, guided_features, squashed
 
 
 def _normed(convolution: nn.Conv2d | nn.ConvTranspose2d, batch_norm: bool) -> list[nn.Module]:
@@ -34,9 +34,8 @@ class _Block(nn.Module):
         )
         self.shortcut: nn.Module | None = None
         if residual:
-            self.shortcut = nn.Sequential(
-                *(_normed(nn.Conv2d(inputs, outputs, 1), batch_norm) if inputs != outputs else ())
-            )
+            widening = _normed(nn.Conv2d(inputs, outputs, 1), batch_norm) if inputs != outputs else []
+            self.shortcut = nn.Sequential(*widening)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = self.layers(x)
@@ -48,10 +47,8 @@ class _Block(nn.Module):
 class _Up(nn.Module):
     def __init__(self, inputs: int, outputs: int, block: _Block, *, batch_norm: bool, relu: bool, skip: bool) -> None:
         super().__init__()
-        activation = [nn.ReLU(inplace=True)] if relu else []
-        self.enlarge = nn.Sequential(
-            *_normed(nn.ConvTranspose2d(inputs, outputs, 2, stride=2), batch_norm), *activation
-        )
+        layers = _normed(nn.ConvTranspose2d(inputs, outputs, 2, stride=2), batch_norm)
+        self.enlarge = nn.Sequential(*layers, *[nn.ReLU(inplace=True)] * relu)
         self.block, self.skip = block, skip
 
     def forward(self, x: torch.Tensor, skipped: torch.Tensor) -> torch.Tensor:
@@ -97,19 +94,11 @@ class UNet(nn.Module):
         features, maps = (8, 8) if guided else (2 * context_slices + 1, 3 if predict_correction else 1)
         self.size_multiple = unshuffle * 2 ** (len(widths) - 1)
         self.first = _Block(features * unshuffle**2, widths[0], residual=False, batch_norm=batch_norm)
-        self.down = nn.ModuleList(
-            _Block(narrow, wide, residual=residual, batch_norm=batch_norm) for narrow, wide in pairwise(widths)
-        )
+        block = partial(_Block, residual=residual, batch_norm=batch_norm)
+        up = partial(_Up, batch_norm=batch_norm, relu=relu_after_transpose, skip=skip_connections)
+        self.down = nn.ModuleList(block(narrow, wide) for narrow, wide in pairwise(widths))
         self.up = nn.ModuleList(
-            _Up(
-                wide,
-                narrow,
-                _Block(narrow * (2 if skip_connections else 1), narrow, residual=residual, batch_norm=batch_norm),
-                batch_norm=batch_norm,
-                relu=relu_after_transpose,
-                skip=skip_connections,
-            )
-            for wide, narrow in pairwise(reversed(widths))
+            up(wide, narrow, block(narrow * (1 + skip_connections), narrow)) for wide, narrow in pairwise(widths[::-1])
         )
         self.head = nn.Conv2d(widths[0], maps * unshuffle**2, 1)
         if predict_correction or guided:
@@ -117,6 +106,7 @@ class UNet(nn.Module):
                 nn.init.zeros_(parameter)
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
+        """Predict the middle slice, in attenuation."""
         if self.guided:
             cbct, ct, features = guided_features(image)
             return blended(cbct, ct, self._maps(features.contiguous(memory_format=torch.channels_last)))
@@ -140,3 +130,53 @@ class UNet(nn.Module):
         if self.unshuffle > 1:
             x = functional.pixel_shuffle(x, self.unshuffle)
         return x[:, :, :height, :width]
+
+
+def _box_blur(images: torch.Tensor) -> torch.Tensor:
+    images = functional.pad(images, [1, 1, 1, 1], mode="replicate")
+    images = images[:, :, :-2] + images[:, :, 1:-1] + images[:, :, 2:]
+    return (images[..., :-2] + images[..., 1:-1] + images[..., 2:]) / 9
+
+
+def corrected(slices: torch.Tensor, maps: torch.Tensor) -> torch.Tensor:
+    """The middle slice, plus an offset, a pull towards water and a pull towards its local mean, each by its map.
+
+    With an offset alone, the network would have to carry the noise and the shading through all its layers in order to
+    subtract them, which takes it several times as long to learn.
+    """
+    index = slices.shape[1] // 2
+    middle = slices[:, index : index + 1].contiguous()
+    smooth = _box_blur(_box_blur((middle + slices.contiguous().mean(1, keepdim=True)) / 2))
+    to_water = torch.minimum(1 - middle, middle).clamp(-0.3, 0.3)  # Fades out towards air.
+    offset, water_share, smooth_share = maps.float().contiguous().chunk(3, dim=1)
+    return middle + 0.1 * offset + water_share * to_water + smooth_share * (smooth - middle)
+
+
+def guided_features(slices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The CBCT's three slices, the planning CT's, and the features of both. Gaps are filled with the CBCT."""
+    cbct, ct = slices.contiguous().chunk(2, dim=1)
+    has_cbct, has_ct = cbct >= 0, ct >= 0
+    cbct = torch.where(has_cbct, cbct, cbct[:, 1:2].clamp(min=0))
+    ct = torch.where(has_ct & has_cbct, ct, cbct)
+    spread_out = torch.cat([(cbct - 1) * 8, (ct[:, 1:2] - 1) * 8, (cbct - ct) * 16], dim=1)
+    lacking = (~has_ct[:, 1:2]).float() * 2 - (~has_cbct[:, 1:2]).float() * 4
+    return cbct, ct, torch.cat([squashed(spread_out), lacking], dim=1)
+
+
+def squashed(values: torch.Tensor) -> torch.Tensor:
+    """Compress large values like a square root, and leave small ones."""
+    return values * (1 + values.abs()).rsqrt()
+
+
+def blended(cbct: torch.Tensor, ct: torch.Tensor, maps: torch.Tensor) -> torch.Tensor:
+    """The planning CT, smoothed and nudged into place, or the CBCT, smoothed, or a mix: each by its map."""
+    today, planned = cbct[:, 1:2], ct[:, 1:2]
+    smooth = _box_blur(_box_blur((today + cbct.mean(1, keepdim=True)) / 2))
+    padded = functional.pad(planned, [1, 1, 1, 1], mode="replicate")
+    share, offset, sharp, soften, air, along_z, along_y, along_x = maps.float().contiguous().chunk(8, dim=1)
+    subpixel_shift = along_z * (ct[:, 2:] - ct[:, :1]) + soften * (_box_blur(planned) - planned) * 2
+    subpixel_shift = subpixel_shift + along_y * (padded[:, :, 2:, 1:-1] - padded[:, :, :-2, 1:-1])
+    subpixel_shift = subpixel_shift + along_x * (padded[:, :, 1:-1, 2:] - padded[:, :, 1:-1, :-2])
+    ct_term = torch.sigmoid(2 * share) * (planned + 0.5 * subpixel_shift - smooth)
+    # Scatter fills gas with haze, which only a factor can take out together with its noise.
+    return (smooth + ct_term + sharp * (today - smooth) + 0.1 * offset) * (1 - torch.sigmoid(3 * air - 6))

@@ -35,9 +35,8 @@ class PlanningCTCache:
         self._last = last = None  # Frees its volumes first.
         beside = ThreadPoolExecutor(1)
         loaded = beside.submit(lambda: (ct := read_image(scan), field_of_view(ct)))
-        started = StartedCT(
-            beside.submit(lambda: MovingCT.of(*loaded.result())), beside.submit(lambda: patient_alone(*loaded.result()))
-        )
+        moving = beside.submit(lambda: MovingCT.of(*loaded.result()))
+        started = StartedCT(moving, beside.submit(lambda: patient_alone(*loaded.result())))
         beside.shutdown(wait=False)
         self._last = key, started
         return started

@@ -34,12 +34,8 @@ def extend(sct: sitk.Image, cbct: sitk.Image, fov_mask: sitk.Image, placed: Plac
     slab = tuple(part if index == axis else slice(None) for index, part in enumerate(box))  # The CBCT's slices.
     tissue = placed.part((values[slab] > TISSUE_ABOVE_HU).view(np.uint8), slab)
     fov_without_rim, trusted_fov = _usable_fields(cbct, fov_mask, tissue, (*box[:axis], slice(None), *box[axis + 1 :]))
-    seen = (
-        np.where(
-            np.isnan(values[box]), sitk.GetArrayViewFromImage(fov_without_rim), sitk.GetArrayViewFromImage(trusted_fov)
-        )
-        > 0
-    )
+    without_ct, with_ct = map(sitk.GetArrayViewFromImage, (fov_without_rim, trusted_fov))
+    seen = np.where(np.isnan(values[box]), without_ct, with_ct) > 0
     np.fmax(values, AIR_HU, out=values)
     source = (values > AIR_HU).view(np.uint8)
     source *= FROM_CT
@@ -102,9 +98,8 @@ def _level_seam(
     wider, sampled, inner_box, own_box = zip(*axes, strict=True)
     near, soft = planned[wider], _is_soft(planned[wider])
     steps_hu, both = np.full(near[sampled].shape, np.nan, np.float32), seen[own_box] & _is_soft(today[own_box])
-    np.subtract(
-        today[own_box], near[sampled][inner_box], out=steps_hu[inner_box], where=both & soft[sampled][inner_box]
-    )
+    both &= soft[sampled][inner_box]
+    np.subtract(today[own_box], near[sampled][inner_box], out=steps_hu[inner_box], where=both)
     step = torch.from_numpy(steps_hu)
     axes_mm = [torch.arange(n) * mm * stride for n, mm, stride in zip(step.shape, spacing_mm, strides, strict=True)]
     known, level = step.isfinite().float(), torch.zeros(step.shape)

@@ -44,7 +44,6 @@ def patient_alone(ct: sitk.Image, fov_mask: sitk.Image | None = None) -> sitk.Im
     values = np.full(ct.GetSize()[::-1], AIR_HU, np.float32)
     np.maximum(sitk.GetArrayViewFromImage(ct), AIR_HU, out=values, where=sitk.GetArrayViewFromImage(kept).view(bool))
     axis = axial_axis(ct)
-    np.moveaxis(values, axis, 0)[np.moveaxis(sitk.GetArrayViewFromImage(fov_mask), axis, 0).max(axis=(1, 2)) == 0] = (
-        np.nan
-    )
+    blank = np.moveaxis(sitk.GetArrayViewFromImage(fov_mask), axis, 0).max(axis=(1, 2)) == 0
+    np.moveaxis(values, axis, 0)[blank] = np.nan
     return like(values, ct)

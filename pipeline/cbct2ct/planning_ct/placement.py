@@ -40,29 +40,21 @@ class PlacedCT:
 
 
 def place_ct(
-    ct: sitk.Image,
-    cbct: sitk.Image,
-    *,
-    cbct_to_ct: sitk.Transform,
-    rigid: sitk.Transform,
-    extend_mm: float | None,
+    ct: sitk.Image, cbct: sitk.Image, *, cbct_to_ct: sitk.Transform, rigid: sitk.Transform, extend_mm: float | None
 ) -> PlacedCT:
-    """`ct`, from `patient_alone`, on the lattice of `cbct`. `extend_mm` limits the length added at each end."""
+    """Put `ct`, from `patient_alone`, on the lattice of `cbct`. `extend_mm` limits the length added at each end."""
     extent = index_ranges(sitk.GetArrayViewFromImage(ct) > AIR_HU)[::-1]
     to_cbct, size, spacing_mm = rigid.GetInverse(), np.array(cbct.GetSize()), np.array(cbct.GetSpacing())
-    corners_mm = (
-        to_cbct.TransformPoint(ct.TransformIndexToPhysicalPoint(list(map(int, at)))) for at in product(*extent)
-    )
+    in_ct_mm = (ct.TransformIndexToPhysicalPoint(list(map(int, at))) for at in product(*extent))
+    corners_mm = map(to_cbct.TransformPoint, in_ct_mm)
     corners = np.sort([cbct.TransformPhysicalPointToContinuousIndex(corner) for corner in corners_mm], axis=0)
     first, last = corners[0] - SIDE_MARGIN_MM / spacing_mm, corners[-1] + SIDE_MARGIN_MM / spacing_mm
     # Lengthways only as far as whole slices reach, since the CT's ends lie at a slant.
     axis = 2 - axial_axis(cbct)
     reach = np.inf if extend_mm is None else extend_mm / spacing_mm[axis]
     first[axis], last[axis] = max(corners[3, axis], -reach), min(corners[4, axis], size[axis] - 1 + reach)
-    first, last = (
-        np.minimum(np.ceil(first - 1e-3), 0).astype(int),
-        np.maximum(np.floor(last + 1e-3), size - 1).astype(int),
-    )
+    first = np.minimum(np.ceil(first - 1e-3), 0).astype(int)
+    last = np.maximum(np.floor(last + 1e-3), size - 1).astype(int)
     if (last - first + 1).prod() > limits.MAX_VOXELS:
         raise InputError(
             f"With the planning CT round it, the synthetic CT would have more than {limits.MAX_VOXELS:,} voxels. "
@@ -70,12 +62,10 @@ def place_ct(
         )
     origin_mm = cbct.TransformContinuousIndexToPhysicalPoint(first.tolist())
     grid = Grid.of(cbct)._replace(size=tuple((last - first + 1).tolist()), origin_mm=origin_mm)
-    is_linear = cbct_to_ct.IsLinear()
-    values = (
-        sitk.GetArrayFromImage(resample(ct, grid, cbct_to_ct, np.nan))
-        if is_linear
-        else deform(ct, grid, cbct_to_ct, np.nan)
-    )
+    if cbct_to_ct.IsLinear():
+        values = sitk.GetArrayFromImage(resample(ct, grid, cbct_to_ct, np.nan))
+    else:
+        values = deform(ct, grid, cbct_to_ct, np.nan)
     cbct_box = tuple(slice(int(-a), int(n - a)) for a, n in zip(first[::-1], size[::-1], strict=True))
     ends = corners[3:5, axis] - first[axis] + np.array([1, -1]) * END_SHIFT_MM / spacing_mm[axis]
     return PlacedCT(values, grid, cbct_box, range(*np.sort(np.clip(ends, 0, grid.size[axis])).astype(int)))
@@ -97,9 +87,8 @@ def in_ct_frame(image: sitk.Image, rigid: sitk.Transform, *, interpolator: int, 
     letters = orientation(image)
     axes = np.reshape(sitk.DICOMOrientImageFilter.GetDirectionCosinesFromOrientation(letters), (3, 3))
     corners = product(*((0, int(count) - 1) for count in size))
-    along_mm = np.sort(
-        np.array([rigid.TransformPoint(image.TransformIndexToPhysicalPoint(at)) for at in corners]) @ axes, axis=0
-    )
+    corners_mm = np.array([rigid.TransformPoint(image.TransformIndexToPhysicalPoint(at)) for at in corners])
+    along_mm = np.sort(corners_mm @ axes, axis=0)
     low_mm, high_mm, axis = along_mm[0].copy(), along_mm[-1].copy(), 2 - axial_axis(image)
     low_mm[axis], high_mm[axis] = sorted(along_mm[3:5, axis])
     grid = (axes @ low_mm).tolist(), spacing_mm.tolist(), axes.ravel().tolist()

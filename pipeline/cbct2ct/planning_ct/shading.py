@@ -38,9 +38,8 @@ def shading_gain(
     tissue = scanned > 0.35
     guided &= 2 * (guided & tissue).sum((1, 2), keepdim=True) >= tissue.sum((1, 2), keepdim=True)
     scanned = scanned.nan_to_num()
-    weights = torch.where(guided, (planned > SOFT_TISSUE[0]) & (planned < SOFT_TISSUE[1]), UNGUIDED_WEIGHT * tissue) * (
-        scanned > 0
-    )
+    is_soft = (planned > SOFT_TISSUE[0]) & (planned < SOFT_TISSUE[1])
+    weights = torch.where(guided, is_soft, UNGUIDED_WEIGHT * tissue) * (scanned > 0)
     target = torch.where(guided, planned, USUAL_TISSUE).clamp(SOFT_TISSUE[0], DENSEST_TISSUE)
     ratios, gain = scanned / target, torch.ones_like(scanned)
 
@@ -77,13 +76,11 @@ def _rim(fov_mask: torch.Tensor, cell_mm: Sequence[float]) -> tuple[torch.Tensor
     bins = np.ravel_multi_index(np.broadcast_arrays(*places), shape, mode="clip")  # type: ignore[arg-type]
 
     def along_rim(stack: torch.Tensor) -> torch.Tensor:
-        sums = np.stack(
-            [np.bincount(bins.ravel(), each.ravel(), np.prod(shape)).reshape(shape) for each in stack.numpy()]
-        )
+        by_bin = [np.bincount(bins.ravel(), each.ravel(), np.prod(shape)) for each in stack.numpy()]
+        sums = np.reshape(by_bin, (-1, *shape))
         sums[..., -1] = 0  # The middle of the field.
-        sums = ndimage.gaussian_filter(
-            sums, (0, RIM_LENGTH_MM / cell_mm[0], 1.2, 1), mode=["constant"] * 2 + ["wrap", "constant"]
-        )
+        sigmas = 0, RIM_LENGTH_MM / cell_mm[0], 1.2, 1
+        sums = ndimage.gaussian_filter(sums, sigmas, mode=["constant", "constant", "wrap", "constant"])
         return torch.from_numpy(sums.reshape(2, -1)[:, bins]).float()
 
     return torch.from_numpy(depth_mm).float(), along_rim

@@ -54,9 +54,8 @@ def align(
     facts: dict[str, Any] = {"kind": "rigid", "start": fit.origin if given is None else "user"}
     facts |= {name: round(getattr(fit, name), 4) for name in ("similarity", "mirror_similarity", "overlap")}
     if given is not None and not given.IsLinear():
-        return Alignment(
-            given, rigid, [*checks, JACOBIAN(_least_jacobian(given, body))], facts | {"kind": "deformable"}
-        )
+        checks.append(JACOBIAN(_least_jacobian(given, body)))
+        return Alignment(given, rigid, checks, facts | {"kind": "deformable"})
     if not deformable or worst(checks) == "fail":
         return Alignment(rigid, rigid, checks, facts)
     from cbct2ct.registration.deformable import register_deformable  # Loads torch.
@@ -69,9 +68,8 @@ def align(
 
 def _survey(transform: sitk.Transform, body: sitk.Image) -> tuple[sitk.Image, np.ndarray]:
     """The displacements on a coarse copy of the body, and that copy's mask."""
-    coarse = sitk.Shrink(
-        body, [max(min(round(5 / mm), n // 2), 1) for mm, n in zip(body.GetSpacing(), body.GetSize(), strict=True)]
-    )
+    steps = [max(min(round(5 / mm), n // 2), 1) for mm, n in zip(body.GetSpacing(), body.GetSize(), strict=True)]
+    coarse = sitk.Shrink(body, steps)
     shifts = sitk.TransformToDisplacementField(transform, sitk.sitkVectorFloat64, *Grid.of(coarse))
     return shifts, sitk.GetArrayFromImage(coarse) > 0
 

@@ -19,6 +19,8 @@ from cbct2ct.registration.waves import Waves, newton_step, volume_ratios
 
 
 class Level(NamedTuple):
+    """One resolution: the sizes of its voxels, nodes and finest waves, the cost of bending, and its steps."""
+
     voxel_mm: float
     node_mm: float
     wave_mm: float
@@ -45,7 +47,7 @@ SHADING_MM, NOISE_MM, GAS_MM, LUNG_MM = 6.5, 6.0, 10.0, 30.0
 
 @dataclass(frozen=True)
 class Deformation:
-    """`cbct_to_ct` includes the rigid fit. The rest describes what was added to it, in the CBCT's body."""
+    """The whole transform, rigid fit included, and figures of what the deformation adds to that in the body."""
 
     cbct_to_ct: sitk.Transform
     least_jacobian: float
@@ -55,17 +57,11 @@ class Deformation:
 
 @torch.no_grad()
 def register_deformable(
-    cbct: sitk.Image,
-    ct: MovingCT,
-    rigid: sitk.Transform,
-    *,
-    fov_mask: sitk.Image,
-    device: torch.device | str | None,
+    cbct: sitk.Image, ct: MovingCT, rigid: sitk.Transform, *, fov_mask: sitk.Image, device: torch.device | str | None
 ) -> Deformation:
     """Follow the soft tissue, from the `rigid` fit of the bones. `fov_mask` is the CBCT's field of view."""
-    fixed, moving, grid = on_common_grid(
-        cbct, ct, rigid, fov_mask=fov_mask, device=choose_device(None if device is None else str(device))
-    )
+    device = choose_device(None if device is None else str(device))
+    fixed, moving, grid = on_common_grid(cbct, ct, rigid, fov_mask=fov_mask, device=device)
     low_mm = [-FADE_MM] * 3
     high_mm = [np.ceil(float(axis[-1]) / STORED_MM) * STORED_MM + FADE_MM for axis in fixed.axes_mm]
     amplitudes = None
@@ -83,10 +79,8 @@ class _Fit:
     def __init__(self, fixed: Intensities, moving: Intensities, waves: Waves, level: Level) -> None:
         self.fixed, self.moving, self.waves, self.level = fixed, moving, waves, level
         self.target, self.known = fixed.values.nan_to_num(), fixed.values.isfinite()
-        self.nodes, self.shading, self.noise = (
-            Neighbourhoods(fixed.axes_mm, max(step_mm, 2 * level.voxel_mm))
-            for step_mm in (level.node_mm, SHADING_MM, NOISE_MM)
-        )
+        steps_mm = [max(step_mm, 2 * level.voxel_mm) for step_mm in (level.node_mm, SHADING_MM, NOISE_MM)]
+        self.nodes, self.shading, self.noise = (Neighbourhoods(fixed.axes_mm, step_mm) for step_mm in steps_mm)
         self.at_voxels, self.at_nodes = waves.at(fixed.axes_mm), waves.at(self.nodes.nodes_mm)
 
     def descend(self, amplitudes: torch.Tensor) -> torch.Tensor:
@@ -102,17 +96,10 @@ class _Fit:
             residual, gradient, weights = self._compare(values, usable, weights)
             weighted = gradient * (weights * voxel_mm3)
             products = {(i, j): self.nodes.sums(weighted[i] * gradient[j]) for i in range(3) for j in range(i, 3)}
-            change = STRIDE * newton_step(
-                amplitudes,
-                along_axes(weighted.mul_(residual), transposed(self.at_voxels)),
-                curvature=torch.stack([products[min(i, j), max(i, j)] for i, j in np.ndindex(3, 3)]).unflatten(
-                    0, (3, 3)
-                ),
-                stiffness=stiffness,
-                roughness=self.level.bending * self.waves.roughness,
-                at_nodes=self.at_nodes,
-                step_mm=step_mm,
-            )
+            curvature = torch.stack([products[min(i, j), max(i, j)] for i, j in np.ndindex(3, 3)]).unflatten(0, (3, 3))
+            pull = along_axes(weighted.mul_(residual), transposed(self.at_voxels))
+            roughness = self.level.bending * self.waves.roughness
+            change = STRIDE * newton_step(amplitudes, pull, curvature, stiffness, roughness, self.at_nodes, step_mm)
             for _ in range(6):
                 ratios = volume_ratios(along_axes(amplitudes + change, self.at_nodes), step_mm)
                 ratios = torch.minimum(ratios, 1 / ratios.abs())
@@ -133,9 +120,8 @@ class _Fit:
     def _changed_gas(self, values: torch.Tensor, body: torch.Tensor) -> torch.Tensor:
         """The surroundings of gas that only one scan shows. Lungs do not come and go."""
         nearby, widely = (Neighbourhoods(self.fixed.axes_mm, step_mm) for step_mm in (GAS_MM, LUNG_MM))
-        under_skin = (
-            grown_in_3d((self.fixed.body < 0.99) | (body < 0.99)).logical_not_() & self.known & values.isfinite()
-        )
+        outside = grown_in_3d((self.fixed.body < 0.99) | (body < 0.99))
+        under_skin = outside.logical_not_() & self.known & values.isfinite()
         today, planned = ((each < GAS_INTENSITY) & under_skin for each in (self.target, values))
         changed, either = (nearby.blur(each.float()) for each in (today ^ planned, today | planned))
         lung = widely.blur(((values > LUNG_INTENSITIES[0]) & (values < LUNG_INTENSITIES[1]) & under_skin).float()) > 0.2
@@ -184,23 +170,14 @@ def _deformation(
     ]
     displacement_mm = along_axes(amplitudes, waves.at(axes_mm))
     direction = np.reshape(grid.GetDirection(), (3, 3))
-    stored = sitk.GetImageFromArray(
-        displacement_mm.flip(0).permute(1, 2, 3, 0).double().cpu().numpy() @ direction.T, True
-    )
+    in_lps_mm = displacement_mm.flip(0).permute(1, 2, 3, 0).double().cpu().numpy() @ direction.T
+    stored = sitk.GetImageFromArray(in_lps_mm, isVector=True)
     stored.SetSpacing([STORED_MM] * 3)
     stored.SetDirection(grid.GetDirection())
     stored.SetOrigin((grid.GetOrigin() + direction @ waves.low_mm[::-1]).tolist())
 
-    cells = (
-        (fixed.body.nonzero()[::7] * displacement_mm.new_tensor(fixed.spacing_mm) + FADE_MM)
-        .div(STORED_MM)
-        .long()
-        .unbind(1)
-    )
+    body_mm = fixed.body.nonzero()[::7] * displacement_mm.new_tensor(fixed.spacing_mm) + FADE_MM
+    cells = body_mm.div(STORED_MM).long().unbind(1)
     ratios, shifts_mm = volume_ratios(displacement_mm, STORED_MM)[cells], displacement_mm.square().sum(0).sqrt()[cells]
-    return Deformation(
-        sitk.CompositeTransform([rigid, sitk.DisplacementFieldTransform(stored)]),
-        least_jacobian=float(ratios.min()),
-        largest_jacobian=float(ratios.max()),
-        shift_p95_mm=float(shifts_mm.quantile(0.95)),
-    )
+    cbct_to_ct = sitk.CompositeTransform([rigid, sitk.DisplacementFieldTransform(stored)])
+    return Deformation(cbct_to_ct, float(ratios.min()), float(ratios.max()), float(shifts_mm.quantile(0.95)))

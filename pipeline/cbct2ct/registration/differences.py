@@ -32,13 +32,11 @@ class AnatomyComparison:
 
     @classmethod
     def of(cls, cbct: sitk.Image, ct: sitk.Image, *, fov_mask: sitk.Image, where: sitk.Image) -> "AnatomyComparison":
-        """All four share a grid, and `ct` is in HU."""
+        """Compare two scans. All four images share a grid, and `ct` is in HU."""
         stack = AxialStack.of(cbct)
         block, in_fov = (1, *block_shape(stack.spacing_mm[1:], WORKING_MM)), stack.read(fov_mask) > 0
-        levels, spacing_mm = (
-            measure_levels(stack.values, in_fov, stack.spacing_mm).widened(),
-            stack.spacing_mm * block,
-        )
+        levels = measure_levels(stack.values, in_fov, stack.spacing_mm).widened()
+        spacing_mm = stack.spacing_mm * block
         today = (block_mean(stack.values, block) - levels.air) / levels.contrast
         planned, inside = to_attenuation(block_mean(stack.read(ct), block)), whole_blocks(in_fov, block)
         known = inside & whole_blocks(stack.read(where) > 0, block)
@@ -52,10 +50,12 @@ class AnatomyComparison:
         return cls(today / gain, planned, known, erode(inside, RIM_MM, spacing_mm, border=False), spacing_mm, block)
 
     def air_against_tissue(self) -> np.ndarray:
+        """Where one scan has air and the other tissue."""
         lost = (self.cbct < AIR_BELOW) & (self.ct > TISSUE_ABOVE) & self.away_from_rim
         return self._thick(lost) | self._thick((self.ct < AIR_BELOW) & (self.cbct > TISSUE_ABOVE))
 
     def dense_against_soft(self) -> np.ndarray:
+        """Where one scan has bone, metal or contrast agent and the other soft tissue."""
         come = (self.cbct > DENSE_ABOVE) & (self.ct < SOFT_BELOW)
         gone = (self.ct > DENSE_ABOVE) & (self.cbct < SOFT_BELOW)
         return self._thick((come | gone) & self.away_from_rim)
@@ -68,6 +68,7 @@ class AnatomyComparison:
         return mask & dilate(squares, 2 * self.spacing_mm[1:].max(), self.spacing_mm)
 
     def volume_cc(self, mask: np.ndarray) -> float:
+        """The volume of a mask on the working grid."""
         return float(np.count_nonzero(mask) * self.spacing_mm.prod() / 1000)
 
 

@@ -30,12 +30,13 @@ class Intensities:
 
     @property
     def spacing_mm(self) -> list[float]:
+        """The voxel size along z, y and x."""
         return [float(axis[1] - axis[0]) if len(axis) > 1 else 1.0 for axis in self.axes_mm]
 
     def shrunk(self, voxel_mm: float) -> "Intensities":
-        block = np.minimum(
-            block_shape(np.array(self.spacing_mm), voxel_mm), np.maximum(np.array(self.body.shape) // 4, 1)
-        )
+        """Shrink by whole factors, to voxels of about this size."""
+        largest = np.maximum(np.array(self.body.shape) // 4, 1)
+        block = np.minimum(block_shape(np.array(self.spacing_mm), voxel_mm), largest)
         if (block == 1).all():
             return self
         known = self.values.isfinite()

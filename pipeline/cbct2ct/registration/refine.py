@@ -48,13 +48,15 @@ OUTLIER_RESIDUAL = 0.7
 
 @dataclass(frozen=True)
 class Pose:
+    """A rigid 4x4 matrix, and how well the scans match under it."""
+
     cbct_to_ct: np.ndarray
     similarity: float
     overlap: float
 
     @property
     def score(self) -> float:
-        """Likeness over a sliver is worth less than over the whole scan."""
+        """What poses are ranked by: likeness over a sliver is worth less than over the whole scan."""
         return self.similarity * self.overlap**0.5
 
 
@@ -70,10 +72,11 @@ class Matcher:
         self._indices = _thin_out(self._candidates, points)
 
     def refine(self, cbct_to_ct: np.ndarray) -> Pose:
+        """Improve a pose on all the tissue."""
         return self._pose(self._indices, self._descend(self._indices, cbct_to_ct))
 
     def refine_on_bone(self, cbct_to_ct: np.ndarray) -> Pose:
-        """Skin, gas and organs move between the days. The skeleton does not, and it tells one patient from another."""
+        """Improve a pose on the skeleton, which does not move between the days and tells one patient from another."""
         intensity = self._ct.intensity
         near_bone = grown_in_3d(intensity > BONE_INTENSITY) & ~grown_in_3d(intensity < MATTER_INTENSITY)
         chosen = self._candidates[self._sample(near_bone.astype(np.float32), self._candidates, cbct_to_ct) > 0.5]

@@ -25,4 +25,5 @@ def resample_ct(ct: sitk.Image, grid: sitk.Image, cbct_to_ct: sitk.Transform) ->
 
 
 def resample_values(ct: sitk.Image, grid: sitk.Image, cbct_to_ct: sitk.Transform, fov_mask: sitk.Image) -> sitk.Image:
+    """The CT on `grid`, with air outside its own field of view, `fov_mask`."""
     return resample(sitk.Mask(as_float(ct), fov_mask, AIR_HU), Grid.of(grid), cbct_to_ct, AIR_HU)

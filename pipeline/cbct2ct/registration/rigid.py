@@ -9,7 +9,7 @@ import SimpleITK as sitk
 
 from cbct2ct.checks.registration import OVERLAP, SIMILARITY
 from cbct2ct.core.findings import worst
-from cbct2ct.core.geometry import is_rigid, nearest_rotation
+from cbct2ct.core.grids import is_rigid, nearest_rotation
 from cbct2ct.errors import InputError
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.registration.refine import Matcher, Pose, best_translations_mm
@@ -26,7 +26,7 @@ CLEARLY_BETTER = 1.1
 
 @dataclass(frozen=True)
 class RigidFit:
-    """`cbct_to_ct` takes CBCT points to CT points, which is what resampling the CT needs.
+    """The fit of the bones. `cbct_to_ct` takes CBCT points to CT points, which is what resampling the CT needs.
 
     `similarity` is the correlation of the scans' fine structure round the bones (1 at best), `mirror_similarity` that
     of the CT's mirror image, and `overlap` the share of the CBCT's tissue that the CT covers. `origin` says whether
@@ -100,9 +100,8 @@ def _best_pose(fitter: _Fitter, given: np.ndarray | None, search: bool) -> tuple
 
 
 def _distance_mm(cbct: Volume, one: np.ndarray, other: np.ndarray) -> float:
-    points_mm = (
-        np.argwhere(cbct.intensity >= min(MATTER_INTENSITY, cbct.intensity.max())) * cbct.step_mm + cbct.origin_mm
-    )
+    matter = cbct.intensity >= min(MATTER_INTENSITY, cbct.intensity.max())
+    points_mm = np.argwhere(matter) * cbct.step_mm + cbct.origin_mm
     return float(np.linalg.norm(points_mm @ (one - other)[:3, :3].T + (one - other)[:3, 3], axis=1).mean())
 
 

@@ -25,7 +25,7 @@ NOISE_INTENSITY = 0.03
 
 @dataclass(frozen=True)
 class Volume:
-    """Arrays are indexed (x, y, z) in LPS; `origin_mm` is the first voxel's centre."""
+    """A scan's intensities on cubic voxels, indexed (x, y, z) in LPS. `origin_mm` is the first voxel's centre."""
 
     intensity: np.ndarray
     valid: np.ndarray
@@ -34,7 +34,7 @@ class Volume:
 
     @classmethod
     def of(cls, image: sitk.Image, fov_mask: sitk.Image, *, step_mm: float, rim_mm: float = 0.0) -> "Volume":
-        """Cropped to the matter in the field. `rim_mm` of the field's edge does not count as valid."""
+        """Resample a scan round the matter in its field. `rim_mm` of the field's edge does not count as valid."""
         stack = AxialStack.of(image)
         levels = measure_levels(stack.values, stack.read(fov_mask) > 0, stack.spacing_mm).widened()
         block = block_shape(np.array(image.GetSpacing()[::-1]), step_mm)
@@ -54,19 +54,19 @@ class Volume:
 
         mm_to_index = np.linalg.inv(index_to_mm)
         intensity[~inside] = np.nan
-        intensity = ndimage.affine_transform(
-            intensity.T, mm_to_index * step_mm, mm_to_index @ (origin_mm - first_mm), tuple(shape), order=1, cval=np.nan
-        )
+        matrix, offset = mm_to_index * step_mm, mm_to_index @ (origin_mm - first_mm)
+        intensity = ndimage.affine_transform(intensity.T, matrix, offset, tuple(shape), order=1, cval=np.nan)
         valid = erode(np.isfinite(intensity).T, rim_mm, (step_mm,) * 3).T
         return cls(np.where(valid, intensity, 0), valid, origin_mm, step_mm)
 
     def halved(self) -> "Volume":
+        """The volume with voxels twice as large."""
         share = block_mean(self.valid, (2, 2, 2))
         intensity = block_mean(self.intensity, (2, 2, 2)) / np.maximum(share, 0.1)
         return Volume(intensity, share >= 0.5, self.origin_mm + self.step_mm / 2, 2 * self.step_mm)
 
     def mirrored(self) -> "Volume":
-        """Left for right, in the same box."""
+        """The volume with left for right, in the same box."""
         mirrored = Volume(self.intensity[::-1], self.valid[::-1], self.origin_mm, self.step_mm)
         vars(mirrored)["structure"] = self.structure[::-1]
         return mirrored
@@ -90,12 +90,14 @@ RIGID_MM, DEFORMABLE_MM = 3.0, 2.0
 
 @dataclass(frozen=True)
 class MovingCT:
+    """A planning CT made ready for both steps, so that many CBCTs can share the work."""
+
     for_rigid: Volume
     for_deformable: sitk.Image
 
     @classmethod
     def of(cls, ct: "sitk.Image | MovingCT", fov_mask: sitk.Image | None = None) -> "MovingCT":
-        """`fov_mask` is the CT's field of view, if that is already known."""
+        """Make a CT ready, unless it is so already. `fov_mask` is its field of view, if that is known."""
         if isinstance(ct, MovingCT):
             return ct
         volume = Volume.of(ct, field_of_view(ct) if fov_mask is None else fov_mask, step_mm=RIGID_MM)
@@ -104,6 +106,6 @@ class MovingCT:
 
 
 def shrunk(image: sitk.Image) -> sitk.Image:
-    """By whole factors, to about the finest voxels of the deformable step."""
+    """Shrink an image by whole factors, to about the finest voxels of the deformable step."""
     block = np.minimum(block_shape(np.array(image.GetSpacing()), DEFORMABLE_MM), image.GetSize())
     return sitk.BinShrink(as_float(image), block.tolist())

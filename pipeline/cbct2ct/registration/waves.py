@@ -41,7 +41,7 @@ class Waves:
 
 
 def slopes(displacement_mm: torch.Tensor, step_mm: float) -> torch.Tensor:
-    """[i, j] is the change of component i along axis j, in each cell between the nodes."""
+    """The gradient in each cell between the nodes: [i, j] is the change of component i along axis j."""
     corner = displacement_mm[:, :-1, :-1, :-1]
     ahead = (displacement_mm[:, 1:, :-1, :-1], displacement_mm[:, :-1, 1:, :-1], displacement_mm[:, :-1, :-1, 1:])
     return torch.stack(ahead, 1).sub_(corner[:, None]).div_(step_mm)
@@ -68,7 +68,6 @@ def _elastic_force(displacement_mm: torch.Tensor, stiffness: torch.Tensor, step_
 def newton_step(
     amplitudes: torch.Tensor,
     pull: torch.Tensor,
-    *,
     curvature: torch.Tensor,
     stiffness: torch.Tensor,
     roughness: torch.Tensor,

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.dose.analysis.comparison import CaseDoses
+from cbct2ct.dose.analysis.dvh import CaseDoses
 from cbct2ct.report import pictures
 from cbct2ct.report.dvh_chart import dvh_chart
 from cbct2ct.report.pages import render
@@ -18,6 +18,7 @@ _DIFFERENCE_PERCENT = 5
 
 
 def gamma_table(cases: Sequence[CaseDoses]) -> tuple[list[str], list[list[str]]]:
+    """The header and rows of each case's pass rates, and their mean."""
     rates = np.array([[one["pass_percent"] for one in case.gammas] for case in cases])
     rows = [[case.case, *(f"{rate:.1f}" for rate in row)] for case, row in zip(cases, rates, strict=True)]
     if len(cases) > 1:
@@ -37,6 +38,7 @@ def differences(cases: Sequence[CaseDoses]) -> dict[str, list[float]]:
 
 
 def difference_table(cases: Sequence[CaseDoses]) -> tuple[list[str], list[list[str]]]:
+    """The header and rows of the `differences`: their median and range."""
     rows = [
         [name, str(len(values)), *(f"{figure(values):+.2f}" for figure in (np.median, np.min, np.max))]
         for name, values in differences(cases).items()
@@ -63,6 +65,7 @@ def dose_pictures(ct_dose: sitk.Image, sct_dose: sitk.Image, gamma: sitk.Image) 
 def comparison_page(
     cases: Sequence[CaseDoses], pictured: Sequence[tuple[CaseDoses, Mapping[str, bytes]]], record: DoseComparisonRecord
 ) -> str:
+    """The whole page, with pictures of the `pictured` cases."""
     spread = differences(cases)
     limit_percent = int(max([0, *(abs(value) for values in spread.values() for value in values)]) + 1)
     header, rows = difference_table(cases)
@@ -70,22 +73,12 @@ def comparison_page(
     boxes = [
         {"points": np.round(one, 1), "quartiles": np.percentile(one, [0, 25, 50, 75, 100]).round(1)} for one in places
     ]
+    exhibits = []
+    for case, images in pictured:
+        structures = sorted(case.structures, key=lambda one: not one.is_target)
+        exhibits.append((case, images, dvh_chart([(one.name, one.ct, one.sct) for one in structures])))
+    tables = {"gamma": gamma_table(cases), "header": header, "rows": list(zip(rows, boxes, strict=True))}
+    title = "Dose on the synthetic CT against dose on the planning CT"
     return render(
-        "dose_comparison.html",
-        title="Dose on the synthetic CT against dose on the planning CT",
-        record=record,
-        gamma=gamma_table(cases),
-        header=header,
-        rows=list(zip(rows, boxes, strict=True)),
-        limit_percent=limit_percent,
-        pictured=[
-            (
-                case,
-                images,
-                dvh_chart(
-                    [(one.name, one.ct, one.sct) for one in sorted(case.structures, key=lambda one: not one.is_target)]
-                ),
-            )
-            for case, images in pictured
-        ],
+        "dose_comparison.html", title=title, record=record, limit_percent=limit_percent, pictured=exhibits, **tables
     )

@@ -8,23 +8,13 @@ import numpy as np
 
 from cbct2ct.dose.analysis.dvh import DVH
 
-_COLOURS = (
-    "#d62728",
-    "#1f63a8",
-    "#2a8a2a",
-    "#9467bd",
-    "#e07b00",
-    "#12939f",
-    "#8c564b",
-    "#d454b0",
-    "#6b6b6b",
-    "#98990f",
-)
+_COLOURS = ["#d62728", "#1f63a8", "#2a8a2a", "#9467bd", "#e07b00"]
+_COLOURS += ["#12939f", "#8c564b", "#d454b0", "#6b6b6b", "#98990f"]
 _POINTS, _MOST_CURVES = 200, 20
 
 
 def dvh_chart(structures: Sequence[tuple[str, DVH, DVH]]) -> dict[str, Any]:
-    """Each structure is a name, a solid curve and a dashed one. Only the first few are drawn."""
+    """Draw the first few structures. Each is a name, a solid curve and a dashed one."""
     shown = [one for one in structures if one[1].in_grid_share][:_MOST_CURVES]
     highest_gy = max([1e-3, *(curve.doses_gy[-1] for _, *curves in shown for curve in curves)])
     step_gy = next(step for power in range(-4, 9) for m in (1, 2, 5) if highest_gy <= 8 * (step := m * 10.0**power))

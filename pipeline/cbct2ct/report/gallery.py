@@ -26,6 +26,8 @@ class Exhibit:
 
 
 class Gallery:
+    """The worst cases so far, as `exhibits`."""
+
     def __init__(self) -> None:
         self.exhibits: list[Exhibit] = []
 
@@ -35,13 +37,9 @@ class Gallery:
             return
         views = views_through(mask, ["axial", "coronal"], above=0)
         inside = sitk.GetArrayViewFromImage(mask) > 0
-        exhibit = Exhibit(
-            case,
-            mae_hu,
-            views=[{name: cut(image, view) for name, image in images.items()} for view in views],
-            masks=[cut(mask, view) for view in views],
-            histograms={name: _histogram(sitk.GetArrayViewFromImage(image)[inside]) for name, image in images.items()},
-        )
+        slices = [{name: cut(image, view) for name, image in images.items()} for view in views]
+        histograms = {name: _histogram(sitk.GetArrayViewFromImage(image)[inside]) for name, image in images.items()}
+        exhibit = Exhibit(case, mae_hu, slices, [cut(mask, view) for view in views], histograms)
         self.exhibits = sorted([*self.exhibits, exhibit], key=lambda kept: -kept.mae_hu)[:CASES_SHOWN]
 
 

@@ -14,6 +14,7 @@ from cbct2ct.report.pictures import DIFFERENCE_COLOURS, WINDOW_HU
 
 
 def render(template: str, **values: object) -> str:
+    """Fill in a template."""
     return _environment().get_template(template).render(values)
 
 
@@ -23,31 +24,21 @@ def _data_uri(media_type: str, content: bytes) -> str:
 
 @cache
 def _environment() -> jinja2.Environment:
+    loader, strict = jinja2.PackageLoader("cbct2ct.report"), jinja2.StrictUndefined
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("cbct2ct.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
+        loader=loader, autoescape=True, undefined=strict, trim_blocks=True, lstrip_blocks=True
     )
     for kind in ("png", "jpeg"):
         environment.filters[f"{kind}_uri"] = partial(_data_uri, f"image/{kind}")
     # The pages allow this one script, by its hash.
     script = environment.get_template("viewer.js").render()
-    environment.globals.update(
-        viewer_script=Markup(script), script_hash=b64encode(sha256(script.encode()).digest()).decode()
-    )
+    script_hash = b64encode(sha256(script.encode()).digest()).decode()
+    environment.globals.update(viewer_script=Markup(script), script_hash=script_hash)
     environment.globals.update(version=__version__, window_hu=WINDOW_HU, difference_colours=DIFFERENCE_COLOURS)
     return environment
 
 
 def model_card(*, name: str, metadata: Mapping[str, Any], config: Mapping[str, Any]) -> str:
-    """Markdown, from the bundle's metadata and training config."""
-    return render(
-        "model_card.md",
-        name=name,
-        meta=metadata,
-        facts=metadata["cbct2ct"],
-        scores=metadata["eval_metrics"],
-        config=config,
-    )
+    """Write the model card in Markdown, from the bundle's metadata and training config."""
+    facts, scores = metadata["cbct2ct"], metadata["eval_metrics"]
+    return render("model_card.md", name=name, meta=metadata, facts=facts, scores=scores, config=config)

@@ -79,6 +79,7 @@ def difference_png(difference: Slice, *, limit_hu: float) -> bytes:
 
 
 def in_difference_colours(picture: Image.Image) -> Image.Image:
+    """Give a grey picture the palette from blue to red, in place."""
     stops = np.linspace(0, 255, len(DIFFERENCE_COLOURS))
     palette = np.column_stack([np.interp(range(256), stops, channel) for channel in np.transpose(DIFFERENCE_COLOURS)])
     picture.putpalette(palette.round().astype(np.uint8).tobytes())
@@ -86,6 +87,7 @@ def in_difference_colours(picture: Image.Image) -> Image.Image:
 
 
 def levels(values: np.ndarray, window: tuple[float, float]) -> np.ndarray:
+    """Turn values into 8-bit greys, from black to white across the window."""
     low, high = window
     return np.clip((values - low) * (255 / (high - low)), 0, 255).round().astype(np.uint8)
 
@@ -98,6 +100,7 @@ def to_scale(pixels: np.ndarray, like: Slice, *, pixel_mm: float | None = None) 
 
 
 def fitting_pixel_mm(slices: Sequence[Slice]) -> float:
+    """The pixel size at which the largest slice fills a picture."""
     longest_mm = max(max(s.values.shape[0] * s.row_mm, s.values.shape[1] * s.column_mm) for s in slices)
     return longest_mm / _LONGER_SIDE_PIXELS
 
@@ -112,12 +115,14 @@ def mark_sides(picture: Image.Image, plane: Plane, *, colour: str = "white", edg
 
 
 def draw_outline(picture: Image.Image, inside: np.ndarray, colour: str) -> None:
+    """Draw the edge of a mask that covers the picture, in place."""
     region = Image.fromarray(inside * np.uint8(255)).resize(picture.size, Image.Resampling.BILINEAR)
     region = region.point([0] * 128 + [255] * 128)
     picture.paste(colour, mask=ImageChops.subtract(region, region.filter(ImageFilter.MinFilter(3))))
 
 
 def png(picture: Image.Image) -> bytes:
+    """The picture as a PNG file."""
     buffer = BytesIO()
     picture.save(buffer, "PNG", compress_level=3)
     return buffer.getvalue()

@@ -11,12 +11,9 @@ CSV_FILES = ("cases.csv", "summary.csv", "paired_tests.csv")
 
 def evaluation_record(evaluation: Evaluation) -> EvaluationRecord:
     """What `evaluation.json` holds."""
-    images = evaluation.images
+    images, shared = evaluation.images, ("runs", "split", "simulated", "notes", "checks", "failed", "skipped")
     return EvaluationRecord(
-        **{
-            name: getattr(evaluation, name)
-            for name in ("runs", "split", "simulated", "notes", "checks", "failed", "skipped")
-        },
+        **{name: getattr(evaluation, name) for name in shared},
         convention=evaluation.convention.name,
         means=_means(evaluation, evaluation.runs[0]),
         cbct=_means(evaluation, CBCT) if evaluation.has_cbct else None,

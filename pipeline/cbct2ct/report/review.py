@@ -32,9 +32,8 @@ class ReviewEntry:
 
 def review_page(entries: Sequence[ReviewEntry], notes: Sequence[str] = ()) -> str:
     """The page: by verdict, worst first, and then the least similar; pairs that were not measured come last."""
-    ordered = sorted(
-        entries, key=lambda e: (VERDICTS[::-1].index(e.verdict), e.similarity is None, e.similarity or 0, e.case)
-    )
+    by_similarity = sorted(entries, key=lambda one: (one.similarity is None, one.similarity or 0, one.case))
+    ordered = sorted(by_similarity, key=lambda one: -VERDICTS.index(one.verdict))
     return render("review.html", title="Review of the prepared pairs", entries=ordered, notes=notes)
 
 

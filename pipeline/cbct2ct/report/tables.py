@@ -1,7 +1,9 @@
-"""An evaluation's tables as text, for the terminal and the page alike."""
+"""An evaluation's tables as text, for the terminal and the page alike, and the cervical paper's four in Markdown."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from cbct2ct.metrics.conventions import METRICS, TISSUE_METRICS
@@ -13,7 +15,7 @@ _BETTER_SIGN = {"mae_hu": -1, "rmse_hu": -1, "psnr_db": 1, "ssim": 1, "ms_ssim":
 
 
 class Table(NamedTuple):
-    """In the order of `print_table`'s arguments."""
+    """A table as text, in the order of `print_table`'s arguments."""
 
     header: list[str]
     rows: list[list[str]]
@@ -21,6 +23,7 @@ class Table(NamedTuple):
 
 
 def number(value: float, metric: str) -> str:
+    """A score with its metric's decimals."""
     return _text(value, f"z.{_DECIMALS[metric]}f")
 
 
@@ -33,6 +36,7 @@ def summary_tables(evaluation: Evaluation) -> list[Table]:
 
 
 def overall(evaluation: Evaluation) -> Table:
+    """Each image's mean scores."""
     rows = [[image, *_cells(evaluation.summary(image))] for image in evaluation.images]
     count = len(evaluation.cases)
     cases = "One case" if count == 1 else f"Mean ± SD of {count} cases"
@@ -40,6 +44,7 @@ def overall(evaluation: Evaluation) -> Table:
 
 
 def improvement(evaluation: Evaluation) -> Table:
+    """Each run's gain on the raw CBCT."""
     rows = []
     for run in evaluation.runs if evaluation.has_cbct else ():
         before, after = evaluation.summary(CBCT), evaluation.summary(run)
@@ -49,6 +54,7 @@ def improvement(evaluation: Evaluation) -> Table:
 
 
 def by_scanner(evaluation: Evaluation) -> Table:
+    """The mean scores for each scanner, if there are several."""
     rows = []
     for scanner in evaluation.scanners if len(evaluation.scanners) > 1 else ():
         for image in evaluation.images:
@@ -58,6 +64,7 @@ def by_scanner(evaluation: Evaluation) -> Table:
 
 
 def by_tissue(evaluation: Evaluation) -> Table:
+    """The mean errors in each tissue."""
     summaries = {image: evaluation.tissue_summary(image) for image in evaluation.images}
     rows = [
         [tissue.replace("_", " ").capitalize(), image, *_cells(summary[tissue])]
@@ -69,36 +76,23 @@ def by_tissue(evaluation: Evaluation) -> Table:
 
 
 def paired_tests(evaluation: Evaluation) -> Table:
-    rows = [
-        [
-            f"{image} - {baseline}",
-            LABELS[metric],
-            str(test.patients),
-            number(test.difference, metric),
-            f"{number(test.low, metric)} to {number(test.high, metric)}",
-            _text(test.t_test_p, ".2g"),
-            _text(test.wilcoxon_p, ".2g"),
-        ]
-        for (image, baseline), tests in evaluation.paired_tests.items()
-        for metric, test in tests.items()
-        if test.patients > 1
-    ]
+    """Each comparison's difference, interval and p-values."""
+    rows = []
+    for (image, baseline), tests in evaluation.paired_tests.items():
+        for metric, test in ((metric, test) for metric, test in tests.items() if test.patients > 1):
+            mean, low, high = (number(value, metric) for value in (test.difference, test.low, test.high))
+            p = _text(test.t_test_p, ".2g"), _text(test.wilcoxon_p, ".2g")
+            rows.append([f"{image} - {baseline}", LABELS[metric], str(test.patients), mean, f"{low} to {high}", *p])
     header = ["Comparison", "Metric", "Patients", "Difference", "95% interval", "p, t-test", "p, Wilcoxon"]
     return Table(header, rows, _titled("Paired by patient; p is two-sided and unadjusted", evaluation))
 
 
 def by_case(evaluation: Evaluation) -> Table:
-    rows = [
-        [
-            case.case + (" (simulated)" if case.simulated else ""),
-            case.split or "",
-            case.scanner,
-            image,
-            *(number(getattr(case.scores[image], metric), metric) for metric in METRICS),
-        ]
-        for case in evaluation.cases
-        for image in evaluation.images
-    ]
+    """Every case's scores."""
+    rows = []
+    for case, image in product(evaluation.cases, evaluation.images):
+        scores = (number(getattr(case.scores[image], metric), metric) for metric in METRICS)
+        rows.append([case.case + " (simulated)" * case.simulated, case.split or "", case.scanner, image, *scores])
     header = ["Case", "Split", "Scanner", "Image", *LABELS.values()]
     return Table(header, rows, _titled("Every case, worst first", evaluation))
 
@@ -123,3 +117,70 @@ def _gain(before: float, after: float, better_sign: int) -> str:
 
 def _text(value: float, form: str) -> str:
     return "n/a" if math.isnan(value) else format(value, form)
+
+
+FULL_MODEL = "Full model"
+# By the name of the overlay that makes each.
+VARIANTS = {
+    "rcnn": "Residual encoder-decoder",
+    "loss_mae": "Weighted MAE only",
+    "loss_mae_gradient": "Weighted MAE with gradient difference",
+    "loss_mae_ms_ssim": "Weighted MAE with MS-SSIM",
+    "single_stage": "Single-stage training",
+}
+_METRICS = ("mae_hu", "ssim", "psnr_db")
+_HEADER = [LABELS[metric] for metric in _METRICS]
+
+
+def one_scanner_label(scanner: str) -> str:
+    """The name of the run that saw only this scanner."""
+    return f"Trained on {scanner} only"
+
+
+def paper_tables(evaluation: Evaluation) -> str:
+    """The cervical paper's four tables in Markdown, from an evaluation of its variants."""
+    rcnn, *losses, single_stage = VARIANTS.values()
+    tables = [
+        _against_full_model(evaluation, "Table 1. Networks", [CBCT, rcnn]),
+        _against_full_model(evaluation, "Table 2. Losses", losses),
+        _against_full_model(evaluation, "Table 3. Training strategy", [single_stage]),
+        _by_scanner(evaluation),
+    ]
+    kind = "simulated test cases" if evaluation.simulated else "test cases"
+    introduction = (
+        f"Mean ± SD of {len(evaluation.cases)} {kind}, in the `{evaluation.convention.name}` convention. "
+        "p is from a paired t-test of the MAE against the full model's, by patient."
+    )
+    return "\n\n".join([introduction, *map(_markdown, tables)]) + "\n"
+
+
+def _paper_cells(evaluation: Evaluation, image: str, scanner: str | None = None) -> list[str]:
+    summaries = evaluation.summary(image, scanner=scanner)
+    return [f"{number(summaries[name].mean, name)} ± {number(summaries[name].sd, name)}" for name in _METRICS]
+
+
+def _against_full_model(evaluation: Evaluation, title: str, images: Sequence[str]) -> Table:
+    rows = []
+    for image in images:
+        p = evaluation.compare(image, FULL_MODEL, "mae_hu").t_test_p
+        rows.append([image, *_paper_cells(evaluation, image), "n/a" if math.isnan(p) else f"{p:.2g}"])
+    return Table(["Image", *_HEADER, "p"], [*rows, [FULL_MODEL, *_paper_cells(evaluation, FULL_MODEL), ""]], title)
+
+
+def _by_scanner(evaluation: Evaluation) -> Table:
+    one_scanner = [run for run in evaluation.runs if run != FULL_MODEL and run not in VARIANTS.values()]
+    rows = [
+        [scanner, image, *_paper_cells(evaluation, image, scanner)]
+        for scanner in evaluation.scanners
+        for image in (CBCT, *one_scanner, FULL_MODEL)
+    ]
+    title = "Table 4. One scanner against all" + ("" if one_scanner else " (this cohort has only one)")
+    return Table(["Tested on", "Image", *_HEADER], rows, title)
+
+
+def _markdown(table: Table) -> str:
+    def line(cells: Sequence[str]) -> str:
+        return "| " + " | ".join(re.sub(r"([\\|<>\[\]*`])", r"\\\1", cell) for cell in cells) + " |"
+
+    rule = "|---" * len(table.header) + "|"
+    return "\n".join([f"**{table.title}**", "", line(table.header), rule, *map(line, table.rows)])

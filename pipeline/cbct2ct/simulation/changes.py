@@ -11,7 +11,7 @@ _SOFT = (0.8, 1.18)
 
 
 class Painter:
-    """Each change picks its own place, size and strength."""
+    """Paints changes into slices. Each picks its own place, size and strength."""
 
     def __init__(self, slices: np.ndarray, rng: np.random.Generator, pixel_mm: float) -> None:
         self.slices, self.rng, self.pixel_mm = slices, rng, pixel_mm
@@ -25,12 +25,10 @@ class Painter:
         places = np.argwhere(_is_soft(survey) & (ndimage.minimum_filter(survey, 3) < 0.3 if on_skin else True))
         centre = 4 * places[rng.integers(len(places))] if len(places) else rng.integers(self.slices.shape[1:])
         reach = int(1.9 * radius_mm / self.pixel_mm) + 3
-        box = tuple(
-            slice(max(c - reach, 0), min(c + reach, n)) for c, n in zip(centre, self.slices.shape[1:], strict=True)
-        )
-        y_mm, x_mm = (
-            ((axis - c) * self.pixel_mm).astype(np.float32) for axis, c in zip(np.ogrid[box], centre, strict=True)
-        )
+        shape = self.slices.shape[1:]
+        box = tuple(slice(max(c - reach, 0), min(c + reach, n)) for c, n in zip(centre, shape, strict=True))
+        offsets = (axis - c for axis, c in zip(np.ogrid[box], centre, strict=True))
+        y_mm, x_mm = ((offset * self.pixel_mm).astype(np.float32) for offset in offsets)
         angle, lumps = np.arctan2(y_mm, x_mm), rng.uniform(0, 1) ** 2
         outline = 1 + sum(rng.uniform(0, 0.6 / n) * lumps * np.cos(n * angle + rng.uniform(0, 7)) for n in (2, 3, 5))
         z_mm = (np.arange(len(self.slices)) - len(self.slices) // 2) * 2.5 + rng.uniform(-0.8, 0.8) * radius_mm
@@ -45,16 +43,17 @@ class Painter:
         old += (new(old) - old) * share * (_softness(old) if soft_only else 1)
 
     def denser_or_lighter(self) -> None:
+        """Paint a region of slightly other density."""
         step = self._size_mm(0.03, 0.2) * self.rng.choice([-1, 1, 1])
         self._mix(self._size_mm(5, 40), lambda old: old + step)
 
     def organ(self) -> None:
-        """A bladder that filled, a tumour, or the fat that took their place."""
+        """Paint a bladder that filled, a tumour, or the fat that took their place."""
         value = self.rng.choice([0.89, 1.005, 1.04]) + self.rng.normal(0, 0.012)
         self._mix(self._size_mm(10, 60), lambda old: value)
 
     def moved(self) -> None:
-        """An organ, such as the uterus, with all that is in it."""
+        """Move an organ, such as the uterus, with all that is in it."""
         box, share = self._blob(self._size_mm(15, 55))
         angle, reach = self.rng.uniform(0, 2 * np.pi), self.rng.uniform(5, 45) / self.pixel_mm
         new = np.roll(self.slices, (round(reach * np.sin(angle)), round(reach * np.cos(angle))), (1, 2))[box]
@@ -62,7 +61,7 @@ class Painter:
         old += (new - old) * share * (_softness(old) * _softness(new) if self.rng.random() < 0.75 else 1)
 
     def contrast_agent(self) -> None:
-        """In a bladder, a vessel or a swab; or taken up by organs and not by fat."""
+        """Paint contrast agent: in a bladder, a vessel or a swab, or taken up by organs and not by fat."""
         step = self._size_mm(0.06, 0.7)
         if self.rng.random() < 0.4:
             self._mix(self._size_mm(4, 45), lambda old: old + step)
@@ -71,32 +70,33 @@ class Painter:
             self._mix(self._size_mm(8, 70), lambda old: old + uptake * np.clip((old - 0.94) / 0.08, 0, 1))
 
     def gas(self) -> None:
-        """A pocket, or the froth of a bowel's contents."""
+        """Paint a pocket of gas, or the froth of a bowel's contents."""
 
         def froth(old: np.ndarray) -> np.ndarray:
-            grain = ndimage.gaussian_filter(
-                self.rng.random(old.shape, np.float32) - 0.5, (0.4, *[self.rng.uniform(1, 3)] * 2)
-            )
+            white = self.rng.random(old.shape, np.float32) - 0.5
+            grain = ndimage.gaussian_filter(white, (0.4, *[self.rng.uniform(1, 3)] * 2))
             return old * np.clip(self.rng.uniform(0.7, 1.3) + grain / (grain.std() + 1e-6) * 0.6, 0, 1)
 
         value = self.rng.uniform(0, 0.04)
         self._mix(self._size_mm(3, 32), froth if self.rng.random() < 0.25 else lambda old: value)
 
     def lung(self) -> None:
+        """Paint a piece of lung."""
         value = self.rng.uniform(0.1, 0.45)
         self._mix(self._size_mm(25, 70), lambda old: value + (old - 1) * 0.8)
 
     def metal(self) -> None:
-        """A marker, a clip, a filling or, now and then, a hip."""
+        """Paint a marker, a clip, a filling or, now and then, a hip."""
         value, radius_mm = self.rng.uniform(1.8, 4), self._size_mm(*(8, 18) if self.rng.random() < 0.15 else (1, 4))
         self._mix(radius_mm, lambda old: value, soft_only=False)
 
     def bolus(self) -> None:
-        """Or the fat that the other scan has lost."""
+        """Paint a bolus, or the fat that the other scan has lost."""
         value = self.rng.uniform(0.88, 1.12)
         self._on_skin(0, self.rng.uniform(1.5, 14), value)
 
     def shell(self) -> None:
+        """Paint an immobilisation shell just off the skin."""
         gap_mm = self.rng.uniform(0, 6)
         self._on_skin(gap_mm, gap_mm + self.rng.uniform(1.5, 3.5), self.rng.uniform(0.35, 1.1))
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from scipy import ndimage
 from torch.nn import functional
 
@@ -30,17 +31,16 @@ _DEPTH_SLICES, _WARP_MARGIN_PIXELS = 3, 10
 
 @dataclass(frozen=True)
 class SimulatedDay:
-    cbct: np.ndarray
-    """Without its slow shading."""
-    guide: np.ndarray
-    """The planning CT, as registration leaves it."""
+    """A patch of both scans, and the CT that the day would have given."""
+
+    cbct: np.ndarray  # Without its slow shading.
+    guide: np.ndarray  # The planning CT, as registration leaves it.
     truth: np.ndarray
-    changed: np.ndarray
-    """Where the anatomy differs between the days, in the middle slice."""
+    changed: np.ndarray  # Where the anatomy differs between the days, in the middle slice.
 
 
 def simulate_day(
-    ct: np.ndarray, centre: np.ndarray, rng: np.random.Generator, *, side: int, pixel_mm: float, ceiling: float
+    ct: np.ndarray, centre: np.ndarray, rng: Generator, *, side: int, pixel_mm: float, ceiling: float
 ) -> SimulatedDay:
     """A patch of `side` pixels about the voxel `centre` of a planning CT, resized, turned and mirrored at random."""
     angle = rng.uniform(-0.25, 0.25) if rng.random() < 0.8 else rng.uniform(0, 2 * np.pi)
@@ -62,7 +62,7 @@ def simulate_day(
     return SimulatedDay(np.where(cbct < 0, cbct, np.minimum(cbct / gain.numpy(), ceiling)), planned, today, changed)
 
 
-def _paint(slices: np.ndarray, rates: dict, rng: np.random.Generator, pixel_mm: float) -> None:
+def _paint(slices: np.ndarray, rates: dict, rng: Generator, pixel_mm: float) -> None:
     painter = Painter(slices, rng, pixel_mm)
     for change, rate in rates.items():
         for _ in range(rng.poisson(rate)):
@@ -70,7 +70,7 @@ def _paint(slices: np.ndarray, rates: dict, rng: np.random.Generator, pixel_mm: 
 
 
 def _both_days(
-    ct: np.ndarray, centre: np.ndarray, to_ct: np.ndarray, rng: np.random.Generator, side: int, pixel_mm: float
+    ct: np.ndarray, centre: np.ndarray, to_ct: np.ndarray, rng: Generator, side: int, pixel_mm: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The same anatomy twice, apart by the error that a registration leaves."""
     half = int(side / 2 * np.abs(to_ct).sum(1).max()) + _WARP_MARGIN_PIXELS
@@ -100,7 +100,7 @@ def _both_days(
     return both[0], both[1]
 
 
-def _registration_error_mm(section: torch.Tensor, rng: np.random.Generator, pixel_mm: float) -> torch.Tensor:
+def _registration_error_mm(section: torch.Tensor, rng: Generator, pixel_mm: float) -> torch.Tensor:
     """Smooth, and mostly small at bone and skin, which a registration can see."""
     cells = max(round(len(section) * pixel_mm / 8), 2)
     nodes = max(round(len(section) * pixel_mm / rng.uniform(15, 50)), 2)
@@ -114,18 +114,12 @@ def _registration_error_mm(section: torch.Tensor, rng: np.random.Generator, pixe
 
 
 def _scan(
-    today: np.ndarray,
-    section: np.ndarray,
-    centre: np.ndarray,
-    to_ct: np.ndarray,
-    rng: np.random.Generator,
-    pixel_mm: float,
+    today: np.ndarray, section: np.ndarray, centre: np.ndarray, to_ct: np.ndarray, rng: Generator, pixel_mm: float
 ) -> np.ndarray:
     isocentre = np.array(section.shape) / 2 + rng.normal(0, 20 / pixel_mm, 2)
     cells = np.stack(np.meshgrid(scatter.AXIS_MM, scatter.AXIS_MM, indexing="ij")) / pixel_mm
-    coarse = ndimage.map_coordinates(
-        section, np.einsum("ij,jyx->iyx", to_ct, cells) + isocentre[:, None, None], order=0
-    )
+    places = np.einsum("ij,jyx->iyx", to_ct, cells) + isocentre[:, None, None]
+    coarse = ndimage.map_coordinates(section, places, order=0)
     place_mm = np.linalg.solve(to_ct, centre - isocentre) * pixel_mm
     steps_mm = (np.arange(today.shape[1]) - (today.shape[1] - 1) / 2) * pixel_mm
     cuts = rng.random() < 0.25
@@ -141,32 +135,29 @@ def _scan(
     return np.where(fov_mask, cbct * near, NO_DATA).astype(np.float32)
 
 
-def _veil(today: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _veil(today: np.ndarray, rng: Generator) -> np.ndarray:
     """The scatter that fills gas deep in a large body, and the gap between the skin and the couch."""
     level = np.linspace(rng.uniform(0, 0.36), rng.uniform(0, 0.36), today.shape[1], dtype=np.float32)
     return (level if rng.random() < 0.5 else level[:, None]) * np.clip(1 - today / 0.85, 0, 1)
 
 
-def _blotches(section: np.ndarray, rng: np.random.Generator, pixel_mm: float) -> np.ndarray:
+def _blotches(section: np.ndarray, rng: Generator, pixel_mm: float) -> np.ndarray:
     """Scatter's light and dark patches and bands, often beside bone or gas. Unlike organs, they have no edge."""
     x_mm = np.arange(len(section), dtype=np.float32) * np.float32(pixel_mm)
     y_mm = x_mm[:, None]
     total, beside = np.zeros_like(section), np.argwhere(np.abs(section[::4, ::4] - 0.85) > 0.4) * 4
     for _ in range(rng.poisson(rng.choice([0.0, 1.5, 4.0]))):
         place = beside[rng.integers(len(beside))] if len(beside) and rng.random() < 0.5 else rng.integers(section.shape)
-        dy_mm, dx_mm = (
-            axis - float(at * pixel_mm + rng.normal(0, 8)) for axis, at in zip((y_mm, x_mm), place, strict=True)
-        )
+        centre_mm = [float(at * pixel_mm + rng.normal(0, 8)) for at in place]
+        dy_mm, dx_mm = y_mm - centre_mm[0], x_mm - centre_mm[1]
         angle, across_mm, along_mm = rng.normal(0, 0.9), rng.uniform(7, 28), rng.uniform(15, 70)
-        across, along = (
-            dy_mm * math.cos(angle) - dx_mm * math.sin(angle),
-            dy_mm * math.sin(angle) + dx_mm * math.cos(angle),
-        )
+        across = dy_mm * math.cos(angle) - dx_mm * math.sin(angle)
+        along = dy_mm * math.sin(angle) + dx_mm * math.cos(angle)
         total += rng.normal(0, 0.05) * np.exp(-((across / across_mm) ** 2) - (along / along_mm) ** 2)
     return total * np.minimum(section + 0.1, 1)
 
 
-def _leave_out_parts(planned: np.ndarray, rng: np.random.Generator) -> None:
+def _leave_out_parts(planned: np.ndarray, rng: Generator) -> None:
     """A planning CT can end before the CBCT does, and at a slant."""
     chance, side = rng.random(), planned.shape[1]
     if chance < 0.09:

@@ -19,16 +19,15 @@ _BONE_HU, _MOTION_WIDTH_MM = 200, 22.0
 
 @dataclass(frozen=True)
 class SimulatedPair:
-    cbct: sitk.Image
-    """In the treatment room's frame, with the isocentre at 0."""
-    ct: sitk.Image
-    """What a perfect scanner would have given, on the CBCT's grid."""
-    cbct_to_ct: sitk.Transform
-    """From the CBCT's points to those of the source CT."""
+    """A simulated CBCT, and its exact truth."""
+
+    cbct: sitk.Image  # In the treatment room's frame, with the isocentre at 0.
+    ct: sitk.Image  # What a perfect scanner would have given, on the CBCT's grid.
+    cbct_to_ct: sitk.Transform  # From the CBCT's points to those of the source CT.
 
 
 def draw_field_radius_mm(rng: np.random.Generator, body_width_mm: float) -> float:
-    """Full fan for a head; half fan for a trunk, and now and then a field that cuts it."""
+    """Draw a field of view: full fan for a head, half fan for a trunk, and now and then one that cuts it."""
     return rng.uniform(120, 140) if body_width_mm < 260 or rng.random() < 0.15 else rng.uniform(200, 230)
 
 
@@ -50,9 +49,8 @@ def simulate_pair(
     """
     rng = np.random.default_rng(seed)
     isocentre_mm, width_mm, length_mm = _draw_isocentre(ct, rng, length_mm)
-    scanner = RandomScanner(
-        rng, field_radius_mm=field_radius_mm or draw_field_radius_mm(rng, width_mm), severity=severity
-    )
+    field_radius_mm = field_radius_mm or draw_field_radius_mm(rng, width_mm)
+    scanner = RandomScanner(rng, field_radius_mm=field_radius_mm, severity=severity)
     setup = sitk.Euler3DTransform((0, 0, 0), *np.radians(rng.uniform(-1, 1, 3) * _SETUP_ERROR_DEG), isocentre_mm)
     scale = rng.uniform(0.9, 1.1) if vary_anatomy else 1.0
     cbct_to_ct: sitk.Transform = sitk.AffineTransform(np.multiply(setup.GetMatrix(), scale).tolist(), isocentre_mm)
@@ -62,27 +60,14 @@ def simulate_pair(
     spacing_mm = np.array([pixel_mm, pixel_mm, rng.choice([2.0, 2.5, 3.0])])
     size = np.ceil(np.array([*[2 * scanner.field_radius_mm] * 2, length_mm]) / spacing_mm).astype(int)
     origin_mm = -(size - 1) / 2 * spacing_mm
-    today = sitk.Resample(
-        ct,
-        size.tolist(),
-        cbct_to_ct,
-        sitk.sitkLinear,
-        origin_mm.tolist(),
-        spacing_mm.tolist(),
-        np.eye(3).ravel().tolist(),
-        AIR_HU,
-        sitk.sitkFloat32,
-    )
+    grid = origin_mm.tolist(), spacing_mm.tolist(), np.eye(3).ravel().tolist()
+    today = sitk.Resample(ct, size.tolist(), cbct_to_ct, sitk.sitkLinear, *grid, AIR_HU, sitk.sitkFloat32)
     truth = np.maximum(to_attenuation(sitk.GetArrayViewFromImage(today)), 0)
     if vary_anatomy or motion_mm:
         _add_gas(truth, spacing_mm[::-1], rng)
     cone_mm = length_mm / 2 * rng.uniform(1.1, 1.4)
-    scanned = [
-        scanner.scan(truth, [index], pixel_mm=pixel_mm, z_mm=origin_mm[2] + index * spacing_mm[2], cone_mm=cone_mm)[0][
-            0
-        ]
-        for index in range(len(truth))
-    ]
+    heights_mm = enumerate(origin_mm[2] + np.arange(len(truth)) * spacing_mm[2])
+    scanned = [scanner.scan(truth, [z], pixel_mm=pixel_mm, z_mm=mm, cone_mm=cone_mm)[0][0] for z, mm in heights_mm]
     return SimulatedPair(_as_hu_image(np.stack(scanned), today), _as_hu_image(truth, today), cbct_to_ct)
 
 
@@ -124,10 +109,8 @@ def _add_gas(attenuation: np.ndarray, spacing_mm: np.ndarray, rng: np.random.Gen
     places = np.argwhere(soft & (ndimage.distance_transform_edt(survey > 0.5, steps * spacing_mm) > 55)) * steps
     for centre in places[rng.integers(len(places), size=rng.integers(5))] if len(places) else ():
         radii = rng.uniform(4, 20, 3) / spacing_mm
-        box = tuple(
-            slice(max(int(c - r) - 1, 0), min(int(c + r) + 2, n))
-            for c, r, n in zip(centre, radii, attenuation.shape, strict=True)
-        )
+        axes = zip(centre, radii, attenuation.shape, strict=True)
+        box = tuple(slice(max(int(c - r) - 1, 0), min(int(c + r) + 2, n)) for c, r, n in axes)
         distance = np.sqrt(sum(((axis - c) / r) ** 2 for axis, c, r in zip(np.ogrid[box], centre, radii, strict=True)))
         attenuation[box] *= np.where(attenuation[box] < 1.15, np.clip((distance - 1) * radii[2] / 2 + 0.5, 0, 1), 1)
 

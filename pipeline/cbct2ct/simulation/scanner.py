@@ -16,7 +16,7 @@ _PELVIS_MM2 = 60_000.0
 
 
 class RandomScanner:
-    """Draws its faults once, from `rng`. All values are attenuation coefficients relative to water's.
+    """A scanner that draws its faults once, from `rng`. All values are attenuation relative to water's.
 
     `severity` scales scatter, shading, miscalibration, noise, streaks, rings and the rim. It is a value or a
     range to draw from, by default 0.1 to 1. A `rough` scan also has motion, strong streaks and a lopsided rim.
@@ -94,7 +94,7 @@ class RandomScanner:
         z_mm: float = 0.0,
         cone_mm: float = np.inf,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """`scan` for a patch at `y_mm` and `x_mm` from the axis, in the section that `coarse` shows."""
+        """Image a patch at `y_mm` and `x_mm` from the axis, in the section that `coarse` shows."""
         bulk = min(float(coarse.sum()) * scatter.CELL_MM**2 / _PELVIS_MM2, 1.0)  # Scatter grows with the area.
         contrast = 1 - bulk * self.contrast_loss
         radius_mm = np.sqrt(y_mm[:, None] ** 2 + x_mm**2)

@@ -17,14 +17,10 @@ def _operators() -> tuple[sparse.csr_array, sparse.csr_array, np.ndarray]:
     angles = np.arange(_ANGLES)[:, None, None] * np.pi / _ANGLES
     position = (AXIS_MM * np.cos(angles) + AXIS_MM[:, None] * np.sin(angles)) / CELL_MM + (_DETECTORS - 1) / 2
     below, share = np.floor(position).astype(int), (position % 1).ravel()
-    rays, cells = (
-        (below + _DETECTORS * np.arange(_ANGLES)[:, None, None]).ravel(),
-        np.tile(np.arange(CELLS**2), _ANGLES),
-    )
-    project = sparse.csr_array(
-        (np.r_[1 - share, share].astype(np.float32), (np.r_[rays, rays + 1], np.r_[cells, cells])),
-        shape=(_ANGLES * _DETECTORS, CELLS**2),
-    )
+    rays = (below + _DETECTORS * np.arange(_ANGLES)[:, None, None]).ravel()
+    cells = np.tile(np.arange(CELLS**2), _ANGLES)
+    weights, places = np.r_[1 - share, share].astype(np.float32), (np.r_[rays, rays + 1], np.r_[cells, cells])
+    project = sparse.csr_array((weights, places), shape=(_ANGLES * _DETECTORS, CELLS**2))
     lag = np.abs(np.subtract.outer(np.arange(_DETECTORS), np.arange(_DETECTORS)))
     ramp = np.where(lag == 0, 0.25, -(lag % 2) / (np.pi * np.maximum(lag, 1)) ** 2) * np.pi / _ANGLES
     return project, project.T.tocsr(), ramp.astype(np.float32)
@@ -36,6 +32,7 @@ def _blur_matrix(sigma_mm: float) -> np.ndarray:
 
 
 def blur(cells: np.ndarray, sigma_mm: float) -> np.ndarray:
+    """Blur a coarse map with a Gaussian."""
     return _blur_matrix(sigma_mm) @ cells @ _blur_matrix(sigma_mm).T
 
 

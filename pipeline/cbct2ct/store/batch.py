@@ -141,9 +141,8 @@ class Batch:
             error = explained(cause)
             record = self.record_type(case=name, checks=list(dict.fromkeys([REFUSED(error), *job.case.checks])))
         status = "failed" if error else "skipped" if job.finished_record else "done"
-        outcome = Outcome(
-            name, status, folder, record, 0.0 if job.finished_record else time.perf_counter() - started, error
-        )
+        seconds = 0.0 if job.finished_record else time.perf_counter() - started
+        outcome = Outcome(name, status, folder, record, seconds, error)
         job.loading = Future()  # Frees the volumes.
         self.outcomes.append(outcome)
         progress = {"progress": (len(self.outcomes), len(self.own_indices))}

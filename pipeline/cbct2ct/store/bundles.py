@@ -26,6 +26,7 @@ LOCAL_IDS = ("bundle_root", "config", "device", "workers", "source", "series", "
 
 
 def stock_bundles() -> dict[str, Path]:
+    """The installed bundles' folders, by name."""
     folder = Path(str(resources.files("cbct2ct.bundles")))
     return {path.name: path for path in sorted(folder.iterdir()) if (path / METADATA).is_file()}
 
@@ -46,6 +47,7 @@ def find_bundle(name_or_folder: str | Path) -> Path:
 
 
 def read_metadata(root: Path) -> dict[str, Any]:
+    """Read a bundle's metadata, which must be of a format that this release knows."""
     metadata = read_json(root / METADATA)
     check_format_version(metadata.get("cbct2ct", {}), FORMAT_VERSION, root / METADATA)
     return metadata
@@ -58,6 +60,7 @@ def config_files(root: Path) -> dict[str, Path]:
 
 
 def config_file(root: Path, name: str) -> Path:
+    """The file of the config or overlay of this name."""
     files = config_files(root)
     if name not in files:
         raise InputError(f"The bundle {root.name} has no config or overlay named {name!r}. It has: {', '.join(files)}.")
@@ -65,6 +68,7 @@ def config_file(root: Path, name: str) -> Path:
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
+    """Read a JSON or YAML config, in today's format."""
     parse = json.loads if path.suffix == ".json" else yaml.safe_load
     try:
         config = parse(path.read_bytes())
@@ -76,10 +80,12 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 
 def read_config(root: Path, name: str) -> dict[str, Any]:
+    """Read a bundle's config or overlay by its name, in today's format."""
     return read_config_file(config_file(root, name))
 
 
 def weights_file(root: Path) -> Path:
+    """The file of a bundle's weights, which must exist."""
     if not (root / WEIGHTS).is_file():
         name = read_metadata(root)["cbct2ct"]["bundle"] if (root / METADATA).is_file() else "BUNDLE"
         raise InputError(
@@ -91,6 +97,7 @@ def weights_file(root: Path) -> Path:
 
 
 def weights_sha256(root: Path) -> str:
+    """The hash of a bundle's weights."""
     with weights_file(root).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -103,6 +110,5 @@ def check_same_settings(
         was, now = (plain(settings.get(name)) for settings in (stored, wanted))
         if was != now:
             values = f"{name} = {was}, but this job has {now}"
-            raise InputError(
-                f"{owner} has {values if len(values) < 200 else f'another {name} than this job'}. {remedy}"
-            )
+            differs = values if len(values) < 200 else f"another {name} than this job"
+            raise InputError(f"{owner} has {differs}. {remedy}")

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from cbct2ct.cases.case import Case
-from cbct2ct.core.findings import Check
 from cbct2ct.errors import InputError
 from cbct2ct.store.migration import migrated
 from cbct2ct.store.records import Record, digest
-from cbct2ct.store.results import CaseRecord, Outcome, raise_failures
+from cbct2ct.store.results import CaseRecord
 
 SECTIONS = {"train": "training", "val": "validation", "test": "testing"}
 # What the network sees. Uncompressed, so that single slices can be read.
@@ -87,17 +86,3 @@ def split_by_patient(cases: Sequence[Case], seed: int) -> dict[str, str]:
 def scan_hashes(entry: Mapping[str, Any]) -> set[str]:
     """What identifies a case's scans under any name, setting or release. Fractions of one patient share the CT."""
     return {entry["sha256"][role] for role in ("cbct", "ct")}
-
-
-@dataclass(frozen=True)
-class Preparation:
-    """A prepared cohort: how each case ended, the `splits` of those that did not fail, and `checks` of the whole."""
-
-    folder: Path
-    outcomes: Sequence[Outcome]
-    splits: Mapping[str, str]
-    checks: Sequence[Check]
-
-    def raise_failures(self) -> None:
-        """Raise an error if any case's verdict is `fail`."""
-        raise_failures(self.outcomes)

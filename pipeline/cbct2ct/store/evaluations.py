@@ -8,15 +8,7 @@ from typing import Any
 from cbct2ct import __version__
 from cbct2ct.cases.case import Case
 from cbct2ct.cases.find import find_cases, manifest_of
-from cbct2ct.checks.images import (
-    GUIDED_CASES,
-    NO_RAW_CBCT,
-    NO_SPLIT,
-    NOT_ALIGNED,
-    SIMULATED_CASES,
-    TRAINED_ON,
-    VALIDATED_ON,
-)
+from cbct2ct.checks import images as rules
 from cbct2ct.core.findings import Check
 from cbct2ct.errors import InputError
 from cbct2ct.io.files import image_suffix, require_exists
@@ -104,6 +96,7 @@ class EvaluationPlan:
 def plan_comparisons(
     runs: Mapping[str, Path], reference: Path, *, mask: Path | None, cbct: Path | None, split: str | None
 ) -> EvaluationPlan:
+    """Pair each run's synthetic CTs with their references, for one case or a cohort."""
     for path in (*runs.values(), reference):
         require_exists(path)
     lists_cases = (reference / Datalist.FILE).is_file() or (reference.is_file() and manifest_of(reference))
@@ -148,7 +141,7 @@ def _only_image(path: Path) -> Path:
 def _check_guidance(comparisons: list[CaseToScore]) -> list[Check]:
     results = [[ConversionResult.beside(sct, SCT_FILE) for sct in one.scts.values()] for one in comparisons]
     guided = sum(any(result and result.planning_ct_used for result in of_case) for of_case in results)
-    return [GUIDED_CASES(guided, len(comparisons))] if guided else []
+    return [rules.GUIDED_CASES(guided, len(comparisons))] if guided else []
 
 
 def _source_cbct(sct: Path) -> Path | None:
@@ -164,9 +157,8 @@ def _one_case(runs: Mapping[str, Path], ct: Path, mask: Path | None, cbct: Path 
     name = first.absolute().parent.name if first.name == SCT_FILE else first.name
     comparisons = [CaseToScore(name, scts, ct, cbct, mask)]
     checks = [check for path in (*scts.values(), ct, cbct, mask) if path for check in scan_checks(path)]
-    return EvaluationPlan(
-        comparisons, False, checks=checks + [NO_RAW_CBCT()] * (not cbct) + _check_guidance(comparisons)
-    )
+    checks += [rules.NO_RAW_CBCT()] * (not cbct) + _check_guidance(comparisons)
+    return EvaluationPlan(comparisons, is_cohort=False, checks=checks)
 
 
 def _cohort(runs: Mapping[str, Path], reference: Path, split: str | None) -> EvaluationPlan:
@@ -194,9 +186,8 @@ def _cohort(runs: Mapping[str, Path], reference: Path, split: str | None) -> Eva
             comparisons.append(_comparison(case, runs))
         except InputError as error:
             unusable[case.name] = str(error)
-    return EvaluationPlan(
-        comparisons, True, split, unusable, skipped, _cautions(chosen, cases) + _check_guidance(comparisons)
-    )
+    checks = _cautions(chosen, cases) + _check_guidance(comparisons)
+    return EvaluationPlan(comparisons, True, split, unusable, skipped, checks)
 
 
 def _comparison(case: Case, runs: Mapping[str, Path]) -> CaseToScore:
@@ -206,9 +197,8 @@ def _comparison(case: Case, runs: Mapping[str, Path]) -> CaseToScore:
     if missing := [str(path) for path in scts.values() if not path.is_file()]:
         raise InputError(f"There is no {' or '.join(missing)}. Convert this case, then evaluate again.")
     sources = {source.resolve() for source in map(_source_cbct, scts.values()) if source} - {case.cbct.path.resolve()}
-    return CaseToScore(
-        case.name, scts, case.ct, case.cbct, case.mask, sources, case.patient, case.scanner, case.split, case.simulated
-    )
+    about = case.patient, case.scanner, case.split, case.simulated
+    return CaseToScore(case.name, scts, case.ct, case.cbct, case.mask, sources, *about)
 
 
 def _reference_cases(reference: Path) -> list[Case]:
@@ -225,16 +215,12 @@ def _reference_cases(reference: Path) -> list[Case]:
 def _cautions(chosen: list[Case], everyone: list[Case]) -> list[Check]:
     trained_on = {case.patient for case in everyone if case.split == "train"}
     cautions = {
-        SIMULATED_CASES: [case.simulated for case in chosen],
-        TRAINED_ON: [case.patient in trained_on for case in chosen],
-        VALIDATED_ON: [case.split == "val" for case in chosen],
-        NO_SPLIT: [not case.split for case in chosen],
-        NOT_ALIGNED: [not case.aligned for case in chosen],
+        rules.SIMULATED_CASES: [case.simulated for case in chosen],
+        rules.TRAINED_ON: [case.patient in trained_on for case in chosen],
+        rules.VALIDATED_ON: [case.split == "val" for case in chosen],
+        rules.NO_SPLIT: [not case.split for case in chosen],
+        rules.NOT_ALIGNED: [not case.aligned for case in chosen],
     }
-    own = [
-        replace(one, message=f"{case.name}: {one.message}")
-        for case in chosen
-        if not case.refusal
-        for one in case.checks
-    ]
+    usable = [case for case in chosen if not case.refusal]
+    own = [replace(one, message=f"{case.name}: {one.message}") for case in usable for one in case.checks]
     return [rule(sum(applies), len(chosen)) for rule, applies in cautions.items() if any(applies)] + own

@@ -80,6 +80,7 @@ def plain(value: Any) -> Any:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a stored JSON object."""
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
@@ -90,6 +91,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def check_format_version(record: Mapping[str, Any], newest: int, path: Path) -> None:
+    """Refuse a record without a version, or of a later one than `newest`."""
     version = record.get("format_version")
     if not isinstance(version, int):
         raise InputError(f"{path} was not written by cbct2ct. Check the path.")
@@ -100,4 +102,5 @@ def check_format_version(record: Mapping[str, Any], newest: int, path: Path) -> 
 
 
 def digest(content: Any) -> str:
+    """A SHA-256 of plain data, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()

@@ -1,6 +1,6 @@
 """What is kept of each case of a batch: `result.json` for a conversion, and `case.json` for a prepared pair."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict
@@ -42,9 +42,8 @@ class CaseRecord(Record, Checked):
     @classmethod
     def _migrated(cls, content: dict[str, Any]) -> dict[str, Any]:
         if content["format_version"] == 1:  # Its notes were not yet checks.
-            content["checks"] = content.get("checks", []) + [
-                asdict(EARLIER_NOTE(one)) for one in content.get("notes", [])
-            ]
+            notes = [asdict(EARLIER_NOTE(note)) for note in content.get("notes", [])]
+            content["checks"] = content.get("checks", []) + notes
         return content
 
 
@@ -139,3 +138,17 @@ def raise_failures(outcomes: Sequence[Outcome]) -> None:
         raise Cbct2ctError(f"{failed[0].case}: the verdict is fail. {failed[0].reasons[0]}")
     if failed:
         raise Cbct2ctError(f"{len(failed)} of {len(outcomes)} cases failed. {SUMMARY} gives each cause.")
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """A prepared cohort: how each case ended, the `splits` of those that did not fail, and `checks` of the whole."""
+
+    folder: Path
+    outcomes: Sequence[Outcome]
+    splits: Mapping[str, str]
+    checks: Sequence[Check]
+
+    def raise_failures(self) -> None:
+        """Raise an error if any case's verdict is `fail`."""
+        raise_failures(self.outcomes)

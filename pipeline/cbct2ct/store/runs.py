@@ -68,10 +68,8 @@ def write_bundle_files(folder: Path, *, source: Path, config: Mapping[str, Any])
     scans = ("CBCT", "Planning CT") if config["network_def"].get("guided") else ("CBCT",)
     channels = [f"{scan} slice {offset:+d}" for scan in scans for offset in offsets]
     image["num_channels"], image["channel_def"] = len(channels), {str(n): name for n, name in enumerate(channels)}
-    metadata |= {
-        f"{name}_version": version(package).split("+")[0]
-        for name, package in (("monai", "monai"), ("pytorch", "torch"), ("numpy", "numpy"))
-    }
+    packages = {"monai_version": "monai", "pytorch_version": "torch", "numpy_version": "numpy"}
+    metadata |= {name: version(package).split("+")[0] for name, package in packages.items()}
     metadata["required_packages_version"] = {name: version(name) for name in metadata["required_packages_version"]}
     metadata["cbct2ct"] |= {"format_version": bundles.FORMAT_VERSION, "software_version": __version__}
     write_json(folder / bundles.METADATA, metadata)
@@ -80,6 +78,7 @@ def write_bundle_files(folder: Path, *, source: Path, config: Mapping[str, Any])
 def create_run(
     folder: Path, *, source: Path, config: Mapping[str, Any], dataset_dir: Path, record: TrainingRecord
 ) -> None:
+    """Start a run's folder: the bundle at `source` as `config` sets it up, and its first record."""
     stock = bundles.read_config(source, "train")
     # The run must work wherever it is copied to, and a later training from its config must not write into it unasked.
     portable = dict(config) | {name: stock[name] for name in bundles.LOCAL_IDS if name in stock}
@@ -94,10 +93,6 @@ def check_resumable(folder: Path, *, config: Mapping[str, Any]) -> None:
         raise InputError(f"{folder} holds something that is not a training run. Choose an empty or new folder.")
     stored = bundles.read_config(folder, "train")
     ignored = {*bundles.LOCAL_IDS, "ddp", "checkpoint_seconds", "compile_on_cuda"}
-    bundles.check_same_settings(
-        stored,
-        config,
-        ids=[name for name in stored if name not in ignored],
-        owner=f"The run in {folder}",
-        remedy="Repeat its settings to resume it, or choose a new folder.",
-    )
+    ids = [name for name in stored if name not in ignored]
+    remedy = "Repeat its settings to resume it, or choose a new folder."
+    bundles.check_same_settings(stored, config, ids=ids, owner=f"The run in {folder}", remedy=remedy)

@@ -26,18 +26,12 @@ class Cohort:
         datalist = read_datalist(self.folder)
         method = datalist.settings["mask_method"]
         asked = str(config["mask_method"]).lower()
-        check_same_settings(
-            datalist.settings,
-            {**config, "mask_method": method if asked == "auto" else asked},
-            ids=PREPARATION_IDS,
-            owner="The prepared data",
-            remedy="Give `prepare` and `train` the same bundle and the same overrides.",
-        )
+        wanted = {**config, "mask_method": method if asked == "auto" else asked}
+        remedy = "Give `prepare` and `train` the same bundle and the same overrides."
+        check_same_settings(datalist.settings, wanted, ids=PREPARATION_IDS, owner="The prepared data", remedy=remedy)
         present = sorted({entry["scanner"] for entry in datalist.training})
         if scanners is None:
-            raise InputError(
-                f"Name the scanner with `--scanners '[\"NAME\"]'`. The training cases are from: {present}."
-            )
+            raise InputError(f"""Name the scanner with `--scanners '["NAME"]'`. Training cases are from: {present}.""")
         scanners = [scanners] if isinstance(scanners, str) else [str(name) for name in scanners]
         if not present:
             raise InputError(f"{self.folder} has no training case. Mark some cases `train` in the manifest.")
@@ -55,15 +49,13 @@ class Cohort:
         self.settings = {"mask_method": method, "seen_ranges": seen_ranges}
 
     def scan_hashes(self) -> set[str]:
+        """The hashes of every scan that the run sees."""
         return {sha256 for entry in self.training + self.validation for sha256 in scan_hashes(entry)}
 
     def summary(self) -> dict[str, Any]:
-        """Counts and digests only: nothing here names a patient."""
-        return {
-            "training_cases": len(self.training),
-            "training_patients": len({entry["patient"] for entry in self.training}),
-            "simulated_training_cases": sum(entry["simulated"] for entry in self.training),
-            "validation_cases": len(self.validation),
-            "simulated_validation_cases": sum(entry["simulated"] for entry in self.validation),
-            "case_fingerprints": [entry["fingerprint"] for entry in self.training + self.validation],
-        }
+        """Describe the cohort by counts and digests, which name no patient."""
+        counts = {"training_patients": len({entry["patient"] for entry in self.training})}
+        for name, entries in ("training", self.training), ("validation", self.validation):
+            counts[f"{name}_cases"] = len(entries)
+            counts[f"simulated_{name}_cases"] = sum(entry["simulated"] for entry in entries)
+        return counts | {"case_fingerprints": [entry["fingerprint"] for entry in self.training + self.validation]}

@@ -12,7 +12,7 @@ from torch import distributed, nn
 from cbct2ct.core.devices import choose_device
 from cbct2ct.core.process import is_first_rank, rank_and_world_size
 from cbct2ct.errors import InputError
-from cbct2ct.io.tables import write_csv
+from cbct2ct.io.manifest import write_csv
 from cbct2ct.store.batch import Batch
 from cbct2ct.store.results import SUMMARY, Outcome
 
@@ -36,6 +36,7 @@ def start_process(*, device: torch.device | str, ddp: bool) -> None:
 
 
 def end_process_group() -> None:
+    """Wait for the other ranks, and leave them."""
     if distributed.is_initialized():
         distributed.barrier()
         distributed.destroy_process_group()
@@ -60,6 +61,7 @@ def wrap_network(*, network: nn.Module, device: torch.device | str, compile_on_c
 
 
 def mean_over_ranks(values: torch.Tensor) -> torch.Tensor:
+    """The mean of every rank's `values`."""
     if not distributed.is_initialized():
         return values
     values = values.detach().clone()

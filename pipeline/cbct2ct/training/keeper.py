@@ -27,6 +27,7 @@ CHECKPOINT_VERSION = 1
 # In a timed run: the share of the time that validation aims at, and the share above which one volume is too dear.
 _VALIDATION_SHARE, _MOST_FOR_ONE_VOLUME = 0.12, 0.1
 _STEP_COST_IN_FORWARD_PASSES = 4
+_SAVED_PARTS = ("optimizer", "schedule", "scaler")
 
 logger = logging.getLogger(__name__)
 
@@ -53,20 +54,18 @@ class RunKeeper:
         self._saved_at = time.perf_counter()
 
     def attach(self, trainer: StagedTrainer) -> None:
+        """Listen to the trainer."""
         self.trainer = trainer
         trainer.add_event_handler(TrainingEvents.SETTING_UP, self._set_up)
         trainer.add_event_handler(TrainingEvents.STEPPED, self._after_step)
         trainer.add_event_handler(TrainingEvents.MILESTONE, self._milestone)
         trainer.add_event_handler(Events.TERMINATE, self._say_what_was_kept)
 
+    def _note(self, **facts: Any) -> None:
+        self.record = replace(self.record, **facts)
+
     def _parts(self) -> dict[str, Any]:
-        trainer = self.trainer
-        return {
-            "network": self.network,
-            "optimizer": trainer.optimizer,
-            "schedule": trainer.schedule,
-            "scaler": trainer.scaler,
-        }
+        return {"network": self.network} | {part: getattr(self.trainer, part) for part in _SAVED_PARTS}
 
     def _set_up(self) -> None:
         if not self.cohort.training:
@@ -92,13 +91,10 @@ class RunKeeper:
         root = bundles.find_bundle(str(self.initial_run))
         load_weights(self.network, root)
         if earlier := TrainingRecord.find(root):
-            self.record = replace(self.record, seen_scans=sorted({*earlier.seen_scans, *self.record.seen_scans}))
+            self._note(seen_scans=sorted({*earlier.seen_scans, *self.record.seen_scans}))
+        stored, remedy = bundles.read_config(root, "inference"), "Fine-tune with its settings."
         bundles.check_same_settings(
-            bundles.read_config(root, "inference"),
-            config,
-            ids=("pixel_mm", "window_hu"),
-            owner=f"The run {root.name}",
-            remedy="Fine-tune with its settings.",
+            stored, config, ids=("pixel_mm", "window_hu"), owner=f"The run {root.name}", remedy=remedy
         )
 
     def _resume(self) -> None:
@@ -135,7 +131,7 @@ class RunKeeper:
         cases = 0 if volume_seconds > _MOST_FOR_ONE_VOLUME * budget_seconds else min(affordable, len(pixels))
         if 0 < cases < len(pixels):
             logger.warning("The time allows validation on only %d of %d cases.", cases, len(pixels))
-        self.record = replace(self.record, validated_cases=cases)
+        self._note(validated_cases=cases)
         schedule.reserve_seconds = cases * volume_seconds + min(1.0, 0.02 * budget_seconds)
 
     def _milestone(self) -> None:
@@ -145,9 +141,7 @@ class RunKeeper:
             self.validator.run()
             scores: Any = {"step": schedule.step} | self.validator.state.metrics
             validations = [*self.record.validations, scores]
-            self.record = replace(
-                self.record, validations=validations, best=min(validations, key=lambda one: one["mae_hu"])
-            )
+            self._note(validations=validations, best=min(validations, key=lambda one: one["mae_hu"]))
             self.trainer.state.metrics = scores
             self.trainer.fire_event(TrainingEvents.VALIDATED)
         self._save()
@@ -156,16 +150,10 @@ class RunKeeper:
         trainer, schedule = self.trainer, self.trainer.schedule
         scores = [validation["mae_hu"] for validation in self.record.validations]
         if not all(values.isfinite().all() for values in (torch.tensor(scores), *self.network.state_dict().values())):
-            raise Cbct2ctError(
-                "Training diverged; the last good checkpoint is kept. Train again with a lower learning_rate."
-            )
-        self.record = replace(
-            self.record, finished=schedule.finished, steps=schedule.step, seconds=round(schedule.seconds, 1)
-        )
+            raise Cbct2ctError("Training diverged; the last good checkpoint is kept. Lower learning_rate and retrain.")
+        self._note(finished=schedule.finished, steps=schedule.step, seconds=round(schedule.seconds, 1))
         if trainer.state.device.type == "cpu":  # A GPU works ahead of the clock.
-            self.record = replace(
-                self.record, network_time_share=round(trainer.network_seconds / trainer.loop_seconds, 3)
-            )
+            self._note(network_time_share=round(trainer.network_seconds / trainer.loop_seconds, 3))
         if is_first_rank():
             states = {name: part.state_dict() for name, part in self._parts().items()}
             states |= {"format_version": CHECKPOINT_VERSION, "record": self.record.content()}

@@ -61,6 +61,7 @@ class SynthesisLoss(nn.Module):
             return terms
 
     def forward(self, pred: torch.Tensor, target: torch.Tensor, valid: torch.Tensor) -> torch.Tensor:
+        """The sum of the `terms`."""
         return torch.stack(list(self.terms(pred, target, valid).values())).sum()
 
     def _weighted_mae(self, error: torch.Tensor, target: torch.Tensor, valid: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from monai.data import Dataset
 
+from cbct2ct.cases.case import Case
 from cbct2ct.checks.inputs import NO_LONGER_LISTED
 from cbct2ct.checks.registration import PAIR_LEFT_OUT
 from cbct2ct.core.findings import Check
@@ -21,18 +22,10 @@ from cbct2ct.outlines import resolve_method
 from cbct2ct.report.review import ReviewEntry, pair_png, review_page
 from cbct2ct.store.batch import Batch
 from cbct2ct.store.bundles import PREPARATION_IDS
-from cbct2ct.store.datalist import (
-    REFERENCE_FILES,
-    SECTIONS,
-    TRAINING_FILES,
-    Datalist,
-    Preparation,
-    datalist_entry,
-    split_by_patient,
-)
-from cbct2ct.store.results import Outcome, PreparedCase
+from cbct2ct.store.datalist import REFERENCE_FILES, SECTIONS, TRAINING_FILES, Datalist, datalist_entry, split_by_patient
+from cbct2ct.store.results import Outcome, Preparation, PreparedCase
 from cbct2ct.training.distributed import finish_batch
-from cbct2ct.transforms.bridge import on_input_grid, slices_of, to_image
+from cbct2ct.transforms.keys import on_input_grid, slices_of, to_image
 
 REVIEW_PAGE, _PICTURE = "review.html", "pair.png"
 # A slice is trained on if both scans cover this much of the body in the best slice.
@@ -66,14 +59,10 @@ def prepare_cohort(
         }
         if good:
             Datalist(settings=settings, **sections).write(folder)
-        entries = [
-            _review_entry(one, splits.get(case.name), case.scanner) for case, one in zip(cases, outcomes, strict=True)
-        ]
+        entries = [_review_entry(one, splits, case) for case, one in zip(cases, outcomes, strict=True)]
         write_text(folder / REVIEW_PAGE, review_page(entries, [check.message for check in checks]))
-        counts = map(len, sections.values())
-        logger.info(
-            "%d training, %d validation and %d test cases. Check the pairs in %s", *counts, folder / REVIEW_PAGE
-        )
+        counts, page = map(len, sections.values()), folder / REVIEW_PAGE
+        logger.info("%d training, %d validation and %d test cases. Check the pairs in %s", *counts, page)
     return Preparation(folder, outcomes, splits, checks)
 
 
@@ -107,9 +96,8 @@ def _write_case(data: Mapping[str, Any], folder: Path) -> PreparedCase:
     return replace(record, slices=np.flatnonzero(usable > _LEAST_SLICE_SHARE * usable.max()).tolist())
 
 
-def _review_entry(outcome: Outcome, split: str | None, scanner: str) -> ReviewEntry:
+def _review_entry(outcome: Outcome, splits: Mapping[str, str], case: Case) -> ReviewEntry:
     similarity: Any = (outcome.record.registration or {}).get("similarity")
     picture = None if outcome.error else (outcome.folder / _PICTURE).read_bytes()
-    return ReviewEntry(
-        outcome.case, split, scanner, outcome.verdict, similarity, outcome.reasons + outcome.notes, picture
-    )
+    notes = outcome.reasons + outcome.notes
+    return ReviewEntry(case.name, splits.get(case.name), case.scanner, outcome.verdict, similarity, notes, picture)

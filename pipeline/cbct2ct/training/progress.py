@@ -28,31 +28,31 @@ class _Reporter:
     def attach(self, trainer: StagedTrainer) -> None:
         if is_first_rank():
             trainer.add_event_handler(TrainingEvents.STEPPED, self._after_step, trainer)
-            trainer.add_event_handler(TrainingEvents.VALIDATED, self.report_validation, trainer)
+            trainer.add_event_handler(TrainingEvents.VALIDATED, self._report_validation, trainer)
 
     def _after_step(self, trainer: StagedTrainer) -> None:
         self._sums += [*(float(trainer.state.output[key]) for key in ("error_hu", "pixels", "loss")), 1]
         if trainer.at_milestone or time.perf_counter() - self._reported_at > self.interval_seconds:
             error_hu, pixels, loss, steps = self._sums
-            self.report_training(trainer, mae_hu=error_hu / max(pixels, 1), loss=loss / steps)
+            self._report_training(trainer, mae_hu=error_hu / max(pixels, 1), loss=loss / steps)
             self._sums, self._reported_at = np.zeros(4), time.perf_counter()
 
-    def report_training(self, trainer: StagedTrainer, *, mae_hu: float, loss: float) -> None:
+    def _report_training(self, trainer: StagedTrainer, *, mae_hu: float, loss: float) -> None:
         raise NotImplementedError
 
-    def report_validation(self, trainer: StagedTrainer) -> None:
+    def _report_validation(self, trainer: StagedTrainer) -> None:
         raise NotImplementedError
 
 
 class ProgressLog(_Reporter):
-    def report_training(self, trainer: StagedTrainer, *, mae_hu: float, loss: float) -> None:
-        schedule, stage = trainer.schedule, trainer.state.output["stage"]
-        logger.info(
-            "%3.0f%%  stage %d of %d  step %d  %.0f s  training MAE %.1f HU",
-            *(100 * schedule.progress, stage + 1, len(schedule.stage_ends), schedule.step, schedule.seconds, mae_hu),
-        )
+    """A handler that logs the stage, the step and the errors."""
 
-    def report_validation(self, trainer: StagedTrainer) -> None:
+    def _report_training(self, trainer: StagedTrainer, *, mae_hu: float, loss: float) -> None:
+        schedule, stage = trainer.schedule, trainer.state.output["stage"]
+        where = 100 * schedule.progress, stage + 1, len(schedule.stage_ends), schedule.step, schedule.seconds
+        logger.info("%3.0f%%  stage %d of %d  step %d  %.0f s  training MAE %.1f HU", *where, mae_hu)
+
+    def _report_validation(self, trainer: StagedTrainer) -> None:
         scores = trainer.state.metrics
         logger.info("      validation MAE %.1f HU (CBCT %.1f HU)", scores["mae_hu"], scores["cbct_mae_hu"])
 
@@ -65,25 +65,23 @@ class TensorBoardLog(_Reporter):
         self.folder, self.validator = Path(str(output_dir)).resolve() / "tensorboard", validator
 
     def attach(self, trainer: StagedTrainer) -> None:
+        """Listen to the trainer, on the first rank."""
         super().attach(trainer)
         if is_first_rank():
             trainer.add_event_handler(Events.STARTED, self._open, trainer)
-            trainer.add_event_handler(Events.TERMINATE, self._close)
+            trainer.add_event_handler(Events.TERMINATE, lambda: self.writer.close())
 
     def _open(self, trainer: StagedTrainer) -> None:
         # What a killed run logged after its last checkpoint is purged.
         self.writer = SummaryWriter(str(self.folder), purge_step=trainer.schedule.step + 1)
 
-    def _close(self) -> None:
-        self.writer.close()
-
-    def report_training(self, trainer: StagedTrainer, *, mae_hu: float, loss: float) -> None:
+    def _report_training(self, trainer: StagedTrainer, *, mae_hu: float, loss: float) -> None:
         schedule = trainer.schedule
         values = {"mae_hu": mae_hu, "loss": loss, "learning_rate": schedule.learning_rate}
         for name, value in (values | {"stage": trainer.state.output["stage"] + 1}).items():
             self.writer.add_scalar(f"training/{name}", value, schedule.step)
 
-    def report_validation(self, trainer: StagedTrainer) -> None:
+    def _report_validation(self, trainer: StagedTrainer) -> None:
         step = trainer.schedule.step
         for name in ("mae_hu", "cbct_mae_hu"):
             self.writer.add_scalar(f"validation/{name}", trainer.state.metrics[name], step)

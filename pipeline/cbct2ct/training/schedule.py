@@ -38,18 +38,14 @@ class Schedule:
         freeze_norms_from: float | None = None,
     ) -> None:
         if len(stage_epochs) != len(stage_shrink) or not stage_epochs:
-            raise InputError(
-                "stage_epochs and stage_shrink need one number for each stage, as in [50,30,20] and [4,2,1]."
-            )
+            raise InputError("stage_epochs and stage_shrink need one number for each stage, as in [30,20] and [2,1].")
         counts = [*stage_epochs, *stage_shrink, batch_size, 1 if epoch_steps is None else epoch_steps]
         if not all(isinstance(number, int) and number > 0 for number in counts):
             raise InputError("stage_epochs, stage_shrink, batch_size and epoch_steps must be whole numbers above 0.")
         if not all(0 < number < math.inf for number in (learning_rate, 1 if minutes is None else minutes)):
             raise InputError("learning_rate and minutes must be above 0.")
         if batch_size % (world_size := rank_and_world_size()[1]):
-            raise InputError(
-                f"batch_size {batch_size} cannot be shared by {world_size} processes. Use a multiple of that."
-            )
+            raise InputError(f"batch_size {batch_size} cannot be shared by {world_size} processes. Use a multiple.")
         self.batch_size, self.stage_shrink, self.peak_learning_rate = batch_size, stage_shrink, learning_rate
         self.cosine_decay, self.freeze_norms_from = cosine_decay, freeze_norms_from
         self.epoch_steps = epoch_steps or math.ceil(len(dataset) / batch_size) or 1
@@ -63,20 +59,24 @@ class Schedule:
 
     @property
     def progress(self) -> float:
+        """The share of the run that is done."""
         if self.budget_seconds is None:
             return self.step / self.total_steps
         return min(self.seconds / max(self.budget_seconds - self.reserve_seconds, 1e-9), 1.0)
 
     @property
     def shrink(self) -> int:
+        """The factor by which this stage shrinks the images."""
         return self.stage_shrink[self.stage]
 
     @property
     def norms_frozen(self) -> bool:
+        """Whether batch norms now keep their statistics."""
         return self.freeze_norms_from is not None and self.progress >= self.freeze_norms_from
 
     @property
     def learning_rate(self) -> float:
+        """The rate for the next step."""
         if not self.cosine_decay:
             return self.peak_learning_rate
         warmth = min(0.1 + self.progress / _WARM_UP_SHARE, 1)
@@ -95,8 +95,10 @@ class Schedule:
         return ended
 
     def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps."""
         return {name: getattr(self, name) for name in _STATE}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a checkpoint."""
         for name in _STATE:
             setattr(self, name, state[name])

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from ignite.engine import EventEnum, Events
+from llvmlite.binding import get_host_cpu_features
 from monai.engines import IterationEvents, SupervisedTrainer
 from monai.engines.workflow import Workflow
 from torch import nn
@@ -22,12 +23,11 @@ _DIVERGED_STEPS = 20
 
 
 class TrainingEvents(EventEnum):
-    SETTING_UP = "setting_up"
-    """Before anything else: the time to restore a checkpoint."""
-    STEPPED = "stepped"
-    """The schedule has counted a step."""
-    MILESTONE = "milestone"
-    """Time to validate and save: a stage or `val_interval` epochs have ended."""
+    """The events that `StagedTrainer` adds to MONAI's."""
+
+    SETTING_UP = "setting_up"  # Before anything else: the time to restore a checkpoint.
+    STEPPED = "stepped"  # The schedule has counted a step.
+    MILESTONE = "milestone"  # Time to validate and save: a stage or `val_interval` epochs have ended.
     VALIDATED = "validated"
 
 
@@ -35,10 +35,8 @@ class Seeded:
     """Seeds torch for a run, from before its network is built until `restore` gives the caller's state back."""
 
     def __init__(self, *, seed: int) -> None:
-        self._cpu, self._gpus = (
-            torch.get_rng_state(),
-            torch.cuda.get_rng_state_all() if torch.cuda.is_available() else [],
-        )
+        self._cpu = torch.get_rng_state()
+        self._gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_available() else []
         torch.manual_seed(seed)
 
     def restore(self) -> None:
@@ -66,37 +64,24 @@ class StagedTrainer(SupervisedTrainer):
     """
 
     def __init__(
-        self,
-        *,
-        schedule: Schedule,
-        val_interval: int,
-        amp: bool,
-        amp_on_cpu: bool,
-        device: torch.device | str,
-        **kwargs: Any,
+        self, *, schedule: Schedule, val_interval: int, amp: bool, amp_on_cpu: bool, device: Any, **kwargs: Any
     ) -> None:
         self.schedule, self.val_interval = schedule, max(val_interval, 1)
-        self._bfloat16 = amp_on_cpu and torch.device(device).type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-        super().__init__(
-            device=device,
-            epoch_length=schedule.epoch_steps,
-            amp=amp and torch.device(device).type == "cuda",
-            decollate=False,
-            event_names=[TrainingEvents],
-            **kwargs,
-        )
+        on_cuda = torch.device(device).type == "cuda"
+        self._bfloat16 = amp_on_cpu and not on_cuda and get_host_cpu_features().get("avx512bf16", False)
+        kwargs |= {"epoch_length": schedule.epoch_steps, "event_names": [TrainingEvents]}
+        super().__init__(device=device, amp=amp and on_cuda, decollate=False, **kwargs)
         self.logger = silent_logger()  # It would print each error a second time.
         self.scaler = torch.amp.GradScaler(enabled=self.amp)  # type: ignore[assignment]
-        self._norms = [
-            layer for layer in self.network.modules() if isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm)
-        ]
+        self._norms = [one for one in self.network.modules() if isinstance(one, nn.BatchNorm2d | nn.SyncBatchNorm)]
         self.network_seconds = self.loop_seconds = 0.0
         self._started = self._last_step_ended = 0.0
-        self._warming_up = self.state.device.type == "cuda"  # The first step compiles, which the clock leaves out.
+        self._warming_up = on_cuda  # The first step compiles, which the clock leaves out.
         self._bad_steps, self.at_milestone = 0, False
         self.add_event_handler(Events.ITERATION_COMPLETED, self._advance)
 
     def run(self) -> None:  # type: ignore[override]
+        """Train from where the schedule stands until it ends."""
         self.fire_event(TrainingEvents.SETTING_UP)
         if self.schedule.budget_seconds is not None:
             self.state.max_epochs = sys.maxsize  # The clock ends the run.
@@ -109,9 +94,8 @@ class StagedTrainer(SupervisedTrainer):
 
     def _iteration(self, engine: SupervisedTrainer, batchdata: dict[str, torch.Tensor]) -> dict:
         device = self.state.device
-        batch = coarsen(
-            {key: value.to(device, non_blocking=True) for key, value in batchdata.items()}, self.schedule.shrink
-        )
+        batch = {key: value.to(device, non_blocking=True) for key, value in batchdata.items()}
+        batch = coarsen(batch, self.schedule.shrink)
         image = batch["image"].contiguous(memory_format=torch.channels_last)
         for norm in self._norms:
             norm.training = not self.schedule.norms_frozen

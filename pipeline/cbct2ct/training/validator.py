@@ -30,9 +30,11 @@ class VolumeValidator(Evaluator):
         self._folded, self._sums = network, torch.zeros(3)
 
     def pixels_of_cases(self) -> list[int]:
+        """The work for each case, in pixels through the network."""
         return [map_volume(case["image"]).size for case in self.cases]
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
+        """Score this rank's cases, and average over all ranks."""
         rank, world_size = rank_and_world_size()
         self.data_loader = self.cases[rank::world_size]
         self._folded, self._sums = fold_norms(self.network), torch.zeros(3, device=self.state.device)
@@ -44,9 +46,8 @@ class VolumeValidator(Evaluator):
 
     def _predict(self, case: Mapping[str, Any]) -> tuple[tuple[torch.Tensor, ...], int]:
         """The case's CBCT, prediction, CT, body and valid voxels, and the slice to show."""
-        image, label, body, valid = (
-            torch.from_numpy(map_volume(case[key]).copy()).to(self.state.device) for key in TRAINING_FILES
-        )
+        volumes = (map_volume(case[key]).copy() for key in TRAINING_FILES)
+        image, label, body, valid = (torch.from_numpy(volume).to(self.state.device) for volume in volumes)
         pred = self.inferer(image.permute(2, 1, 0)[None, None], self._folded)[0, 0].permute(2, 1, 0)
         return (image, pred, label, body, valid), case["slices"][len(case["slices"]) // 2]
 

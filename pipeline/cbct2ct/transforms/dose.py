@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,15 @@ from monai.config import KeysCollection
 from cbct2ct.cases.treatment import read_planning_structures, read_treatment
 from cbct2ct.checks.dose import NO_ESTIMATE
 from cbct2ct.core.findings import worst
-from cbct2ct.core.geometry import matrix_of, moved
+from cbct2ct.core.grids import matrix_of, moved
 from cbct2ct.core.units import FROM_CBCT
 from cbct2ct.dose.carry import carry_structures
 from cbct2ct.dose.engine.kernel import beam_quality
-from cbct2ct.dose.estimate.densities import overrides_in_use
+from cbct2ct.dose.estimate.day import overrides_in_use
 from cbct2ct.errors import InputError
 from cbct2ct.io.site import read_site
 from cbct2ct.store.results import CarriedContours
-from cbct2ct.transforms.bridge import to_image, to_meta_tensor
-from cbct2ct.transforms.keys import CaseTransform, Data
+from cbct2ct.transforms.keys import CaseTransform, Data, to_image, to_meta_tensor
 
 
 class LoadTreatmentd(CaseTransform):
@@ -31,9 +31,7 @@ class LoadTreatmentd(CaseTransform):
 
     def __init__(self, keys: KeysCollection, *, dose: bool, isocentre: Any, allow_missing_keys: bool = False) -> None:
         super().__init__(keys, allow_missing_keys)
-        is_point = (
-            isinstance(isocentre, list | tuple) and [isinstance(mm, int | float) for mm in isocentre] == [True] * 3
-        )
+        is_point = isinstance(isocentre, list | tuple) and [isinstance(mm, Real) for mm in isocentre] == [True] * 3
         if not (isocentre in (None, "fit") or (is_point and np.isfinite(isocentre).all())):
             raise InputError(f"The isocentre must be X,Y,Z in mm, or fit; not {isocentre!r}.")
         self.dose, self.isocentre = dose, isocentre
@@ -65,21 +63,15 @@ class CarryContoursd(CaseTransform):
         if not ("structures" in data and "planning" in data and data["case"].cbct.is_dicom):
             return {}
         planning, found = data["planning"], data["structures"]
+        to_cbct = planning.rigid.GetInverse() if data["facts"].get("frame") == "ct" else sitk.Transform()
+        seen, sct = to_image(data["cbct_frame_source"]) == FROM_CBCT, to_image(data[key])
         contours, records, checks = carry_structures(
-            found.structures,
-            to_image(data[key]),
-            planning,
-            to_cbct=planning.rigid.GetInverse() if data["facts"].get("frame") == "ct" else sitk.Transform(),
-            seen=to_image(data["cbct_frame_source"]) == FROM_CBCT,
-            deform_targets=self.deform_targets,
+            found.structures, sct, planning, to_cbct=to_cbct, seen=seen, deform_targets=self.deform_targets
         )
         kept = {one.number for one in contours}
         left_out = [*(one.name for one in found.structures if one.number not in kept), *found.skipped]
-        return {
-            "contours": contours,
-            "checks": checks,
-            "facts": {"contours": CarriedContours(carried=records, left_out=left_out)},
-        }
+        facts = {"contours": CarriedContours(carried=records, left_out=left_out)}
+        return {"contours": contours, "checks": checks, "facts": facts}
 
 
 class EstimateDosed(CaseTransform):
@@ -98,21 +90,12 @@ class EstimateDosed(CaseTransform):
             return {"checks": [NO_ESTIMATE()]}
         from cbct2ct.dose.estimate.changes import assess_day  # Loads numba.
 
-        treatment, planning, seen = (
-            data["treatment"],
-            data["planning"],
-            to_image(data["cbct_frame_source"]) == FROM_CBCT,
-        )
+        treatment, planning = data["treatment"], data["planning"]
+        seen, targets = to_image(data["cbct_frame_source"]) == FROM_CBCT, self.deform_targets
         structures, sct = data["structures"].structures, to_image(data[key])
-        day = assess_day(
-            treatment, structures, planning, sct, seen=seen, deform_targets=self.deform_targets, **self.limits
-        )
+        day = assess_day(treatment, structures, planning, sct, seen=seen, deform_targets=targets, **self.limits)
         dose_gy = moved(day.dose_gy, matrix_of(planning.rigid)) if data["facts"].get("frame") == "ct" else day.dose_gy
         record = {"estimate": True, "placed_by": treatment.placed_by, **self.limits}
         facts = {"dose": record | {"structures": [change.record() for change in day.changes]}}
-        return {
-            "dose_estimate": to_meta_tensor(dose_gy),
-            "dvh_changes": day.changes,
-            "checks": day.checks,
-            "facts": facts,
-        }
+        found = {"checks": day.checks, "facts": facts}
+        return found | {"dose_estimate": to_meta_tensor(dose_gy), "dvh_changes": day.changes}

@@ -12,8 +12,7 @@ from cbct2ct.checks import limits
 from cbct2ct.checks.images import CROPPED_BODY
 from cbct2ct.core.units import AIR_HU, to_attenuation
 from cbct2ct.errors import InputError
-from cbct2ct.transforms.bridge import from_slices, slices_of
-from cbct2ct.transforms.keys import CaseTransform, Data
+from cbct2ct.transforms.keys import CaseTransform, Data, from_slices, slices_of
 
 _MARGIN_PIXELS = 8
 
@@ -27,11 +26,8 @@ class SetAirOutsided(CaseTransform):
     """Turns all that is outside `body`, the couch above all, into air."""
 
     def _changes(self, data: Mapping, key: str) -> Data:
-        return {
-            key: from_slices(
-                torch.where(slices_of(data["body"]).bool(), slices_of(data[key]), AIR_HU), data[key].affine
-            )
-        }
+        masked = torch.where(slices_of(data["body"]).bool(), slices_of(data[key]), AIR_HU)
+        return {key: from_slices(masked, data[key].affine)}
 
 
 class Windowd(CaseTransform):
@@ -115,10 +111,7 @@ class CropAroundBodyd(CaseTransform):
         (low, high), slices, shift = data["body_box"], slices_of(data[key]), np.eye(4)
         size = np.maximum(self.size, high - low + 2 * _MARGIN_PIXELS) if self.grow else self.size
         shift[:2, 3] = start = (low + high - size) // 2
-        padding = (
-            np.column_stack([-start, start + size - slices.shape[:0:-1]]).ravel().tolist()
-        )  # If negative, it crops.
-        cropped = from_slices(
-            functional.pad(slices, padding, value=_fill(slices)), np.asarray(data[key].affine) @ shift
-        )
+        padding = np.column_stack([-start, start + size - slices.shape[:0:-1]]).ravel().tolist()
+        padded = functional.pad(slices, padding, value=_fill(slices))  # Negative padding crops.
+        cropped = from_slices(padded, np.asarray(data[key].affine) @ shift)
         return {key: cropped, "checks": [CROPPED_BODY()] if (high - low > size).any() else []}

@@ -3,23 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import SimpleITK as sitk
 import torch
 from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.data.utils import affine_to_spacing
 
 from cbct2ct.checks.inputs import NO_PATIENT_IDS, SAME_PATIENT_ID
-from cbct2ct.core.geometry import ras_affine
-from cbct2ct.core.grids import on_grid_of
+from cbct2ct.core.grids import on_grid_of, ras_affine
 from cbct2ct.core.units import AIR_HU, NO_DATA, to_attenuation
 from cbct2ct.errors import InputError
 from cbct2ct.planning_ct.cache import PlanningCTCache
 from cbct2ct.planning_ct.extension import extend
-from cbct2ct.planning_ct.placement import Planning, in_ct_frame, place_ct
+from cbct2ct.planning_ct.placement import Planning, place_ct
 from cbct2ct.planning_ct.shading import shading_gain
-from cbct2ct.transforms.bridge import from_slices, on_input_grid, slices_of, to_image, to_meta_tensor
-from cbct2ct.transforms.keys import CaseTransform, Data
+from cbct2ct.transforms.keys import CaseTransform, Data, from_slices, on_input_grid, slices_of, to_image, to_meta_tensor
 from cbct2ct.transforms.pair import align_case
 
 
@@ -59,16 +56,14 @@ class PlacePlanningCTd(CaseTransform):
         if not (ct := data.get("started_ct")):
             return {}
         cbct, fov_mask = (on_input_grid(data[each], data) for each in (key, "fov_mask"))
-        fit = align_case(
-            data["case"], cbct, ct.moving.result(), fov_mask, deformable=self.deformable, device=self.device
-        )
+        case, moving = data["case"], ct.moving.result()
+        fit = align_case(case, cbct, moving, fov_mask, deformable=self.deformable, device=self.device)
         found = {"checks": fit.checks, "facts": {"registration": fit.facts}}
         if fit.verdict == "fail":
             return found
-        placed = place_ct(
-            ct.patient.result(), cbct, cbct_to_ct=fit.cbct_to_ct, rigid=fit.rigid, extend_mm=self.extend_mm
-        )
-        return found | {"planning": Planning(ct.patient.result(), fit.rigid, fit.cbct_to_ct, placed)}
+        patient = ct.patient.result()
+        placed = place_ct(patient, cbct, cbct_to_ct=fit.cbct_to_ct, rigid=fit.rigid, extend_mm=self.extend_mm)
+        return found | {"planning": Planning(patient, fit.rigid, fit.cbct_to_ct, placed)}
 
 
 class AddPlanningCTd(CaseTransform):
@@ -111,27 +106,3 @@ class ExtendWithCTd(CaseTransform):
         placed = data["planning"].placed
         whole, source = (from_slices(each, ras_affine(placed.grid)) for each in extend(sct, cbct, fov_mask, placed))
         return {key: whole, "source": source, f"{key}_in_fov": data[key]}
-
-
-class ChooseFramed(CaseTransform):
-    """Leaves images in the frame of the `cbct`, or moves them into that of the `ct` by the fit of the bones.
-
-    Either way, each is kept in the CBCT's frame as `cbct_frame_<key>`.
-    """
-
-    def __init__(self, keys: KeysCollection, *, frame: str, allow_missing_keys: bool = False) -> None:
-        super().__init__(keys, allow_missing_keys)
-        self.frame = str(frame).lower()
-        if self.frame not in ("cbct", "ct"):
-            raise InputError(f"The frame must be cbct or ct, not {frame}.")
-
-    def _changes(self, data: Mapping, key: str) -> Data:
-        kept = {f"cbct_frame_{key}": data[key]}
-        if self.frame == "ct" and not ("case" in data and data["case"].ct):
-            raise InputError("--frame ct needs a planning CT. Give it with --ct.")
-        if self.frame == "cbct" or "planning" not in data:
-            return kept
-        interpolator = sitk.sitkLinear if data[key].is_floating_point() else sitk.sitkNearestNeighbor
-        fill = AIR_HU if data[key].min() < 0 else 0  # Masks and spreads have nothing below 0.
-        image = in_ct_frame(to_image(data[key]), data["planning"].rigid, interpolator=interpolator, fill=fill)
-        return kept | {key: to_meta_tensor(image), "facts": {"frame": "ct"}}

@@ -20,18 +20,11 @@ from cbct2ct.registration.alignment import Alignment, align
 from cbct2ct.registration.differences import differing_anatomy
 from cbct2ct.registration.resampling import resample_ct
 from cbct2ct.registration.volumes import MovingCT
-from cbct2ct.transforms.bridge import from_slices, slices_of, to_image, to_meta_tensor
-from cbct2ct.transforms.keys import CaseTransform, Data
+from cbct2ct.transforms.keys import CaseTransform, Data, from_slices, slices_of, to_image, to_meta_tensor
 
 
 def align_case(
-    case: Case | None,
-    cbct: sitk.Image,
-    ct: sitk.Image | MovingCT,
-    fov_mask: sitk.Image,
-    *,
-    deformable: bool,
-    device: Any,
+    case: Case | None, cbct: sitk.Image, ct: sitk.Image | MovingCT, fov_mask: sitk.Image, **options: Any
 ) -> Alignment:
     """Register a pair, from its REG or shared frame if it has one. Its own transform, or `aligned`, is only checked."""
     start = given = None
@@ -41,7 +34,7 @@ def align_case(
         given = sitk.Transform(3, sitk.sitkIdentity)
     elif case and case.cbct_to_ct:
         start = np.array(case.cbct_to_ct)
-    alignment = align(cbct, ct, deformable=deformable, fov_mask=fov_mask, start=start, given=given, device=device)
+    alignment = align(cbct, ct, fov_mask=fov_mask, start=start, given=given, **options)
     return replace(alignment, checks=list(map(accepted, alignment.checks))) if case and case.accept else alignment
 
 

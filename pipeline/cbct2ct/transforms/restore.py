@@ -1,4 +1,4 @@
-"""From the network's output back to a synthetic CT on the input's own grid, and its checks."""
+"""From the network's output back to a synthetic CT on the input's own grid: its checks, and its frame."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,15 +8,14 @@ import torch
 from monai.config import KeysCollection
 from torch.nn import functional
 
-from cbct2ct.core.geometry import ras_affine
-from cbct2ct.core.grids import Grid
+from cbct2ct.core.grids import Grid, ras_affine
 from cbct2ct.core.units import AIR_HU, HU_PER_ATTENUATION
 from cbct2ct.errors import Cbct2ctError, InputError
 from cbct2ct.metrics.anatomy import check_against_cbct, check_values
 from cbct2ct.metrics.coverage import check_coverage, check_metal, depth_change
 from cbct2ct.metrics.traits import check_familiar
-from cbct2ct.transforms.bridge import from_slices, on_input_grid, slices_of, to_image
-from cbct2ct.transforms.keys import CaseTransform, Data
+from cbct2ct.planning_ct.placement import in_ct_frame
+from cbct2ct.transforms.keys import CaseTransform, Data, from_slices, on_input_grid, slices_of, to_image, to_meta_tensor
 
 _HAZE_BELOW_HU, _METAL_ABOVE_HU = -985.0, 2000.0
 
@@ -32,18 +31,15 @@ class ApplyCorrectiond(CaseTransform):
         if len(pred := data[key]) > 2:
             raise InputError(f"The network gives {len(pred)} channels. It must give the middle slice alone.")
         cbct = on_input_grid(data["full_image"], data)
-        before_hu, body = (
-            sitk.GetArrayFromImage(cbct),
-            sitk.GetArrayFromImage(on_input_grid(data["full_body"], data)) > 0,
-        )
+        before_hu = sitk.GetArrayFromImage(cbct)
+        body = sitk.GetArrayFromImage(on_input_grid(data["full_body"], data)) > 0
         results = {key: np.where(body, self._corrected_hu(slices_of(pred), before_hu, data), np.float32(AIR_HU))}
         if not np.isfinite(results[key]).all():
             raise Cbct2ctError("The network gave values that are not numbers. Its training diverged: train it again.")
         if len(pred) > 1:
             results["spread"] = _enlarged_hu(slices_of(pred[1:]), data) * body
-        return {
-            name: from_slices(hu, ras_affine(Grid.of(cbct))) for name, hu in (results | {"cbct": before_hu}).items()
-        }
+        affine = ras_affine(Grid.of(cbct))
+        return {name: from_slices(hu, affine) for name, hu in (results | {"cbct": before_hu}).items()}
 
     def _corrected_hu(self, pred: torch.Tensor, before_hu: np.ndarray, data: Mapping) -> np.ndarray:
         after_hu = _enlarged_hu(pred - slices_of(data["image"]), data)
@@ -88,9 +84,8 @@ class CheckResultd(CaseTransform):
         if not planning:
             return {"checks": checks}
         position = series.position if (series := data["case"].cbct.series) else ""
-        change, more = depth_change(
-            to_image(data[key]), planning.ct, planning.rigid, fov_mask=fov_mask, position=position
-        )
+        whole = to_image(data[key])
+        change, more = depth_change(whole, planning.ct, planning.rigid, fov_mask=fov_mask, position=position)
         return {"checks": checks + more, "facts": {"depth_change": change}}
 
 
@@ -108,3 +103,27 @@ def _extended(values: torch.Tensor, body: torch.Tensor) -> torch.Tensor:
         total, count = rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]
         torch.where(inside, values[index], total / count.clamp_(min=1), out=extended[index])
     return extended
+
+
+class ChooseFramed(CaseTransform):
+    """Leaves images in the frame of the `cbct`, or moves them into that of the `ct` by the fit of the bones.
+
+    Either way, each is kept in the CBCT's frame as `cbct_frame_<key>`.
+    """
+
+    def __init__(self, keys: KeysCollection, *, frame: str, allow_missing_keys: bool = False) -> None:
+        super().__init__(keys, allow_missing_keys)
+        self.frame = str(frame).lower()
+        if self.frame not in ("cbct", "ct"):
+            raise InputError(f"The frame must be cbct or ct, not {frame}.")
+
+    def _changes(self, data: Mapping, key: str) -> Data:
+        kept = {f"cbct_frame_{key}": data[key]}
+        if self.frame == "ct" and not ("case" in data and data["case"].ct):
+            raise InputError("--frame ct needs a planning CT. Give it with --ct.")
+        if self.frame == "cbct" or "planning" not in data:
+            return kept
+        interpolator = sitk.sitkLinear if data[key].is_floating_point() else sitk.sitkNearestNeighbor
+        fill = AIR_HU if data[key].min() < 0 else 0  # Masks and spreads have nothing below 0.
+        image = in_ct_frame(to_image(data[key]), data["planning"].rigid, interpolator=interpolator, fill=fill)
+        return kept | {key: to_meta_tensor(image), "facts": {"frame": "ct"}}

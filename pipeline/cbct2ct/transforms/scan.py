@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from monai.config import KeysCollection
 
@@ -14,8 +15,7 @@ from cbct2ct.masks.field_of_view import field_of_view, with_clean_air
 from cbct2ct.metrics.traits import scan_traits
 from cbct2ct.outlines import find_body, resolve_method
 from cbct2ct.planning_ct.patient import with_surroundings
-from cbct2ct.transforms.bridge import to_image, to_meta_tensor
-from cbct2ct.transforms.keys import CaseTransform, Data
+from cbct2ct.transforms.keys import CaseTransform, Data, to_image, to_meta_tensor
 
 
 class LoadScand(CaseTransform):
@@ -54,14 +54,12 @@ class AirOffsetd(CaseTransform):
         self.fov_key = fov_key
 
     def _changes(self, data: Mapping, key: str) -> Data:
-        offset_hu, scan = (
-            air_offset_hu(to_image(data[key]), to_image(data[self.fov_key])),
-            "CT" if key == "label" else "CBCT",
-        )
-        shifted = (
-            {key: data[key] + offset_hu, "checks": [AIR_OFFSET(scan, offset_hu, value=offset_hu)]} if offset_hu else {}
-        )
-        return shifted | {"facts": {f"{scan.lower()}_offset_hu": offset_hu}}
+        offset_hu = air_offset_hu(to_image(data[key]), to_image(data[self.fov_key]))
+        scan = "CT" if key == "label" else "CBCT"
+        found = {"facts": {f"{scan.lower()}_offset_hu": offset_hu}}
+        if not offset_hu:
+            return found
+        return found | {key: data[key] + offset_hu, "checks": [AIR_OFFSET(scan, offset_hu, value=offset_hu)]}
 
 
 class BodyMaskd(CaseTransform):
@@ -83,17 +81,10 @@ class BodyMaskd(CaseTransform):
 
     def _changes(self, data: Mapping, key: str) -> Data:
         image, case, own_mask = to_image(data[key]), data.get("case"), data.get("mask")
-        outline = find_body(
-            image,
-            to_image(data["fov_mask"]),
-            method=self.method,
-            scan=case and case.cbct,
-            own_mask=own_mask if own_mask is None or isinstance(own_mask, Scan) else Scan(Path(own_mask)),
-            mask_by_name=bool(case and case.mask_by_name),
-            external=case and case.external,
-            opening_mm=self.opening_mm,
-            closing_mm=self.closing_mm,
-        )
+        options: dict[str, Any] = {"method": self.method, "opening_mm": self.opening_mm, "closing_mm": self.closing_mm}
+        options |= {"mask_by_name": case.mask_by_name, "external": case.external} if case else {}
+        own_mask = own_mask if own_mask is None or isinstance(own_mask, Scan) else Scan(Path(own_mask))
+        outline = find_body(image, to_image(data["fov_mask"]), scan=case and case.cbct, own_mask=own_mask, **options)
         facts = {"body_mask": outline.source, "traits": scan_traits(image, outline.mask)}
         return {"body": to_meta_tensor(outline.mask), "checks": outline.checks, "facts": facts}
 

@@ -12,7 +12,7 @@ from cbct2ct.io.atomic import write_text
 from cbct2ct.launch import as_text
 from cbct2ct.metrics.conventions import convention_named
 from cbct2ct.metrics.results import Evaluation
-from cbct2ct.report.paper_tables import FULL_MODEL, VARIANTS, one_scanner_label, paper_tables
+from cbct2ct.report.tables import FULL_MODEL, VARIANTS, one_scanner_label, paper_tables
 from cbct2ct.store.datalist import read_datalist, read_test_cases
 from cbct2ct.workflows.convert import convert_test_cases
 from cbct2ct.workflows.evaluate import evaluate

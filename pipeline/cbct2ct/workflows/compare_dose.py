@@ -4,18 +4,17 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import SimpleITK as sitk
 
 from cbct2ct.core.process import job
-from cbct2ct.dose.analysis.comparison import CaseDoses, StructureDoses
-from cbct2ct.dose.analysis.dvh import dvh_of
+from cbct2ct.dose.analysis.dvh import CaseDoses, StructureDoses, dvh_of
 from cbct2ct.dose.analysis.gamma import Criterion, gamma_index
 from cbct2ct.dose.inputs import SAME_FRAME, check_overlap, read_pair, regions_for
 from cbct2ct.errors import InputError, user_error
 from cbct2ct.io.atomic import atomic_folder, is_taken, write_text
-from cbct2ct.io.manifest import is_manifest, read_manifest
-from cbct2ct.io.tables import write_csv
+from cbct2ct.io.manifest import is_manifest, read_manifest, write_csv
 from cbct2ct.report.dose_comparison import comparison_page, dose_pictures
 from cbct2ct.store.evaluations import DoseComparisonRecord
 from cbct2ct.store.results import REPORT_FILE
@@ -49,19 +48,15 @@ class DoseComparison:
 
     def record(self) -> DoseComparisonRecord:
         """What `dose_comparison.json` holds."""
-        cases = [case.record() for case in self.cases]
-        return DoseComparisonRecord(
-            local=self.local, cutoff_percent=self.cutoff_percent, cases=cases, failed=self.failed
-        )
+        settings: dict[str, Any] = {"local": self.local, "cutoff_percent": self.cutoff_percent}
+        return DoseComparisonRecord(cases=[case.record() for case in self.cases], failed=self.failed, **settings)
 
 
 def _manifest_files(path: Path) -> list[DoseFiles]:
     cases: dict[str, DoseFiles] = {}
     for row in read_manifest(path, needs="ct_dose"):
-        name, (ct_dose, sct_dose, rtstruct) = (
-            row.text("case") or f"line {row.line}",
-            map(row.path, ("ct_dose", "sct_dose", "rtstruct")),
-        )
+        name = row.text("case") or f"line {row.line}"
+        ct_dose, sct_dose, rtstruct = map(row.path, ("ct_dose", "sct_dose", "rtstruct"))
         if not (ct_dose and sct_dose and rtstruct) or name in cases:
             raise InputError(f"{row} needs a case name of its own, a ct_dose, an sct_dose and an rtstruct.")
         is_same = row.flag("aligned") or row.text("transform").lower() == SAME_FRAME
@@ -154,8 +149,6 @@ def _compare(
     if not structures:
         raise InputError("The two structure sets share no name. Give the set that was carried onto the synthetic CT.")
     checks += own_checks + region_checks + check_overlap([curve for one in structures for curve in (one.ct, one.sct)])
-    highest_gy = gammas[0].normalisation_gy
-    comparison = CaseDoses(
-        files.case, [one.record() for one in gammas], structures, highest_gy, list(dict.fromkeys(checks))
-    )
+    records, highest_gy = [one.record() for one in gammas], gammas[0].normalisation_gy
+    comparison = CaseDoses(files.case, records, structures, highest_gy, list(dict.fromkeys(checks)))
     return comparison, (planned.image, sitk.Resample(today.image, planned.image, link), gammas[0].image)

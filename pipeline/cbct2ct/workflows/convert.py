@@ -13,7 +13,7 @@ from cbct2ct.core.findings import Check, Checked
 from cbct2ct.core.process import job, rank_and_world_size
 from cbct2ct.errors import InputError
 from cbct2ct.io.images import Scan
-from cbct2ct.io.manifest import write_manifest
+from cbct2ct.io.manifest import write_csv
 from cbct2ct.launch import BundleConfig, as_text
 from cbct2ct.outlines import resolve_method
 from cbct2ct.planning_ct.cache import PlanningCTCache
@@ -124,7 +124,7 @@ def convert_image(
     case = Case("image", Scan(Path("The CBCT"), image=cbct), None if ct is None else Scan(Path("The CT"), image=ct))
     with config.parsed(cases=(case,)) as parser:
         data, checks = parser.get_parsed_content("evaluator").convert_in_memory()
-    from cbct2ct.transforms.bridge import to_image  # Loads MONAI.
+    from cbct2ct.transforms.keys import to_image
 
     source = to_image(data["source"]) if "source" in data else None
     return SyntheticCT(to_image(data["pred"], rounded=True), source, checks)
@@ -151,7 +151,7 @@ def convert_test_cases(run: Path, *, data: Path, out: Path) -> Path:
     if bundles.read_config(run, "inference")["mask_method"] in ("file", "external"):  # The image cannot give these.
         rows = [row | {"mask": str(case["reference_mask"])} for row, case in zip(rows, cases, strict=True)]
     with TemporaryDirectory() as scratch:
-        write_manifest(Path(scratch, "test.csv"), rows)
+        write_csv(Path(scratch, "test.csv"), rows)
         outcomes = convert(Path(scratch, "test.csv"), bundle=run, out=out)
     if any(outcome.error for outcome in outcomes):  # A poor verdict is no reason not to score a case.
         raise_failures(outcomes)

@@ -11,7 +11,7 @@ from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import is_taken
 from cbct2ct.io.dicom.writer import write_generated_series
 from cbct2ct.io.images import write_image
-from cbct2ct.io.manifest import write_manifest
+from cbct2ct.io.manifest import write_csv
 from cbct2ct.metrics.results import CBCT
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class DemoResult:
+    """The demo's two reports, and the test patients' error before and after."""
+
     guided_report: Path
     report: Path
     cbct_mae_hu: float
@@ -39,9 +41,7 @@ class DemoResult:
 def demo(*, out: Path | str | None = None, patients: int = 10, minutes: float = 2.0) -> DemoResult:
     """Convert a generated patient with the shipped weights. Then train the compact network on others, and score it."""
     if patients < 4 or not minutes > 0:
-        raise InputError(
-            "The demo needs --patients of 4 or more, so that one is left to test on, and --minutes above 0."
-        )
+        raise InputError("The demo needs --patients of 4 or more, to leave one to test on, and --minutes above 0.")
     fresh = (Path("cbct2ct-demo" + (f"-{number}" if number > 1 else "")) for number in count(1))
     folder = (Path(out) if out else next(path for path in fresh if not path.exists())).resolve()
     if is_taken(folder):
@@ -56,14 +56,9 @@ def demo(*, out: Path | str | None = None, patients: int = 10, minutes: float = 
     logger.info("4 of 5: training for %g minutes", minutes)
     train(_BUNDLE, data=folder / "prepared", out=folder / "run", preset="compact", minutes=minutes)
     logger.info("5 of 5: converting and scoring the test patients")
-    evaluation = evaluate(
-        convert_test_cases(folder / "run", data=folder / "prepared", out=folder / "converted"),
-        folder / "prepared",
-        out=folder,
-        title="cbct2ct demo",
-        introduction=f"The compact network trained for {minutes:g} minutes on generated patients. "
-        "It never saw the ones below.",
-    )
+    converted = convert_test_cases(folder / "run", data=folder / "prepared", out=folder / "converted")
+    story = f"The compact network trained for {minutes:g} minutes on generated patients. It never saw the ones below."
+    evaluation = evaluate(converted, folder / "prepared", out=folder, title="cbct2ct demo", introduction=story)
     before, after = (evaluation.summary(image)["mae_hu"].mean for image in (CBCT, None))
     return DemoResult(guided_report, folder / REPORT_FILE, before, after)
 
@@ -72,12 +67,10 @@ def _convert_one_day(folder: Path) -> Path:
     ct = generate_patient("pelvis", 0)
     day = simulate_pair(ct, 3, length_mm=120.0, severity=0.8, field_radius_mm=215.0, motion_mm=4.0)
     for name, image in {"cbct": day.cbct, "ct": ct}.items():
-        write_generated_series(
-            image, folder / "dicom" / name, patient="Generated", description=f"Simulated {name.upper()}"
-        )
-    write_manifest(
-        folder / "manifest.csv", [{"case": "patient", "cbct": "dicom/cbct", "ct": "dicom/ct", "simulated": "yes"}]
-    )
+        description = f"Simulated {name.upper()}"
+        write_generated_series(image, folder / "dicom" / name, patient="Generated", description=description)
+    row = {"case": "patient", "cbct": "dicom/cbct", "ct": "dicom/ct", "simulated": "yes"}
+    write_csv(folder / "manifest.csv", [row])
     outcomes = convert(folder / "manifest.csv", out=folder)
     raise_failures(outcomes)
     return outcomes[0].folder / "report.html"
@@ -93,5 +86,5 @@ def _generate_cohort(folder: Path, patients: int) -> Path:
         for name, image in zip(files.values(), (pair.cbct, ct), strict=True):
             write_image(as_whole_numbers(image), folder / name)
         rows.append({"case": case, **files, "scanner": "simulated", "simulated": "yes"})
-    write_manifest(folder / "manifest.csv", rows)
+    write_csv(folder / "manifest.csv", rows)
     return folder / "manifest.csv"

@@ -10,7 +10,7 @@ from cbct2ct.core.process import job
 from cbct2ct.dose.analysis.dvh import DVH, dvh_of
 from cbct2ct.dose.inputs import check_overlap, read_dose, regions_for
 from cbct2ct.io.atomic import require_free
-from cbct2ct.io.tables import write_csv
+from cbct2ct.io.manifest import write_csv
 
 _CURVE_POINTS = 501
 

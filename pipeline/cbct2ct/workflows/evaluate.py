@@ -12,7 +12,7 @@ from cbct2ct.core.process import job, timed
 from cbct2ct.errors import InputError, user_error
 from cbct2ct.io.atomic import write_text
 from cbct2ct.io.images import Scan, read_image
-from cbct2ct.io.tables import write_csv
+from cbct2ct.io.manifest import write_csv
 from cbct2ct.metrics.conventions import DEFAULT_CONVENTION, Convention, convention_named, errors_by_tissue
 from cbct2ct.metrics.results import CBCT, CaseResult, Evaluation
 from cbct2ct.report import records

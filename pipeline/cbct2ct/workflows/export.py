@@ -94,17 +94,14 @@ def export(
         write_bundle_files(partial, source=stock, config=config)
         network = network_of(root)
         save_weights(network, partial / bundles.WEIGHTS)
-        facts["differences_hu"] = write_portable(network, partial / "models", channels=_channels(partial))
+        channels = bundles.read_metadata(partial)["network_data_format"]["inputs"]["image"]["num_channels"]
+        facts["differences_hu"] = write_portable(network, partial / "models", channels=channels)
         _describe(partial, name=name, authors=authors, config=config, metrics=metrics, facts=facts)
         _list_large_files(partial, url)
         with zipfile.ZipFile(partial_archive, "w") as zipped:  # Stored as they are: weights do not compress.
             for path in sorted(filter(Path.is_file, partial.rglob("*"))):
                 zipped.write(path, Path(name, path.relative_to(partial)))
     return Export(folder, archive, metrics)
-
-
-def _channels(root: Path) -> int:
-    return bundles.read_metadata(root)["network_data_format"]["inputs"]["image"]["num_channels"]
 
 
 def _words(content: Any) -> Iterator[str]:
@@ -120,9 +117,8 @@ def _words(content: Any) -> Iterator[str]:
 def _public_config(trained: Mapping[str, Any], stock: Path) -> dict[str, Any]:
     """The stock config with the run's settings. These may hold numbers, class names and plain lower-case words."""
     config = bundles.read_config(stock, "train")
-    own_words = {
-        word for path in bundles.config_files(stock).values() for word in _words(bundles.read_config_file(path))
-    }
+    stock_configs = [bundles.read_config_file(path) for path in bundles.config_files(stock).values()]
+    own_words = set(_words(stock_configs))
     for name in [name for name in config if name in trained and name not in _PRIVATE_IDS]:
         for word in _words(trained[name]):
             is_reference = word.startswith("@") and word[1:] in config
@@ -146,22 +142,11 @@ def _score_test_cases(root: Path, data: Path) -> tuple[dict[str, float], dict[st
         for metric, summary in evaluation.summary(image).items()
     }
     simulated = sum(case.simulated for case in evaluation.cases)
-    return metrics, {
-        "test_cases": len(evaluation.cases),
-        "simulated_test_cases": simulated,
-        "convention": evaluation.convention.name,
-    }
+    counts = {"test_cases": len(evaluation.cases), "simulated_test_cases": simulated}
+    return metrics, counts | {"convention": evaluation.convention.name}
 
 
-def _describe(
-    folder: Path,
-    *,
-    name: str,
-    authors: str | None,
-    config: Mapping[str, Any],
-    metrics: Mapping[str, float],
-    facts: Mapping[str, Any],
-) -> None:
+def _describe(folder: Path, *, name: str, authors: str | None, config: dict, metrics: dict, facts: dict) -> None:
     metadata = bundles.read_metadata(folder)
     metadata["data_source"] = (
         f"Treatment days simulated from {facts['training_cases']} planning CTs."
@@ -175,12 +160,8 @@ def _describe(
     (folder / "docs" / "README.md").rename(folder / "docs" / "method.md")
     card = model_card(name=name, metadata=metadata, config=config)
     write_text(folder / "docs" / "README.md", card)  # Where the MONAI zoo looks.
-    header = {
-        "license": "apache-2.0",
-        "library_name": "monai",
-        "pipeline_tag": "image-to-image",
-        "tags": ["monai", "medical", "cbct", "synthetic-ct"],
-    }
+    header: dict[str, Any] = {"license": "apache-2.0", "library_name": "monai", "pipeline_tag": "image-to-image"}
+    header["tags"] = ["monai", "medical", "cbct", "synthetic-ct"]
     write_text(folder / "README.md", f"---\n{yaml.safe_dump(header)}---\n\n{card}")  # Where Hugging Face looks.
 
 
@@ -191,9 +172,8 @@ def _list_large_files(folder: Path, url: str | None) -> None:
             with path.open("rb") as file:
                 md5 = hashlib.file_digest(file, "md5").hexdigest()
             place = path.relative_to(folder).as_posix()
-            entries.append(
-                {"path": place, "url": f"{url.rstrip('/')}/{place}" if url else "", "hash_val": md5, "hash_type": "md5"}
-            )
+            address = f"{url.rstrip('/')}/{place}" if url else ""
+            entries.append({"path": place, "url": address, "hash_val": md5, "hash_type": "md5"})
     if entries:
         write_text(folder / "large_files.yml", yaml.safe_dump({"large_files": entries}, sort_keys=False))
     if entries and not url:

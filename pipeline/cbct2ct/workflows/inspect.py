@@ -23,7 +23,7 @@ from cbct2ct.io.dicom.objects import NAMES
 from cbct2ct.io.dicom.series import Kind
 from cbct2ct.io.files import File
 from cbct2ct.io.images import Scan, read_image
-from cbct2ct.io.manifest import write_manifest
+from cbct2ct.io.manifest import write_csv
 from cbct2ct.store.records import Record
 
 _IMAGE_KINDS = {layout.CBCT: Kind.CBCT, layout.CT: Kind.CT, layout.MASK: "mask"}
@@ -51,7 +51,7 @@ class Listed:
     problem: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ListedCase(Checked):
     """A case as `dose` would take it. Each of its `inputs` has a `role`, the `files` or series, and `why`."""
 
@@ -108,9 +108,8 @@ def inspect(
         if not cases:
             raise InputError(f"{source} gives no cases for a manifest. Name its CBCT with --series cbct=ID.")
         folder = Path(manifest).absolute().parent
-        write_manifest(
-            Path(manifest), [_manifest_row(*both, chooser, folder) for both in zip(cases, pairs, strict=True)]
-        )
+        rows = [_manifest_row(*both, chooser, folder) for both in zip(cases, pairs, strict=True)]
+        write_csv(Path(manifest), rows)
     checks = [one.check for one in catalog.noticed] + [check for case in cases for check in case.checks]
     return Inspection(
         series=list(listed.values()),
@@ -194,23 +193,12 @@ def _pair(case: Case, listed: dict[str, Listed]) -> ListedCase:
         days = (cbct.date - ct.date).days if cbct.date and ct.date else None
         if case.cbct_to_ct and not link:
             link = "registration" if case.registration else "shared frame"
-    unreadable = (
-        listed[_key(scan)].problem for scan in (case.cbct, case.ct, case.mask) if scan and _key(scan) in listed
-    )
-    return ListedCase(
-        case=case.name,
-        patient=case.patient,
-        cbct=_key(case.cbct),
-        ct=_key(case.ct) if case.ct else None,
-        days_between=days,
-        link=link,
-        split=case.split,
-        problem=case.refusal or next(filter(None, unreadable), None),
-        inputs=[
-            {"role": role, "files": [*map(_key, its)], "why": case.why[role]} for role, its in case.inputs().items()
-        ],
-        checks=case.checks,
-    )
+    keys = [_key(scan) for scan in (case.cbct, case.ct, case.mask) if scan]
+    unreadable = (listed[key].problem for key in keys if key in listed)
+    inputs = [{"role": role, "files": [*map(_key, its)], "why": case.why[role]} for role, its in case.inputs().items()]
+    problem = case.refusal or next(filter(None, unreadable), None)
+    scans = _key(case.cbct), _key(case.ct) if case.ct else None
+    return ListedCase(case.name, case.patient, *scans, days, link, case.split, problem, inputs, case.checks)
 
 
 def _manifest_row(case: Case, pair: ListedCase, chooser: TreatmentChooser, folder: Path) -> dict[str, str]:

@@ -9,7 +9,7 @@ from cbct2ct.launch import BundleConfig, as_text
 from cbct2ct.outlines import resolve_method
 from cbct2ct.store import bundles
 from cbct2ct.store.batch import refuse_oversized
-from cbct2ct.store.datalist import Preparation
+from cbct2ct.store.results import Preparation
 
 
 @job("prepare")

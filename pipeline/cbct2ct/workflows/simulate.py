@@ -16,7 +16,7 @@ from cbct2ct.core.process import job
 from cbct2ct.errors import Cbct2ctError, InputError
 from cbct2ct.io.atomic import atomic_folder, is_taken
 from cbct2ct.io.images import read_image, write_image
-from cbct2ct.io.manifest import write_manifest
+from cbct2ct.io.manifest import write_csv
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import SITES, generate_patient
 from cbct2ct.store.records import digest
@@ -37,6 +37,7 @@ class Simulation(Checked):
     checks: Sequence[Check]
 
     def raise_failures(self) -> None:
+        """Raise an error if any CT gave no pairs."""
         if self.failed:
             raise Cbct2ctError(f"These CTs gave no pairs: {', '.join(self.failed)}.")
 
@@ -85,20 +86,16 @@ def simulate(
     with atomic_folder(out) as folder:
         for number, (patient, load) in enumerate(cts.items()):
             try:
-                rows += list(
-                    _write_pairs(load(), folder, patient, scanners[number % len(scanners)], pairs, length_mm, seed)
-                )
+                scanner = scanners[number % len(scanners)]
+                rows += list(_write_pairs(load(), folder, patient, scanner, pairs, length_mm, seed))
             except InputError as error:
                 failed[patient] = str(error)
-            progress = {"progress": (number + 1, len(cts))}
-            logger.info(
-                "%s: %s", patient, f"failed. {failed[patient]}" if patient in failed else "done.", extra=progress
-            )
+            ending = f"failed. {failed[patient]}" if patient in failed else "done."
+            logger.info("%s: %s", patient, ending, extra={"progress": (number + 1, len(cts))})
         if not rows:
-            raise InputError(
-                "No CT gave a pair. " + " ".join(f"{name}: {why}" for name, why in list(failed.items())[:3])
-            )
-        write_manifest(folder / "manifest.csv", rows)
+            causes = " ".join(f"{name}: {why}" for name, why in list(failed.items())[:3])
+            raise InputError(f"No CT gave a pair. {causes}")
+        write_csv(folder / "manifest.csv", rows)
     return Simulation(out / "manifest.csv", len(rows), failed, [check for case in cases for check in case.checks])
 
 
@@ -115,14 +112,8 @@ def _write_pairs(
         files = {"cbct": f"{case}/cbct.nii.gz", "ct": f"{case}/ct.nii.gz"}
         for name, image in zip(files.values(), (pair.cbct, pair.ct), strict=True):
             write_image(as_whole_numbers(image), folder / name)
-        return {
-            "case": case,
-            **files,
-            "patient": patient,
-            "scanner": f"simulated {scanner}",
-            "aligned": "yes",
-            "simulated": "yes",
-        }
+        about = {"patient": patient, "scanner": f"simulated {scanner}", "aligned": "yes", "simulated": "yes"}
+        return {"case": case} | files | about
 
     with ThreadPoolExecutor(2) as pool:  # One pair compresses while the next is computed.
         yield from pool.map(write, range(1, pairs + 1))

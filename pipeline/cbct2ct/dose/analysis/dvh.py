@@ -1,12 +1,14 @@
-"""Cumulative dose-volume histograms, and the figures read from them."""
+"""Cumulative dose-volume histograms, the figures read from them, and those of two doses side by side."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
 
+from cbct2ct.core.findings import Check, Checked
 from cbct2ct.core.process import timed
 from cbct2ct.errors import InputError
 
@@ -17,7 +19,7 @@ _METRIC = re.compile(r"d(min|mean|max)|d(\d+(?:\.\d+)?)(%|cc)?|v(\d+(?:\.\d+)?)(
 
 @dataclass(frozen=True, eq=False)
 class DVH:
-    """Of the part of a structure that the dose grid covers: `share_above[i]` of it gets `doses_gy[i]` or more."""
+    """A histogram of the part of a structure in the dose grid: `share_above[i]` of it gets `doses_gy[i]` or more."""
 
     volume_cc: float
     in_grid_share: float
@@ -33,10 +35,11 @@ class DVH:
         return float(np.interp(-share, -self.share_above[last : last + 2], self.doses_gy[last : last + 2]))
 
     def share(self, dose_gy: np.ndarray | float) -> np.ndarray:
+        """The share of the volume that gets this dose or more."""
         return np.interp(dose_gy, self.doses_gy, self.share_above, left=1, right=0)
 
     def figure(self, key: str) -> float | None:
-        """By a key from `metric_key`."""
+        """The figure that a key from `metric_key` names; None if it cannot be had."""
         (name, unit), covered_cc = key.split("_"), self.volume_cc * self.in_grid_share
         if not covered_cc:
             return None
@@ -48,13 +51,14 @@ class DVH:
         return float(self.share(number)) * (covered_cc if unit == "cc" else 100)
 
     def figures(self, keys: Iterable[str]) -> dict[str, float | None]:
+        """The volume, its share in the grid, and these figures, rounded."""
         known = {"volume_cc": self.volume_cc, "in_grid_percent": 100 * self.in_grid_share}
         found = known | {key: self.figure(key) for key in keys}
         return {key: None if value is None else round(value, 4) for key, value in found.items()}
 
 
 def metric_key(metric: str) -> str:
-    """`D95`, `D2cc`, `V20Gy` and `V20Gy_cc` are `d95_gy`, `d2cc_gy`, `v20gy_percent` and `v20gy_cc`."""
+    """Spell `D95`, `D2cc`, `V20Gy` and `V20Gy_cc` as the keys `d95_gy`, `d2cc_gy`, `v20gy_percent` and `v20gy_cc`."""
     match = _METRIC.fullmatch(re.sub(r"[\s_\[\]()]", "", metric.lower()))
     named, share, share_unit, dose, volume_unit = match.groups() if match else [None] * 5
     is_relative = volume_unit == "%" and "gy" not in metric.lower()  # V95% is of a prescription, which is not known.
@@ -66,13 +70,14 @@ def metric_key(metric: str) -> str:
 
 
 def metric_label(key: str) -> str:
+    """Spell a key as a column's heading, with its unit."""
     name, unit = key.split("_")
     return f"{name.capitalize().replace('gy', 'Gy')} {'%' if unit == 'percent' else unit.replace('gy', 'Gy')}"
 
 
 @timed("A dose-volume histogram")
 def dvh_of(dose: sitk.Image, region: sitk.Image, to_dose: sitk.Transform | None = None) -> DVH:
-    """The dose is interpolated at each sample of `region`. `to_dose` takes the region's points to the dose's."""
+    """Make the histogram of the dose at each sample of `region`. `to_dose` takes the region's points to the dose's."""
     sampled = sitk.Resample(dose, region, to_dose or sitk.Transform(), sitk.sitkLinear, np.nan, sitk.sitkFloat32)
     gy = sitk.GetArrayViewFromImage(sampled)[sitk.GetArrayViewFromImage(region).view(bool)]
     samples, gy = gy.size, gy[~np.isnan(gy)]
@@ -85,3 +90,48 @@ def dvh_of(dose: sitk.Image, region: sitk.Image, to_dose: sitk.Transform | None 
     share_above = 1 - np.r_[0, counts.cumsum()] / gy.size
     doses_gy = np.linspace(low_gy, max(high_gy, low_gy + 1e-9), _BINS + 1)
     return DVH(volume_cc, gy.size / samples, float(gy.mean(dtype=float)), doses_gy, share_above)
+
+
+TARGET_FIGURES, ORGAN_FIGURES = ("d95_gy", "d2_gy"), ("d50_gy", "dmax_gy")
+# A percentage of less than this share of the highest dose would be noise.
+_LEAST_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class StructureDoses:
+    """One structure's DVH on the planning CT and on the synthetic CT."""
+
+    name: str
+    is_target: bool
+    ct: DVH
+    sct: DVH
+
+
+@dataclass(frozen=True)
+class CaseDoses(Checked):
+    """One patient's gamma results and DVHs."""
+
+    case: str
+    gammas: list[dict[str, Any]]
+    structures: list[StructureDoses]
+    highest_gy: float
+    checks: Sequence[Check] = ()
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Give a row for each structure and figure, with the synthetic CT's dose less the planning CT's, in percent."""
+        rows = []
+        for one in sorted(self.structures, key=lambda one: not one.is_target):
+            for key in TARGET_FIGURES if one.is_target else ORGAN_FIGURES:
+                before, after = (curve.figures([key])[key] for curve in (one.ct, one.sct))
+                percent = None
+                if before is not None and after is not None and before > _LEAST_SHARE * self.highest_gy:
+                    percent = round(100 * (after - before) / before, 3)
+                row = {"case": self.case, "name": one.name, "kind": "target" if one.is_target else "organ"}
+                inside = round(100 * min(one.ct.in_grid_share, one.sct.in_grid_share), 1)
+                figures = {"ct_gy": before, "sct_gy": after, "difference_percent": percent, "in_grid_percent": inside}
+                rows.append(row | {"figure": key.removesuffix("_gy").capitalize()} | figures)
+        return rows
+
+    def record(self) -> dict[str, Any]:
+        """The case as JSON gives it."""
+        return {"case": self.case, "gamma": self.gammas, "structures": self.rows(), **self.findings()}

@@ -18,7 +18,7 @@ LEAF_STEP_MM, MOST_LEAF_STEPS = 3.0, 20
 
 @dataclass(frozen=True, eq=False)
 class Direction:
-    """`moments` are fractional control-point numbers, each of which delivers its `monitor_units`."""
+    """A sector of a beam. `moments` are fractional control-point numbers; each delivers its `monitor_units`."""
 
     beam: Beam
     moments: np.ndarray
@@ -29,10 +29,8 @@ class Direction:
         couch, gantry, collimator = np.average(_angles_deg(self.beam, self.moments), 0, self.monitor_units)
         matrix = np.eye(4)
         to_couch = Rotation.from_euler("ZYZ", [-couch, gantry, collimator], degrees=True).as_matrix()
-        matrix[:3, :3], matrix[:3, 3] = (
-            np.transpose(PATIENT_TO_COUCH[self.beam.position]) @ to_couch,
-            self.beam.isocentre_mm,
-        )
+        matrix[:3, :3] = np.transpose(PATIENT_TO_COUCH[self.beam.position]) @ to_couch
+        matrix[:3, 3] = self.beam.isocentre_mm
         return matrix
 
     def fluence(self, pixel_mm: float) -> tuple[np.ndarray, np.ndarray]:
@@ -48,6 +46,7 @@ class Direction:
 
 
 def directions(beam: Beam) -> Iterator[Direction]:
+    """Split a beam into sectors of gantry, couch and collimator angle."""
     turns_deg = np.abs(np.diff(_angles_deg(beam, np.arange(len(beam.monitor_units))), axis=0)).max(axis=1)
     travels_mm = np.max([np.abs(np.diff(one.positions_mm, axis=0)).max(axis=(1, 2)) for one in beam.collimators], 0)
     counts = np.maximum(turns_deg / (SECTOR_DEG / 2), np.minimum(travels_mm / LEAF_STEP_MM, MOST_LEAF_STEPS))

@@ -37,6 +37,7 @@ _FITTED_DEPTH_MM = 400.0
 
 
 def beam_quality(energy_mv: float, *, unflattened: bool) -> float:
+    """The usual TPR 20/10 for a nominal energy, which must be one that the kernel covers."""
     table = _UNFLATTENED if unflattened else _FLATTENED
     if not min(table) <= energy_mv <= max(table):
         raise InputError(
@@ -48,6 +49,8 @@ def beam_quality(energy_mv: float, *, unflattened: bool) -> float:
 
 @dataclass(frozen=True)
 class PencilKernel:
+    """The kernel's parameters by depth, for one beam quality."""
+
     tpr_20_10: float
 
     def _parameter(self, name: str) -> float:
@@ -60,10 +63,10 @@ class PencilKernel:
         return size * (1 - np.exp(build_up * np.hypot(cm, surface))) * attenuation
 
     def weights(self, depth_mm: np.ndarray) -> np.ndarray:
-        """A and B, as two rows."""
+        """The weights A and B of the primary and the scattered part, as two rows."""
         return np.stack([self._depth_curve(letter, depth_mm) for letter in "AB"])
 
     def falls_per_mm(self, depth_mm: np.ndarray) -> np.ndarray:
-        """a and b, as two rows."""
+        """The rates a and b at which the two parts fall off sideways, as two rows."""
         primary = self._parameter("a2") + self._parameter("a1") * depth_mm / 10
         return np.stack([primary, self._depth_curve("b", depth_mm)]) / 10

@@ -7,15 +7,14 @@ from functools import cache
 
 import numpy as np
 import SimpleITK as sitk
+from numba import njit
 from scipy import fft
 
 from cbct2ct.core.axial import index_ranges
-from cbct2ct.core.geometry import applied, corners_mm, index_to_mm
-from cbct2ct.core.grids import as_float, like
+from cbct2ct.core.grids import applied, as_float, corners_mm, index_to_mm, like
 from cbct2ct.core.radiotherapy import Beam
 from cbct2ct.dose.engine.fluence import Direction, directions
 from cbct2ct.dose.engine.kernel import PencilKernel, beam_quality
-from cbct2ct.dose.engine.rays import deposit, trace
 
 PIXEL_MM, PIXELS_PER_RAY = 1.25, 2
 SOURCE_BLUR_MM = 1.0
@@ -54,11 +53,7 @@ def _without_empty_sides(density: sitk.Image) -> sitk.Image:
 
 
 def _add(
-    direction: Direction,
-    densities: Sequence[sitk.Image],
-    volumes: list[np.ndarray],
-    grid: sitk.Image,
-    doses: np.ndarray,
+    direction: Direction, densities: list[sitk.Image], volumes: list[np.ndarray], grid: sitk.Image, doses: np.ndarray
 ) -> None:
     beam, to_patient = direction.beam, direction.to_patient()
     fluence, axis_mm = direction.fluence(PIXEL_MM)
@@ -84,10 +79,8 @@ def _add(
         nearest_mm = max(distances_mm.min(), 0)
         fan = np.empty((len(y_mm), len(x_mm), max(int((furthest_mm - nearest_mm) / step_mm), 0) + 2), np.float32)
         to_index = np.linalg.solve(index_to_mm(density), to_patient)
-        starts, steps = (
-            applied(to_index, ray_directions * nearest_mm + [0, 0, sad_mm]),
-            ray_directions @ to_index[:3, :3].T,
-        )
+        starts = applied(to_index, ray_directions * nearest_mm + [0, 0, sad_mm])
+        steps = ray_directions @ to_index[:3, :3].T
         trace(volume, starts, steps * step_mm, np.linalg.norm(ray_directions, axis=-1) * step_mm, fan)
         relative = distance_mm / sad_mm
         along = (distance_mm - [0, 0, 0, nearest_mm]) / step_mm
@@ -115,3 +108,59 @@ def _by_depth(quality: float) -> np.ndarray:
     side = round(_REFERENCE_FIELD_MM / PIXEL_MM)
     on_axis = _spread(np.ones((side, side), np.float32), quality)[side // 2, side // 2]
     return weights * (_GY_PER_MONITOR_UNIT / (weights @ on_axis).max())
+
+
+# The compiled loops. A fan is indexed (Y, X, distance from the source) along rays that diverge.
+@njit(cache=True, inline="always", fastmath=True)
+def _interpolated(values: np.ndarray, z: float, y: float, x: float) -> float:
+    """0 outside."""
+    if not (0 <= z < values.shape[0] - 1 and 0 <= y < values.shape[1] - 1 and 0 <= x < values.shape[2] - 1):
+        return 0.0
+    # Signed indices would each be checked for counting from the end.
+    k, j, i, one = np.uintp(int(z)), np.uintp(int(y)), np.uintp(int(x)), np.uintp(1)
+    z, y, x = z - int(z), y - int(y), x - int(x)
+    a = values[k, j, i] + (values[k, j, i + one] - values[k, j, i]) * x
+    b = values[k, j + one, i] + (values[k, j + one, i + one] - values[k, j + one, i]) * x
+    c = values[k + one, j, i] + (values[k + one, j, i + one] - values[k + one, j, i]) * x
+    d = values[k + one, j + one, i] + (values[k + one, j + one, i + one] - values[k + one, j + one, i]) * x
+    return (a + (b - a) * y) * (1 - z) + (c + (d - c) * y) * z
+
+
+@njit(cache=True, nogil=True, fastmath=True)
+def trace(density: np.ndarray, starts: np.ndarray, steps: np.ndarray, steps_mm: np.ndarray, fan: np.ndarray) -> None:
+    """Fill `fan` with water-equivalent depths. Each ray has its start and step as indices into `density`."""
+    for row in range(fan.shape[0]):
+        for column in range(fan.shape[1]):
+            (z, y, x), (dz, dy, dx), depth_mm = starts[row, column], steps[row, column], 0.0
+            for k in range(fan.shape[2]):
+                passed_mm = _interpolated(density, z + k * dz, y + k * dy, x + k * dx) * steps_mm[row, column]
+                fan[row, column, k] = depth_mm + passed_mm / 2
+                depth_mm += passed_mm
+
+
+@njit(cache=True, nogil=True, fastmath=True)
+def deposit(
+    dose: np.ndarray, to_fan: np.ndarray, fan: np.ndarray, spread: np.ndarray, pixels_per_ray: int, by_depth: np.ndarray
+) -> None:
+    """Add one direction to `dose`.
+
+    `to_fan` takes a voxel's index to its row and column, each times its relative distance, then that distance, and then
+    its place along the ray. `spread` is the fluence under each part of the kernel; `by_depth` has their weights by mm.
+    """
+    for z in range(dose.shape[0]):
+        for y in range(dose.shape[1]):
+            first = to_fan[:, 0] * z + to_fan[:, 1] * y + to_fan[:, 3]
+            for x in range(dose.shape[2]):
+                nearness = 1 / (first[2] + to_fan[2, 2] * x)
+                row, column = (first[0] + to_fan[0, 2] * x) * nearness, (first[1] + to_fan[1, 2] * x) * nearness
+                if not (0 <= row < fan.shape[0] - 1 and 0 <= column < fan.shape[1] - 1):
+                    continue
+                depth_mm = min(_interpolated(fan, row, column, first[3] + to_fan[3, 2] * x), len(by_depth) - 2.0)
+                row, column = row * pixels_per_ray, column * pixels_per_ray
+                j, i, k, total = int(row), int(column), int(depth_mm), 0.0
+                for part in range(spread.shape[2]):
+                    top = spread[j, i, part] + (spread[j, i + 1, part] - spread[j, i, part]) * (column - i)
+                    low = spread[j + 1, i, part] + (spread[j + 1, i + 1, part] - spread[j + 1, i, part]) * (column - i)
+                    weight = by_depth[k, part] + (by_depth[k + 1, part] - by_depth[k, part]) * (depth_mm - k)
+                    total += (top + (low - top) * (row - j)) * weight
+                dose[z, y, x] += total * nearness * nearness

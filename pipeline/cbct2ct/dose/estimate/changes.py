@@ -9,8 +9,7 @@ import SimpleITK as sitk
 
 from cbct2ct.checks.dose import BEAM_MODEL, NO_TARGET, PLAN_FITS, REPLAN, TARGETS_SEEN
 from cbct2ct.core.findings import Check
-from cbct2ct.core.geometry import axial_grid, matrix_of, moved
-from cbct2ct.core.grids import Grid
+from cbct2ct.core.grids import Grid, axial_grid, matrix_of, moved
 from cbct2ct.core.radiotherapy import Structure, Treatment
 from cbct2ct.dose.analysis.dvh import DVH, dvh_of
 from cbct2ct.dose.carry import NOT_CARRIED
@@ -29,7 +28,7 @@ _NOT_TISSUE = (*NOT_CARRIED, "BOLUS", "FIXATION")
 
 @dataclass(frozen=True)
 class Change:
-    """`percents` are of the planned value for a target, and of the plan's highest dose for an organ."""
+    """A structure's two DVHs. `percents` are of a target's planned value, or for an organ of the highest dose."""
 
     name: str
     is_target: bool
@@ -40,6 +39,7 @@ class Change:
     over_limit: list[str]
 
     def record(self) -> dict[str, Any]:
+        """The change as JSON gives it."""
         figures = ("dmean_gy", "d95_gy", "d50_gy", "d2_gy", "dmax_gy")
         return {
             "name": self.name,
@@ -62,14 +62,13 @@ def dvh_changes(
     target_limit_percent: float,
     organ_limit_percent: float,
 ) -> list[Change]:
-    """Targets first. Both days are sampled on one lattice, so sampling adds no change. `seen` masks the CBCT's part."""
+    """Compare each structure's DVHs on one lattice, so that sampling adds no change. `seen` masks the CBCT's part."""
     to_cbct, highest_gy = day.rigid.GetInverse(), float(sitk.GetArrayViewFromImage(planned).max())
     slice_mm = slice_spacing_mm([one.contours_mm for one in structures]) or planned.GetSpacing()[2]
     changes = []
     for structure in (one for one in structures if one.interpreted_type not in _NOT_TISSUE):
-        moved = region = contour_region(
-            structure.contours_mm, slice_mm=slice_mm, coarsest_mm=min(planned.GetSpacing()) / 2
-        )
+        coarsest_mm = min(planned.GetSpacing()) / 2
+        moved = region = contour_region(structure.contours_mm, slice_mm=slice_mm, coarsest_mm=coarsest_mm)
         if (carrier := day.carrier(structure)) is not day.rigid:
             moved = _deformed_region(region, structure.contours_mm, sitk.CompositeTransform([carrier, to_cbct]))
         before, after = dvh_of(planned, region), dvh_of(today, moved, sitk.CompositeTransform([day.to_plan, to_cbct]))

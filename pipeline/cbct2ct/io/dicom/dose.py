@@ -39,20 +39,19 @@ class DoseLabel:
 
 
 def read_dose_label(file: File) -> DoseLabel:
+    """Read which plan and beams an RTDOSE belongs to."""
     return read_object(file, "RTDOSE", _label)
 
 
 def read_dose_file(file: File) -> Dose:
+    """Read an RTDOSE in Gy."""
     return read_object(file, "RTDOSE", _dose)
 
 
 def _label(dataset: Any, file: File) -> DoseLabel:
-    beams = tuple(
-        int(beam.ReferencedBeamNumber)
-        for plan in items(dataset, "ReferencedRTPlanSequence")
-        for group in items(plan, "ReferencedFractionGroupSequence")
-        for beam in items(group, "ReferencedBeamSequence")
-    )
+    plans = items(dataset, "ReferencedRTPlanSequence")
+    groups = [group for plan in plans for group in items(plan, "ReferencedFractionGroupSequence")]
+    beams = tuple(int(beam.ReferencedBeamNumber) for group in groups for beam in items(group, "ReferencedBeamSequence"))
     is_part = text(dataset, "DoseSummationType").startswith(("BEAM", "CONTROL"))
     plan_uid = referenced_uid(dataset, "ReferencedRTPlanSequence")
     return DoseLabel(file, text(dataset, "SOPInstanceUID"), plan_uid, beams if is_part else None)

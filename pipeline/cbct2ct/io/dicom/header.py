@@ -67,6 +67,8 @@ class Storage(NamedTuple):
 
 
 class Slice(NamedTuple):
+    """One frame of an image file: where it lies, and how its values become HU."""
+
     file: File
     frame: int
     storage: Storage
@@ -78,6 +80,8 @@ class Slice(NamedTuple):
 
 
 class Header(NamedTuple):
+    """What one file says of itself, or its `fault`."""
+
     file: File
     labels: Labels
     slices: tuple[Slice, ...] = ()  # Of a CT-like image only.

@@ -10,10 +10,9 @@ from pathlib import Path
 
 from cbct2ct.checks.inputs import REPEATED_SLICES, UNREAD_FILES
 from cbct2ct.errors import InputError, LimitError
-from cbct2ct.io.dicom import kinds
 from cbct2ct.io.dicom.header import Header, Labels, read_header
 from cbct2ct.io.dicom.registration import Registration, read_registration
-from cbct2ct.io.dicom.series import Series
+from cbct2ct.io.dicom.series import REGISTRATION, Series, other_kind, volume_kind
 from cbct2ct.io.dicom.stack import Stack, stack_slices
 from cbct2ct.io.files import READ_ERRORS, File, Noticed, Opener, short_digest
 
@@ -30,6 +29,7 @@ class Index:
 
 
 def index_files(files: Iterable[File]) -> Index:
+    """Group files into series, and stack those that are volumes."""
     index = Index()
     with Opener() as opener:
         headers = _read_headers(files, opener, index)
@@ -38,7 +38,7 @@ def index_files(files: Iterable[File]) -> Index:
             series = _describe(identifier, group)
             if series.is_volume:
                 series = _stack(series, group, cut_short, index)
-            elif series.kind == kinds.REGISTRATION:
+            elif series.kind == REGISTRATION:
                 _add_registrations(series, index)
             index.series.append(series)
     index.noticed += _unread(cut_short, "truncated or damaged. Copy or export again.")
@@ -89,7 +89,7 @@ def _group(headers: Iterable[Header]) -> Iterator[tuple[str, list[Header]]]:
     """Each series' id and files. A localiser that shares its scan's series UID is set apart."""
     groups: dict[tuple[str, str], list[Header]] = defaultdict(list)
     for header in headers:
-        kind = "" if _is_slice(header) else kinds.other_kind(header.labels)
+        kind = "" if _is_slice(header) else other_kind(header.labels)
         groups[header.labels.SeriesInstanceUID or header.file.folder, kind].append(header)
     for key, group in groups.items():
         # Some anonymisers give every scan one series UID. Scans that have their own folders can still be told apart.
@@ -124,7 +124,7 @@ def _describe(identifier: str, group: list[Header]) -> Series:
     return Series(
         id=identifier,
         uid=labels.SeriesInstanceUID,
-        kind=kinds.volume_kind(labels) if _is_slice(group[0]) else kinds.other_kind(labels),
+        kind=volume_kind(labels) if _is_slice(group[0]) else other_kind(labels),
         path=Path(os.path.commonpath(list(places))),
         files=files,
         person=labels.person,

@@ -29,9 +29,8 @@ def read_object(file: File, modality: str, parse: Callable[[Any, File], Parsed])
     except InputError:
         raise
     except Exception as error:  # pydicom raises a dozen unrelated types on damaged bytes.
-        raise InputError(
-            f"The {NAMES.get(modality, 'registration')} {file} is truncated or damaged. Export it again."
-        ) from error
+        name = NAMES.get(modality, "registration")
+        raise InputError(f"The {name} {file} is truncated or damaged. Export it again.") from error
     raise InputError(f"{file} is not a DICOM {NAMES[modality]}. Give the {modality} file.")
 
 
@@ -43,14 +42,17 @@ def _require_whole(dataset: Any) -> None:
 
 
 def text(dataset: Any, keyword: str) -> str:
+    """An attribute as text; empty if it is absent."""
     return str(dataset.get(keyword) or "").strip()
 
 
 def items(dataset: Any, keyword: str) -> list[Any]:
+    """A sequence's items; none if it is absent."""
     return list(dataset.get(keyword) or [])
 
 
 def referenced_uid(dataset: Any, keyword: str) -> str:
+    """The SOP instance UID that a sequence first refers to."""
     return next((text(item, "ReferencedSOPInstanceUID") for item in items(dataset, keyword)), "")
 
 

@@ -28,6 +28,7 @@ class PixelReader(Opener):
         self._frames = np.empty(0)
 
     def read_hu(self, one: Slice, out: np.ndarray | None = None) -> np.ndarray:
+        """Read a slice in HU, into `out` if that is given."""
         if one.file != self._file:
             self._frames, self._file = self._read_frames(one), one.file
         if one.frame >= len(self._frames):

@@ -22,6 +22,8 @@ _DEVICE_AXES = dict.fromkeys(("X", "ASYMX", "MLCX", "MLCX1", "MLCX2"), "X") | di
 
 @dataclass(frozen=True, eq=False)
 class RTPlan:
+    """A plan's treatment beams, and what it refers to."""
+
     file: File
     uid: str
     person: Person
@@ -32,10 +34,11 @@ class RTPlan:
 
 
 class _UnmodelledError(Exception):
-    pass
+    """The plan has something that the engine lacks."""
 
 
 def read_plan(file: File) -> RTPlan:
+    """Read an RTPLAN. One that the engine cannot model says why."""
     return read_object(file, "RTPLAN", _plan)
 
 
@@ -44,15 +47,9 @@ def _plan(dataset: Any, file: File) -> RTPlan:
         beams, unmodelled = _beams(dataset), None
     except _UnmodelledError as error:
         beams, unmodelled = (), str(error)
-    return RTPlan(
-        file=file,
-        uid=text(dataset, "SOPInstanceUID"),
-        person=person_of(dataset),
-        frame_uid=text(dataset, "FrameOfReferenceUID") or None,
-        structure_set_uid=referenced_uid(dataset, "ReferencedStructureSetSequence"),
-        beams=beams,
-        unmodelled=unmodelled,
-    )
+    uid, frame_uid = text(dataset, "SOPInstanceUID"), text(dataset, "FrameOfReferenceUID") or None
+    structure_set_uid = referenced_uid(dataset, "ReferencedStructureSetSequence")
+    return RTPlan(file, uid, person_of(dataset), frame_uid, structure_set_uid, beams, unmodelled)
 
 
 def _beams(dataset: Any) -> tuple[Beam, ...]:
@@ -84,18 +81,17 @@ def _beam(item: Any, monitor_units: float, position: str) -> Beam:
     if len(points) != int(item.NumberOfControlPoints):
         raise EOFError
     energies, isocentres = (_held(points, keyword) for keyword in ("NominalBeamEnergy", "IsocenterPosition"))
-    table_mm = [point.get("TableTopLongitudinalPosition") for point in points]
+    table_mm = {float(mm) for point in points if (mm := point.get("TableTopLongitudinalPosition")) is not None}
+    tilts_deg = [(float(point.get(keyword) or 0) + 180) % 360 - 180 for point in points for keyword in _TILTS]
+    moves = np.ptp(isocentres, axis=0).max() > 0.1 or len(table_mm) > 1
     faults = {
         f"the radiation type {text(item, 'RadiationType') or 'none'}": text(item, "RadiationType") != "PHOTON",
         **{words: bool(items(item, keyword)) for keyword, words in _ACCESSORIES.items()},
         f"the patient position {position or 'none'}": position not in PATIENT_TO_COUCH,
-        "a tilted couch or gantry": any(
-            abs((float(point.get(keyword) or 0) + 180) % 360 - 180) > 0.1 for point in points for keyword in _TILTS
-        ),
+        "a tilted couch or gantry": any(abs(tilt) > 0.1 for tilt in tilts_deg),
         "no energy or isocentre": not (np.isfinite(energies).all() and np.isfinite(isocentres).all()),
         "an energy that changes": np.ptp(energies) > 0,
-        "a moving couch or isocentre, as in helical or robotic delivery": np.ptp(isocentres, axis=0).max() > 0.1
-        or len({float(mm) for mm in table_mm if mm is not None}) > 1,
+        "a moving couch or isocentre, as in helical or robotic delivery": moves,
         "no monitor units": not monitor_units > 0 or len(points) < 2,
     }
     if found := [words for words, applies in faults.items() if applies]:
@@ -106,9 +102,7 @@ def _beam(item: Any, monitor_units: float, position: str) -> Beam:
     return Beam(
         number=int(item.BeamNumber),
         energy_mv=float(energies[0]),
-        unflattened=any(
-            text(mode, "FluenceMode") == "NON_STANDARD" for mode in items(item, "PrimaryFluenceModeSequence")
-        ),
+        unflattened="NON_STANDARD" in (text(one, "FluenceMode") for one in items(item, "PrimaryFluenceModeSequence")),
         source_axis_mm=float(item.get("SourceAxisDistance") or 1000),
         position=position,
         isocentre_mm=tuple(isocentres[0].tolist()),

@@ -15,6 +15,7 @@ from cbct2ct.io.dicom.stack import Stack
 
 
 def read_only_series(path: Path) -> sitk.Image:
+    """Read the one CT-like series at a path."""
     contents = read_contents(path)
     volumes = contents.volumes()
     if not volumes:
@@ -24,23 +25,21 @@ def read_only_series(path: Path) -> sitk.Image:
             f"{path} holds {len(volumes)} scans:\n{series_table(volumes)}\n"
             "Give the folder of one, or choose with --series where the command has it."
         )
-    _require_readable(volumes[0], path)
+    if volumes[0].problem:
+        raise InputError(f"{path}: {volumes[0].problem}")
     return _read_stack(contents.stacks[volumes[0].id], volumes[0])
 
 
 def read_series(series: Series) -> sitk.Image:
-    _require_readable(series, series.path)
+    """Read a series that was listed earlier, if its files are still the same."""
+    if series.problem:
+        raise InputError(f"{series.path}: {series.problem}")
     # The headers are read afresh: a batch can reach a case hours after listing it.
     index = index_files(series.files)
     now = [(found.uid, found.patient, found.grid, found.unevenness is None) for found in index.series]
     if now != [(series.uid, series.patient, series.grid, series.unevenness is None)]:
         raise InputError(f"The files of series {series.id} in {series.path} changed after they were listed. Run again.")
     return _read_stack(index.stacks[index.series[0].id], series)
-
-
-def _require_readable(series: Series, path: Path) -> None:
-    if series.problem:
-        raise InputError(f"{path}: {series.problem}")
 
 
 def _read_stack(stack: Stack, series: Series) -> sitk.Image:

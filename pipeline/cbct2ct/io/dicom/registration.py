@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cbct2ct.core.geometry import is_rigid
+from cbct2ct.core.grids import is_rigid
 from cbct2ct.core.radiotherapy import Person
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.objects import person_of, read_object, text
@@ -17,12 +17,15 @@ IDENTITY: Matrix = tuple(map(tuple, np.eye(4).tolist()))
 
 @dataclass(frozen=True)
 class Registration:
+    """The rigid matrices between some frames of reference."""
+
     file: File
     person: Person
     made: str  # Date and time, as text that sorts.
     to_registered: dict[str, np.ndarray]  # By frame UID: from that frame's points to the registered frame's.
 
     def links(self, first_uid: str | None, second_uid: str | None) -> bool:
+        """Whether it has both frames."""
         return first_uid in self.to_registered and second_uid in self.to_registered
 
     def matrix(self, *, from_uid: str | None, to_uid: str | None) -> Matrix:

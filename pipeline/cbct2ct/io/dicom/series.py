@@ -1,18 +1,21 @@
-"""What is known of a DICOM series without its pixels."""
+"""What is known of a DICOM series without its pixels, and what kind of series it is."""
 
 import datetime
 import io
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
 
+from pydicom import uid
 from rich.console import Console
 from rich.table import Table
 
 from cbct2ct.core.grids import Grid
 from cbct2ct.core.radiotherapy import Person
+from cbct2ct.io.dicom.header import Labels
 from cbct2ct.io.files import File, short_digest
 
 XVI_RAW = "Elekta XVI raw data"
@@ -59,6 +62,7 @@ class Series:
 
     @property
     def is_volume(self) -> bool:
+        """Whether it is a CT, a CBCT or the like."""
         return isinstance(self.kind, Kind)
 
     @property
@@ -78,10 +82,76 @@ class Series:
 
 
 def series_table(series: Iterable[Series]) -> str:
-    """Plain text for an error message. Descriptions are left out, as people type names into them."""
+    """List series as plain text, for an error. Descriptions are left out, as people type names into them."""
     table, text = Table("series", "patient", "kind", "date", "scanner", "grid", "files", box=None), io.StringIO()
     for one in series:
         size = "x".join(map(str, one.grid.size)) if one.grid else ""
         table.add_row(one.id, one.patient, one.kind, str(one.date or ""), one.scanner, size, str(len(one.files)))
     Console(file=text, width=1000, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
     return text.getvalue().rstrip()
+
+
+REGISTRATION = "registration"
+
+
+def _words(pattern: str) -> re.Pattern[str]:
+    """Whole words, where digits and underscores end a word too."""
+    return re.compile(rf"(?<![a-z])(?:{pattern})(?![a-z])", re.IGNORECASE)
+
+
+_CONE_BEAM = re.compile(r"cbct|cone[ _-]?beam", re.IGNORECASE)
+_LINAC = _words(
+    "obi|obiws|on-?board imager|patient verification|truebeam|vitalbeam|trilogy|clinac|halcyon|ethos|hypersight|rds"
+    "|probeam|xvi|synergy|versa ?hd|axesse|artiste|oncor|imagingring"
+)
+_FAN_BEAM = _words(
+    "brilliance|big ?bore|ingenuity|incisive|acqsim|gemini|somatom|sensation|definition|emotion|biograph|lightspeed"
+    "|brightspeed|hispeed|discovery|optima|revolution|aquilion|asteion"
+)
+_PLANNING = _words("plan|planning|planct|planningct|pct|sim|simct|ctsim|simulation|helical|helix|spiral")
+_PLANNING_SYSTEM = _words("aria|eclipse|monaco|xio|oncentra")
+_LINAC_MAKER = _words("varian|elekta")
+_CT_MAKER = _words("philips|siemens|ge|general electric|toshiba|canon|hitachi|picker|marconi")
+_SYNTHETIC = _words("synthetic[ _]?ct|sct|pseudo[ _-]?ct")
+_OTHER_KINDS = {
+    uid.SpatialRegistrationStorage: REGISTRATION,
+    uid.DeformableSpatialRegistrationStorage: "deformable registration",
+    uid.RTStructureSetStorage: "structure set",
+    uid.RTPlanStorage: "plan",
+    uid.RTIonPlanStorage: "plan",
+    uid.RTDoseStorage: "dose",
+    uid.RTImageStorage: "RT image",
+    uid.MediaStorageDirectoryStorage: "DICOMDIR",
+}
+
+
+def volume_kind(labels: Labels) -> Kind:
+    """Tell a CBCT from a CT, which no attribute does. The machine counts most, then typed text, then the maker."""
+    machine = f"{labels.ManufacturerModelName} {labels.StationName} {labels.SoftwareVersions}"
+    text = f"{labels.SeriesDescription} {labels.ProtocolName} {labels.ImageComments} {labels.ImageType}"
+    fan_beam = _FAN_BEAM.search(labels.ManufacturerModelName)
+    planning = _PLANNING.search(f"{text} {labels.ScanOptions}")
+    derived = labels.ImageType.startswith("DERIVED")
+    rules = (
+        (labels.SoftwareVersions.startswith("cbct2ct"), Kind.SYNTHETIC),
+        (derived and _SYNTHETIC.search(labels.SeriesDescription), Kind.SYNTHETIC),
+        (not fan_beam and (_CONE_BEAM.search(machine) or _LINAC.search(machine)), Kind.CBCT),
+        (_CONE_BEAM.search(text) and (fan_beam or planning), Kind.CT if fan_beam and planning else Kind.UNKNOWN),
+        (_CONE_BEAM.search(text), Kind.CBCT),
+        (fan_beam or planning or _PLANNING_SYSTEM.search(labels.ManufacturerModelName), Kind.CT),
+        (_LINAC_MAKER.search(labels.Manufacturer) or _LINAC.search(text), Kind.CBCT),
+        (_CT_MAKER.search(labels.Manufacturer), Kind.CT),
+    )
+    return next((kind for fits, kind in rules if fits), Kind.UNKNOWN)
+
+
+def other_kind(labels: Labels) -> str:
+    """Name a series that is no volume by its SOP class. The modality misleads: XVI labels its raw data REG."""
+    if labels.SOPClassUID in _OTHER_KINDS:
+        return _OTHER_KINDS[uid.UID(labels.SOPClassUID)]
+    if labels.Modality == "REG":
+        from_xvi = re.search("elekta|xvi", f"{labels.Manufacturer} {labels.ManufacturerModelName}", re.IGNORECASE)
+        return XVI_RAW if from_xvi else "private raw data"
+    if "LOCALIZER" in labels.ImageType.upper():
+        return "localiser"
+    return "screen capture or report" if labels.Modality == "CT" else labels.Modality or "other"

@@ -15,6 +15,8 @@ _SAME_POSITION_MM = 0.01
 
 @dataclass(frozen=True)
 class Stack:
+    """A series' slices in order, and their grid."""
+
     planes: list[list[Slice]]  # In order along the normal; the slices of one plane repeat each other's position.
     grid: Grid  # With `unevenness`, the even grid that covers the slices.
     unevenness: str | None
@@ -32,6 +34,7 @@ def position_text(one: Slice) -> str:
 
 
 def stack_slices(slices: Sequence[Slice], *, name: str) -> Stack:
+    """Put slices in order. Gaps and tilt are noted; any other flaw is refused, under the series' `name`."""
     first = slices[0]
     axes = _common_axes(slices, name)
     coordinates_mm = np.array([one.position_mm for one in slices]) @ axes
@@ -61,6 +64,7 @@ def stack_slices(slices: Sequence[Slice], *, name: str) -> Stack:
 
 
 def conflict(one: Slice, *, name: str) -> InputError:
+    """The error for two different slices at one position."""
     return InputError(
         f"{name} has conflicting slices at {position_text(one)}: two scans or phases share one series UID. "
         "Export one of them by itself."
@@ -112,8 +116,6 @@ def _tilt(relative_mm: np.ndarray) -> str | None:
     sideways_mm = np.linalg.norm(relative_mm[:, :2], axis=1)
     if sideways_mm.max() <= 2 * GRID_TOLERANCE_MM:
         return None
-    worst = int(sideways_mm.argmax())
-    degrees = np.degrees(np.arctan2(sideways_mm[worst], relative_mm[worst, 2]))
-    return (
-        f"is sheared, as by a gantry tilt of {degrees:.2g} degrees: slices shift {sideways_mm[worst]:.3g} mm sideways"
-    )
+    worst, most_mm = int(sideways_mm.argmax()), sideways_mm.max()
+    degrees = np.degrees(np.arctan2(most_mm, relative_mm[worst, 2]))
+    return f"is sheared, as by a gantry tilt of {degrees:.2g} degrees: slices shift {most_mm:.3g} mm sideways"

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from pydicom import uid
@@ -25,43 +24,27 @@ def write_structure_set(structures: Sequence[Structure], series: WrittenSeries, 
         dataset.SpecificCharacterSet = "ISO_IR 192"
     dataset["FrameOfReferenceUID"] = ct["FrameOfReferenceUID"]
     images = [item(ReferencedSOPClassUID=uid.CTImageStorage, ReferencedSOPInstanceUID=one) for one in series.slice_uids]
-    study = item(
-        ReferencedSOPClassUID=_STUDY_CLASS,
-        ReferencedSOPInstanceUID=ct.StudyInstanceUID,
-        RTReferencedSeriesSequence=[item(SeriesInstanceUID=ct.SeriesInstanceUID, ContourImageSequence=images)],
-    )
+    drawn_on = item(SeriesInstanceUID=ct.SeriesInstanceUID, ContourImageSequence=images)
+    study = item(ReferencedSOPClassUID=_STUDY_CLASS, ReferencedSOPInstanceUID=ct.StudyInstanceUID)
+    study.RTReferencedSeriesSequence = [drawn_on]
     frame = item(FrameOfReferenceUID=ct.FrameOfReferenceUID, RTReferencedStudySequence=[study])
-    attributes = item(
-        SOPClassUID=uid.RTStructureSetStorage,
-        SOPInstanceUID=uid.generate_uid(prefix=None),
-        Modality="RTSTRUCT",
-        SeriesInstanceUID=uid.generate_uid(prefix=None),
-        SeriesNumber=9002,
-        SeriesDescription="Carried from the planning CT, to be reviewed",
-        OperatorsName=None,
-        Manufacturer="cbct2ct",
-        SoftwareVersions=f"cbct2ct {__version__}",
-        StructureSetLabel="sCT unapproved",
-        StructureSetDate=ct.SeriesDate,
-        StructureSetTime=ct.SeriesTime,
-        ApprovalStatus="UNAPPROVED",
-        ReferencedFrameOfReferenceSequence=[frame],
-        StructureSetROISequence=[_roi(one, ct.FrameOfReferenceUID) for one in structures],
-        ROIContourSequence=[_drawing(one, series, images) for one in structures],
-        RTROIObservationsSequence=[_observation(one) for one in structures],
-    )
-    dataset.update(attributes)
+    dataset.SOPClassUID, dataset.Modality = uid.RTStructureSetStorage, "RTSTRUCT"
+    dataset.SOPInstanceUID, dataset.SeriesInstanceUID = uid.generate_uid(prefix=None), uid.generate_uid(prefix=None)
+    dataset.SeriesNumber, dataset.SeriesDescription = 9002, "Carried from the planning CT, to be reviewed"
+    dataset.Manufacturer, dataset.SoftwareVersions, dataset.OperatorsName = "cbct2ct", f"cbct2ct {__version__}", None
+    dataset.StructureSetLabel, dataset.ApprovalStatus = "sCT unapproved", "UNAPPROVED"
+    dataset.StructureSetDate, dataset.StructureSetTime = ct.SeriesDate, ct.SeriesTime
+    dataset.ReferencedFrameOfReferenceSequence = [frame]
+    dataset.StructureSetROISequence = [_roi(one, ct.FrameOfReferenceUID) for one in structures]
+    dataset.ROIContourSequence = [_drawing(one, series, images) for one in structures]
+    dataset.RTROIObservationsSequence = [_observation(one) for one in structures]
     with atomic_file(path) as partial:
         partial.write_bytes(encoded(dataset, implicit_vr=True))  # An explicit length ends at 64 kB a contour.
 
 
 def _roi(structure: Structure, frame_uid: str) -> Dataset:
-    return item(
-        ROINumber=structure.number,
-        ReferencedFrameOfReferenceUID=frame_uid,
-        ROIName=structure.name[:64],
-        ROIGenerationAlgorithm="AUTOMATIC",
-    )
+    named = {"ROINumber": structure.number, "ROIName": structure.name[:64]}
+    return item(**named, ReferencedFrameOfReferenceUID=frame_uid, ROIGenerationAlgorithm="AUTOMATIC")
 
 
 def _drawing(structure: Structure, series: WrittenSeries, images: list[Dataset]) -> Dataset:
@@ -69,11 +52,8 @@ def _drawing(structure: Structure, series: WrittenSeries, images: list[Dataset])
     for points_mm in structure.contours_mm:
         index = series.grid.TransformPhysicalPointToIndex(points_mm[0].tolist())[2]
         (z,) = decimals(series.grid.TransformIndexToPhysicalPoint((0, 0, index))[2:])
-        contour = item(
-            ContourImageSequence=[images[index]],
-            ContourGeometricType="CLOSED_PLANAR",
-            NumberOfContourPoints=len(points_mm),
-        )
+        contour = item(ContourImageSequence=[images[index]], ContourGeometricType="CLOSED_PLANAR")
+        contour.NumberOfContourPoints = len(points_mm)
         # As ready text, which spares pydicom an object a number. An implicit VR is not written, so any will do.
         numbers = "\\".join([f"%.2f\\%.2f\\{z}"] * len(points_mm)) % tuple(points_mm[:, :2].ravel().tolist())
         contour.add_new("ContourData", "OB", (numbers + " " * (len(numbers) % 2)).encode())
@@ -88,11 +68,8 @@ def _observation(structure: Structure) -> Dataset:
         for name, value in structure.physical_properties.items()
         if name != "ELEM_FRACTION"  # It would need its table of elements.
     ]
-    optional: dict[str, Any] = {"ROIPhysicalPropertiesSequence": properties} if properties else {}
-    return item(
-        ObservationNumber=structure.number,
-        ReferencedROINumber=structure.number,
-        RTROIInterpretedType=structure.interpreted_type,
-        ROIInterpreter=None,
-        **optional,
-    )
+    observation = item(ObservationNumber=structure.number, ReferencedROINumber=structure.number, ROIInterpreter=None)
+    observation.RTROIInterpretedType = structure.interpreted_type
+    if properties:
+        observation.ROIPhysicalPropertiesSequence = properties
+    return observation

@@ -15,6 +15,8 @@ _CONTOUR_DATA = 0x30060050
 
 @dataclass(frozen=True, eq=False)
 class StructureSet:
+    """The structures of an RTSTRUCT, and the scans that they were drawn on."""
+
     file: File
     uid: str  # The SOP instance UID, by which a plan refers to it.
     person: Person
@@ -25,6 +27,7 @@ class StructureSet:
 
 
 def read_structure_set(file: File) -> StructureSet:
+    """Read an RTSTRUCT."""
     return read_object(file, "RTSTRUCT", _structure_set)
 
 
@@ -60,21 +63,10 @@ def _structure_set(dataset: Any, file: File) -> StructureSet:
         else:
             skipped.append(structure.name)
             points += [structure] if len(structure.contours_mm) == 1 else []
-    return StructureSet(
-        file=file,
-        uid=text(dataset, "SOPInstanceUID"),
-        person=person_of(dataset),
-        series_uids=frozenset(
-            str(series.SeriesInstanceUID)
-            for frame in frames
-            for study in items(frame, "RTReferencedStudySequence")
-            for series in items(study, "RTReferencedSeriesSequence")
-            if series.get("SeriesInstanceUID")
-        ),
-        structures=tuple(structures),
-        skipped=tuple(skipped),
-        points=tuple(points),
-    )
+    studies = [study for frame in frames for study in items(frame, "RTReferencedStudySequence")]
+    scans = {text(one, "SeriesInstanceUID") for study in studies for one in items(study, "RTReferencedSeriesSequence")}
+    about = file, text(dataset, "SOPInstanceUID"), person_of(dataset), frozenset(scans - {""})
+    return StructureSet(*about, tuple(structures), tuple(skipped), tuple(points))
 
 
 def _contours(drawn: list[Any], kinds: tuple[str, ...]) -> tuple[np.ndarray, ...]:

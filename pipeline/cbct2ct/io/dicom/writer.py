@@ -3,6 +3,7 @@
 import copy
 import datetime
 import io
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,24 +12,34 @@ import numpy as np
 import pydicom
 import SimpleITK as sitk
 from pydicom import uid
+from pydicom.config import IGNORE, RAISE
+from pydicom.datadict import dictionary_VR
+from pydicom.dataelem import DataElement
 from pydicom.dataset import Dataset, FileMetaDataset
+from pydicom.uid import generate_uid
+from pydicom.valuerep import format_number_as_ds, validate_value
 
 from cbct2ct import __version__
-from cbct2ct.checks.inputs import MADE_AXIAL
+from cbct2ct.checks.inputs import EMPTIED_ATTRIBUTE, MADE_AXIAL, NO_POSITION, SUBSTITUTE_UID
 from cbct2ct.core.findings import Check
-from cbct2ct.core.geometry import is_tilted, to_axial
+from cbct2ct.core.grids import is_tilted, to_axial
 from cbct2ct.core.process import timed
 from cbct2ct.errors import Cbct2ctError, InputError
 from cbct2ct.io.atomic import atomic_folder
-from cbct2ct.io.dicom.inherited import REQUIRED_ATTRIBUTES, inherited_attributes, usable_uid
 from cbct2ct.io.dicom.series import Series
+from cbct2ct.io.files import READ_ERRORS, Opener
 from cbct2ct.io.images import Scan
 from cbct2ct.io.site import Site
 
 _STORED = np.iinfo(np.int16)
+_PIXEL_FORMAT = {"SamplesPerPixel": 1, "PhotometricInterpretation": "MONOCHROME2", "PixelRepresentation": 1}
+_PIXEL_FORMAT |= {"BitsAllocated": 16, "BitsStored": 16, "HighBit": 15, "WindowCenter": "40", "WindowWidth": "400"}
+_PIXEL_FORMAT |= {"RescaleIntercept": "0", "RescaleSlope": "1", "RescaleType": "HU"}
 
 
 class WrittenSeries(NamedTuple):
+    """What a structure set needs to refer to a series that was just written."""
+
     inherited: Dataset  # The patient and the study.
     attributes: Dataset
     grid: sitk.Image
@@ -76,7 +87,7 @@ def series_checks(image: sitk.Image, source: Series, frame_of: Series | None) ->
 
 
 def write_generated_series(image: sitk.Image, folder: Path, *, patient: str, description: str) -> None:
-    """A scan of a generated `patient`, lying head first and supine, in a frame of its own."""
+    """Write a scan of a generated `patient`, lying head first and supine, in a frame of its own."""
     axial, site = to_axial(image), Site(model=description, station="demo")
     empty = dict.fromkeys(REQUIRED_ATTRIBUTES)
     person = {"PatientName": patient, "PatientID": patient, "PatientPosition": "HFS", "SeriesDescription": description}
@@ -112,82 +123,111 @@ def encoded(dataset: Dataset, *, implicit_vr: bool) -> bytes:
 
 
 def decimals(numbers: Iterable[float]) -> list[str]:
-    """Nine significant digits: a micrometre at any position, and at most 16 characters with sign and exponent."""
+    """Spell numbers in nine digits: a micrometre at any position, and at most 16 characters with sign and exponent."""
     return [f"{round(number, 9) + 0.0:.9g}" for number in numbers]
 
 
 def item(**attributes: Any) -> Dataset:
+    """A dataset with these attributes."""
     item = Dataset()
     for keyword, value in attributes.items():
         setattr(item, keyword, value)
     return item
 
 
-def _code(value: str, meaning: str) -> list[Dataset]:
-    return [item(CodeValue=value, CodingSchemeDesignator="DCM", CodeMeaning=meaning)]
-
-
 def _series_attributes(site: Site) -> dict[str, Any]:
     now = datetime.datetime.now()
-    made = {f"{event}Date": f"{now:%Y%m%d}" for event in ("InstanceCreation", "Series", "Content")}
+    made: dict[str, Any] = {f"{event}Date": f"{now:%Y%m%d}" for event in ("InstanceCreation", "Series", "Content")}
     made |= {f"{event}Time": f"{now:%H%M%S}" for event in ("InstanceCreation", "Series", "Content")}
-    return made | {
-        "SOPClassUID": uid.CTImageStorage,
-        "Modality": "CT",
-        "ImageType": ["DERIVED", "SECONDARY", "AXIAL"],
-        "SeriesInstanceUID": uid.generate_uid(prefix=None),
-        "SeriesNumber": 9001,
-        "AcquisitionNumber": 1,
-        "Laterality": None,
-        "Manufacturer": site.manufacturer,
-        "ManufacturerModelName": site.model,
-        "StationName": site.station,
-        "KVP": decimals([site.kvp]) if site.kvp else None,
-    }
+    made |= {"SOPClassUID": uid.CTImageStorage, "Modality": "CT", "ImageType": ["DERIVED", "SECONDARY", "AXIAL"]}
+    made |= {"SeriesInstanceUID": uid.generate_uid(prefix=None), "SeriesNumber": 9001, "AcquisitionNumber": 1}
+    scanner = {"Manufacturer": site.manufacturer, "ManufacturerModelName": site.model, "StationName": site.station}
+    return made | scanner | {"KVP": decimals([site.kvp]) if site.kvp else None, "Laterality": None}
 
 
 def _provenance(source: Series, study_uid: str, weights_sha256: str) -> dict[str, Any]:
-    source_uid = usable_uid(source.uid, source)
-    software = f"cbct2ct {__version__}"
+    source_uid, software = usable_uid(source.uid, source), f"cbct2ct {__version__}"
+    origin = f"Synthetic CT from CBCT series {ascii(source.uid or source_uid)[1:-1][:128]}"
+    related = item(StudyInstanceUID=study_uid, SeriesInstanceUID=source_uid, PurposeOfReferenceCodeSequence=[])
+    purpose = item(CodeValue="109102", CodingSchemeDesignator="DCM", CodeMeaning="Processing Equipment")
+    equipment = item(Manufacturer="cbct2ct", SoftwareVersions=__version__, PurposeOfReferenceCodeSequence=[purpose])
     return {
         "SeriesDescription": f"Synthetic CT {source.date or ''}".strip() + ", research only",
         "ImageComments": "Synthetic CT. Made by research software, not a medical device.",
         "SoftwareVersions": software,
-        "DerivationDescription": (
-            f"Synthetic CT from CBCT series {ascii(source.uid or source_uid)[1:-1][:128]}, by {software}, "
-            f"with weights of SHA-256 {weights_sha256}"
-        ),
-        "RelatedSeriesSequence": [
-            item(StudyInstanceUID=study_uid, SeriesInstanceUID=source_uid, PurposeOfReferenceCodeSequence=[])
-        ],
-        "ContributingEquipmentSequence": [
-            item(
-                Manufacturer="cbct2ct",
-                SoftwareVersions=__version__,
-                PurposeOfReferenceCodeSequence=_code("109102", "Processing Equipment"),
-            )
-        ],
+        "DerivationDescription": f"{origin}, by {software}, with weights of SHA-256 {weights_sha256}",
+        "RelatedSeriesSequence": [related],
+        "ContributingEquipmentSequence": [equipment],
     }
 
 
 def _pixel_attributes(axial: sitk.Image) -> dict[str, Any]:
     columns, rows, _ = axial.GetSize()
     column_mm, row_mm, slice_mm = axial.GetSpacing()
-    return {
-        "ImageOrientationPatient": decimals(np.reshape(axial.GetDirection(), (3, 3)).T[:2].ravel()),
-        "PixelSpacing": decimals([row_mm, column_mm]),
-        "SliceThickness": decimals([slice_mm]),
-        "Rows": rows,
-        "Columns": columns,
-        "SamplesPerPixel": 1,
-        "PhotometricInterpretation": "MONOCHROME2",
-        "BitsAllocated": 16,
-        "BitsStored": 16,
-        "HighBit": 15,
-        "PixelRepresentation": 1,
-        "RescaleIntercept": "0",
-        "RescaleSlope": "1",
-        "RescaleType": "HU",
-        "WindowCenter": "40",
-        "WindowWidth": "400",
-    }
+    cosines = decimals(np.reshape(axial.GetDirection(), (3, 3)).T[:2].ravel())
+    spacing = {"PixelSpacing": decimals([row_mm, column_mm]), "SliceThickness": decimals([slice_mm])}
+    return _PIXEL_FORMAT | spacing | {"ImageOrientationPatient": cosines, "Rows": rows, "Columns": columns}
+
+
+# What a derived series takes over from its source: a short list, so nothing private or stale comes along.
+_UNCHANGED = ("PatientName", "PatientID")
+REQUIRED_ATTRIBUTES = ["PatientBirthDate", "PatientSex", "PatientPosition", "PositionReferenceIndicator"]
+REQUIRED_ATTRIBUTES += ["StudyDate", "StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName"]
+_OPTIONAL = ["IssuerOfPatientID", "PatientAge", "PatientSize", "PatientWeight"]
+_OPTIONAL += ["StudyDescription", "AcquisitionDate", "AcquisitionTime"]
+
+
+def inherited_attributes(series: Series) -> tuple[Dataset, list[Check]]:
+    """The source's patient, study and frame of reference, and a check for each flaw in them."""
+    try:
+        with Opener() as opener, opener.open(series.files[0]) as stream:
+            source = pydicom.dcmread(stream, force=True, stop_before_pixels=True)  # type: ignore[arg-type]
+    except (*READ_ERRORS, KeyError) as error:
+        raise InputError(f"{series.files[0]} can no longer be read. Run again.") from error
+    if str(source.get("SeriesInstanceUID") or "").strip() != series.uid:
+        raise InputError(f"{series.files[0]} changed after it was listed. Run again.")
+
+    dataset, checks = Dataset(), []
+    dataset.SpecificCharacterSet = source.get("SpecificCharacterSet") or "ISO_IR 100"
+    for keyword in _UNCHANGED:
+        _add_unchecked(dataset, keyword, source.get(keyword))
+    for keyword in (*REQUIRED_ATTRIBUTES, *_OPTIONAL):
+        try:
+            value = _valid_value(source, keyword)
+        except (ValueError, OverflowError):
+            value = None
+            checks.append(EMPTIED_ATTRIBUTE(keyword))
+        if value or keyword in REQUIRED_ATTRIBUTES:
+            setattr(dataset, keyword, value)
+    if not dataset.PatientPosition:
+        checks.append(NO_POSITION(series.id))
+    for keyword, value in (("StudyInstanceUID", series.study_uid), ("FrameOfReferenceUID", series.frame_uid or "")):
+        usable = usable_uid(value, series)
+        if usable != value:
+            checks.append(SUBSTITUTE_UID(series.id, keyword))
+        _add_unchecked(dataset, keyword, usable if value else usable_uid(f"{keyword} {series.id}", series))
+    return dataset, checks
+
+
+def usable_uid(value: str, series: Series) -> str:
+    """`value`, if it has the form of a UID. An anonymiser's hash gets a stand-in that is the same every time."""
+    if len(value) <= 64 and re.fullmatch(r"[0-9]+(\.[0-9]+)+", value):
+        return value
+    return generate_uid(entropy_srcs=[value or series.id, series.patient])
+
+
+def _add_unchecked(dataset: Dataset, keyword: str, value: Any) -> None:
+    dataset.add(DataElement(keyword, dictionary_VR(keyword), value, validation_mode=IGNORE))
+
+
+def _valid_value(source: Dataset, keyword: str) -> str | None:
+    """A value that an importer would reject is mended where that is safe, and is otherwise a ValueError."""
+    vr, text = dictionary_VR(keyword), str(source.get(keyword) or "").strip()
+    if text and vr == "DS":
+        text = format_number_as_ds(float(text))
+    elif vr in ("DA", "TM"):
+        text = re.sub("[-./]" if vr == "DA" else ":", "", text)
+    elif keyword == "PatientSex":
+        text = {"M": "M", "MALE": "M", "F": "F", "FEMALE": "F", "O": "O"}.get(text.upper(), "")
+    validate_value(vr, text, RAISE)
+    return text or None
