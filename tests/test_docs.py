@@ -1,5 +1,6 @@
 """Every command and Python example of the docs runs, page by page and in order, on small generated scans."""
 
+import doctest
 import os
 import re
 import shlex
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 import SimpleITK as sitk
 
+import cbct2ct
 import dicom_files
 import rt_files as rt
 from cbct2ct.io.manifest import write_csv
@@ -55,7 +57,12 @@ def inputs(tmp_path_factory, manifest, prepared, run):
         folder / "doses.csv", [{"case": "a", "ct_dose": "RD.dcm", "sct_dose": "evaluated.dcm", "rtstruct": "RS.dcm"}]
     )
     images = {"cbct": export.day.cbct, "sct": export.day.cbct, "ct_on_cbct": export.day.ct, "dose": export.dose}
-    images |= {"evaluated": export.dose, "masks/high": export.dose > 10, "scans/monday": export.day.cbct[::2, ::2]}
+    images |= {
+        "ct": export.ct,
+        "evaluated": export.dose,
+        "masks/high": export.dose > 10,
+        "scans/monday": export.day.cbct[::2, ::2],
+    }
     for name, image in images.items():
         (folder / name).parent.mkdir(exist_ok=True)
         sitk.WriteImage(image, folder / f"{name}.nii.gz")
@@ -128,3 +135,16 @@ def test_every_page_and_command_is_in_the_manual(cli):
     assert all(f"(docs/{page.name})" in readme for page in ROOT.glob("docs/*.md"))
     commands = re.findall(r"^  (\S+)", cli("--help").out.partition("Commands:")[2], re.MULTILINE)
     assert len(commands) > 15 and [name for name in commands if f"cbct2ct {name}" not in manual] == []
+
+
+def test_the_examples_in_the_jobs_docstrings_run(inputs, tmp_path, monkeypatch):
+    for path in inputs.iterdir():
+        (tmp_path / path.name).symlink_to(path)
+    monkeypatch.chdir(tmp_path)
+    runner = doctest.DocTestRunner()
+    for name in sorted(name for name in cbct2ct.__all__ if name.islower()):  # `prepare` comes before `train`.
+        names = {"cbct2ct": cbct2ct, "sitk": sitk}
+        failed, tried = runner.run(
+            doctest.DocTestParser().get_doctest(getattr(cbct2ct, name).__doc__, names, name, None, 0)
+        )
+        assert tried and not failed, name

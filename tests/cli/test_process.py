@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -170,3 +171,25 @@ def test_weights_that_were_never_validated_warn(cli, run, manifest, tmp_path):
     record.write_text(json.dumps(json.loads(record.read_text()) | {"best": None}))
     scan = manifest.with_name("Secret0_cbct.nii")
     assert "never validated" in cli("convert", scan, "--bundle", tmp_path / "run", "--out", tmp_path / "out").out
+
+
+def test_verbose_shows_the_steps_and_their_times(cli, identity, tmp_path):
+    sitk.WriteImage(marked_scan()[0], tmp_path / "a.nii")
+    command = "convert", tmp_path / "a.nii", "--bundle", identity, "--out", tmp_path / "out", "--overwrite", "--json"
+    assert " s  " not in cli(*command).err
+    for result in cli("--verbose", *command), cli(*command, "--verbose"):
+        steps = re.findall(r"^ +\d+\.\d\d s  (.*)", result.err, re.MULTILINE)
+        assert {"Choosing the inputs", "BodyMaskd", "The network", "Writing the results", "convert"} <= set(steps)
+        assert json.loads(result.out)[0]["status"] == "done"
+
+
+@pytest.mark.parametrize("line", ["mask a.nii --out b.nii", "convert a.nii --bundle {} --out out"])
+def test_only_verbose_shows_the_traceback_of_a_bug(cli, line, identity, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sitk.WriteImage(marked_scan()[0], "a.nii")
+    monkeypatch.setattr("cbct2ct.outlines.body_mask", lambda *_, **__: 1 / 0)
+    plain, verbose = (cli(*(word.format(identity) for word in line.split()), *more) for more in ([], ["--verbose"]))
+    assert plain.status == verbose.status == 1 and "Traceback" not in plain.err
+    assert "Unexpected ZeroDivisionError" in plain.err and "--verbose" in plain.err
+    assert "Traceback" in verbose.err and "in find_body" in verbose.err
+    assert "Traceback" not in cli("mask", "absent.nii", "--out", "b.nii", "--verbose").err

@@ -197,3 +197,27 @@ def test_a_manifest_from_inspect_keeps_the_rt_files_that_lie_apart(cli, copy, tm
     assert cli("inspect", copy, "--manifest", tmp_path / "cases.csv").status == 0
     case = chosen(tmp_path / "cases.csv", dose=True)
     assert len(read_treatment(case).beams) == 4 and read_planning_structures(case).structures[0].name == "PTV"
+
+
+def test_inspect_gives_the_inputs_that_the_job_uses_and_only_those_count_for_a_rerun(cli, export, copy, tmp_path):
+    rt.saved(export.registration(), copy / "rt" / "reg")
+    export.save_structures("draft", copy)
+    (listed,) = json.loads(cli("inspect", copy, "--json").out)["cases"]
+    chosen = {one["role"]: one for one in listed["inputs"]}
+    assert chosen["structure_set"]["files"] == [str(copy / "rt" / "rs")]
+    assert (
+        chosen["structure_set"]["why"] == "The plan refers to it"
+        and "The plan refers to it" in cli("inspect", copy).out
+    )
+
+    def status():
+        return json.loads(cli("dose", copy, "--out", tmp_path / "out", "--json").out)[0]["status"]
+
+    assert status() == "done"
+    folder, record = only_case(tmp_path / "out")
+    assert record["inputs"] == {role: one["why"] for role, one in chosen.items()} and len(chosen) == 6
+    assert record["sha256"].keys() == chosen.keys() and "The plan refers to it" in (folder / "report.html").read_text()
+    (copy / "rt" / "draft").unlink()
+    assert status() == "skipped"
+    rt.saved(rt.dose(export.dose * 1.01), copy / "rt" / "rd")
+    assert status() == "done"

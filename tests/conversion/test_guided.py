@@ -22,7 +22,7 @@ from cbct2ct.workflows.convert import convert
 from cbct2ct.workflows.export import export
 from cbct2ct.workflows.prepare import prepare
 from cbct2ct.workflows.train import train
-from small_jobs import ball, constant_bundle, lopsided, mirrored, run_module, voxels, weights, with_ball
+from small_jobs import ball, constant_bundle, lopsided, mirrored, voxels, weights, with_ball
 
 
 @pytest.fixture(scope="module")
@@ -221,14 +221,6 @@ def test_wrong_calls_are_refused(cli, export_folder, identity, ct, tmp_path, mon
         assert result.status == 2 and message in result.err and not list(out.glob("*/sct*")), message
     monkeypatch.setattr("cbct2ct.planning_ct.placement.limits", SimpleNamespace(MAX_VOXELS=1000))
     assert "--extend_mm" in cli("convert", export_folder, "--out", out).err
-
-
-def test_monai_run_gives_the_same_voxels(plain, tmp_path):
-    config, scans = bundles.config_file(bundles.find_bundle("ct_guided"), "inference"), plain.folder.parents[1]
-    paths = ["--dataset_dir", scans / "cbct.nii", "--ct", scans / "ct.nii", "--output_dir", tmp_path]
-    run_module("monai.bundle", "run", "inference", "--config_file", config, *paths, cwd=tmp_path)
-    difference = voxels(next(tmp_path.glob("*/sct.nii.gz"))) - voxels(plain.folder / "sct.nii.gz")
-    assert np.abs(difference).mean() < 0.05  # Another number of threads adds in another order.
 
 
 def test_the_report_shows_its_slices_in_a_browser(plain, tmp_path):

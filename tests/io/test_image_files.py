@@ -3,6 +3,7 @@ import pickle
 import random
 import subprocess
 import sys
+import zlib
 
 import nibabel
 import numpy as np
@@ -218,3 +219,19 @@ def test_inspecting_nifti_imports_neither_scipys_science_nor_torch(tmp_path):
         "assert not {'scipy.sparse', 'scipy.ndimage', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize("suffix", [".mha", ".nrrd"])
+def test_big_endian_voxels_keep_their_values(tmp_path, suffix, compressed):
+    values = (np.arange(24).reshape(2, 3, 4) * 90 - 1000).astype(">i2")
+    if suffix == ".mha":
+        content = zlib.compress(values.tobytes()) if compressed else values.tobytes()
+        header = "ObjectType = Image\nNDims = 3\nDimSize = 4 3 2\nElementType = MET_SHORT\nElementByteOrderMSB = True\n"
+        header += f"CompressedData = {compressed}\nCompressedDataSize = {len(content)}\nElementDataFile = LOCAL\n"
+    else:
+        content = gzip.compress(values.tobytes()) if compressed else values.tobytes()
+        header = "NRRD0004\ntype: short\ndimension: 3\nsizes: 4 3 2\nspace: LPS\nendian: big\n"
+        header += f"space directions: (1,0,0) (0,1,0) (0,0,1)\nencoding: {'gzip' if compressed else 'raw'}\n\n"
+    (tmp_path / f"a{suffix}").write_bytes(header.encode() + content)
+    assert np.array_equal(sitk.GetArrayFromImage(read_image(tmp_path / f"a{suffix}")), values)

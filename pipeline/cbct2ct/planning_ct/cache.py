@@ -41,6 +41,9 @@ class PlanningCTCache:
         self._last = key, started
         return started
 
+    def __reduce__(self) -> tuple[type, tuple]:
+        return PlanningCTCache, ()  # A worker gets an empty one, since threads cannot travel.
+
     def clear(self) -> None:
         """Let the last CT go."""
         self._last = None
