@@ -16,11 +16,11 @@ import numpy as np
 import pydicom
 import SimpleITK as sitk
 
-from cbct2ct.cli import doses
 from cbct2ct.dose.inputs import read_dose
 from cbct2ct.io.dicom.structures import read_structure_set
 from cbct2ct.io.rt_files import files_at
 from cbct2ct.masks.contours import rasterise
+from cbct2ct.workflows import doses
 from cbct2ct.workflows.gamma import gamma as gamma_of_files
 from common import run_module, unpack_dicom
 from speed_peers import dicompyler

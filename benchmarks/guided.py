@@ -30,7 +30,7 @@ def ball(grid: sitk.Image, centre_mm: tuple[float, ...], radius_mm: float) -> np
     return sum(((axis - at) * mm).astype(np.float32) ** 2 for axis, at, mm in steps) <= radius_mm**2
 
 
-class TreatmentDay:
+class Day:
     def __init__(self, name: str, bundle: str, scratch: Path) -> None:
         folder, self.bundle, self.scratch = data_folder() / "cases" / name, bundle, scratch
         self.cbct, self.ct = read_image(folder / "cbct.nii.gz"), read_image(planning_ct(name, scratch))
@@ -107,7 +107,7 @@ class TreatmentDay:
 def main(bundle: str = "ct_guided", *names: str) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         for name in names or ("pelvis_a", "pelvis_b", "head_a"):
-            day = TreatmentDay(name, bundle, Path(temporary))
+            day = Day(name, bundle, Path(temporary))
             print(f"{name} (simulated): {day.verdict}, {day.errors()}", flush=True)
             if name.startswith("pelvis"):
                 print(f"  {day.inserts()}\n  {day.shifts()}", flush=True)

@@ -6,7 +6,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cbct2ct.cases.find import find_cts
 from speed_peers import TRAINING_STEPS
 
 CBCT, CT, RT = Path("pair/cbct.nii.gz"), Path("pair/ct.nii.gz"), Path("export/rt")
@@ -34,7 +33,7 @@ def read(path: Path | str) -> Any:
 
 
 def write(out: Path, *, as_dicom: bool) -> float:
-    pass
+    from cbct2ct.cases.find import find_cts
     from cbct2ct.core.grids import as_whole_numbers
     from cbct2ct.io.dicom.writer import write_ct_series
     from cbct2ct.io.images import write_image

@@ -231,7 +231,7 @@ def test_big_endian_voxels_keep_their_values(tmp_path, suffix, compressed):
         header += f"CompressedData = {compressed}\nCompressedDataSize = {len(content)}\nElementDataFile = LOCAL\n"
     else:
         content = gzip.compress(values.tobytes()) if compressed else values.tobytes()
-        header = "NRRD0004\ntype: short\ndimension: 3\nsizes: 4 3 2\nspace: LPS\nendian: big\n"
+        header = "NRRD0004\ntype: short\ndimension: 3\nsizes: 4 3 2\nspace: LPS\nendian: BIG\n"
         header += f"space directions: (1,0,0) (0,1,0) (0,0,1)\nencoding: {'gzip' if compressed else 'raw'}\n\n"
     (tmp_path / f"a{suffix}").write_bytes(header.encode() + content)
     assert np.array_equal(sitk.GetArrayFromImage(read_image(tmp_path / f"a{suffix}")), values)

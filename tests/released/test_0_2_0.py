@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from pydoc import locate
 
 import monai.bundle
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import SimpleITK as sitk
 import torch
 
+import cbct2ct
 from cbct2ct.workflows.convert import convert
 from cbct2ct.workflows.evaluate import evaluate
 from cbct2ct.workflows.export import export
@@ -124,3 +126,16 @@ def test_a_dose_estimate_keeps_its_frame(cli):
     (estimate,) = Path("dose").glob("*/dose_estimate.nii.gz")
     assert json.loads(cli("gamma", estimate, estimate, "--json").out)["pass_percent"] == 100
     assert "only one of them names" in cli("gamma", estimate, shutil.copy(estimate, "bare.nii.gz")).err
+
+
+def test_the_python_paths_of_its_manual_still_lead_to_the_jobs():
+    for name in ("convert", "prepare", "train", "evaluate", "export", "register", "simulate", "gamma", "compare_dose"):
+        assert locate(f"cbct2ct.workflows.{name}.{name}") is getattr(cbct2ct, name)
+    assert locate("cbct2ct.workflows.doses.dvh") is cbct2ct.dvh
+    for path in (
+        "registration.alignment.align",
+        "outlines.resolve_method",
+        "outlines.find_body",
+        "masks.body.body_mask",
+    ):
+        assert callable(locate(f"cbct2ct.{path}"))
