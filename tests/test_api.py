@@ -18,6 +18,7 @@ import torch
 from monai.bundle import ConfigParser
 
 import cbct2ct
+import dicom_files
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
 from cbct2ct.store import bundles
@@ -138,6 +139,11 @@ def test_bad_images_and_arguments_get_clear_errors(identity, tmp_path):
         (lambda: cbct2ct.convert_image(scan[:, :, 0], bundle=identity), "The CBCT is not a 3D volume"),
         (lambda: cbct2ct.convert_image(scan * float("nan"), bundle=identity), "NaN or infinite"),
         (lambda: cbct2ct.convert(tmp_path, out=tmp_path, overrides={"find_ct": "no"}), "True or False"),
+        (lambda: cbct2ct.convert_image(scan, bundle=identity, overrides={"dose": True}), "dose chooses files"),
+        (lambda: cbct2ct.convert_image(scan, bundle=identity, mask="external"), "needs a DICOM scan"),
+        (lambda: cbct2ct.convert(tmp_path, out=tmp_path, bundle=[]), "is not a bundle"),
+        (lambda: cbct2ct.gamma("a.dcm", "b.dcm", criteria=(3, 2)), "no gamma criterion"),
+        (running_bundle.bundle_root, "Set `bundle_root`"),
         (running_bundle.running_config, "Only a config"),
     ]:
         with pytest.raises(cbct2ct.InputError, match=message):
@@ -165,3 +171,15 @@ def test_every_public_definition_has_a_docstring():
 
     found = [node for path in PACKAGE.rglob("*.py") for node in public(ast.parse(path.read_text("utf-8")))]
     assert len(found) > 500 and [node.name for node in found if not ast.get_docstring(node)] == []
+
+
+def test_one_word_will_do_for_a_list_and_an_array_for_a_point(identity, prepared, tmp_path):
+    scans = dicom_files.write_series(tmp_path / "in", marked_scan()[0])
+    choice = f"cbct={cbct2ct.inspect(scans).series[0].id}"
+    assert cbct2ct.inspect(scans, series=choice).cases[0].inputs[0]["why"] == "--series names it"
+    (outcome,) = cbct2ct.convert(scans, bundle=identity, series=choice, isocentre=np.zeros(3), out=tmp_path / "out")
+    assert outcome.record.inputs == {"cbct": "--series names it"}
+    cbct2ct.train("cervical_pelvis", data=prepared, out=tmp_path / "run", overlays="compact", overrides=TINY)
+    assert bundles.read_config(tmp_path / "run", "train")["network_def"]["unshuffle"] == 2
+    made = cbct2ct.simulate(out=tmp_path / "made", phantom="head", patients=1, pairs=1, length_mm=12, scanners="mild")
+    assert "simulated mild" in made.manifest.read_text()

@@ -13,7 +13,7 @@ from types import MappingProxyType
 from typing import Any
 
 from cbct2ct.cases.case import Case
-from cbct2ct.core.process import timed
+from cbct2ct.core.process import several, timed
 from cbct2ct.errors import InputError, user_error
 from cbct2ct.store import bundles
 from cbct2ct.store.migration import migrated
@@ -28,11 +28,11 @@ _COUNTS = ("seed", "workers", "patch_size", "context_slices", "val_interval", "i
 _PATHS = ("source", "dataset_dir", "output_dir", "initial_run", "site", "ct", "rtstruct", "rtplan", "rtdose")
 
 
-def as_text(words: Sequence[str]) -> list[str]:
+def as_text(words: Sequence[str] | str) -> list[str]:
     """Users' words, spelt so that MONAI yields them unchanged. It would run one that starts with `$`, `@` or `%`."""
     return [
         f"$bytes.fromhex('{word.encode().hex()}').decode()" if word.startswith(_CONFIG_SIGNS) else word
-        for word in words
+        for word in several(words)
     ]
 
 
@@ -54,7 +54,7 @@ class BundleConfig:
     ) -> None:
         own, self.root, self.overrides = bundles.config_files(root), root, dict(overrides or {})
         self.files = [bundles.config_file(root, name)]
-        for overlay in map(str, overlays):
+        for overlay in map(str, several(overlays)):
             is_file = overlay not in own and Path(overlay).is_file()
             if is_file and Path(overlay).suffix.lower() not in (".json", ".yaml", ".yml"):
                 raise InputError(f"The overlay {overlay} must be a .json or .yaml file.")

@@ -181,3 +181,18 @@ def test_the_worst_check_is_the_verdict_and_the_first_reason():
 def test_the_one_rule_for_two_patients(first, second, conflict):
     first, second = Person.of(*first), Person.of(*second)
     assert first.conflict(second) == second.conflict(first) == conflict and "Doe" not in repr(first).title()
+
+
+def test_a_damaged_file_in_a_patients_branch_is_theirs_and_its_folders_stay_out_of_the_result(identity, tmp_path):
+    for patient in ("Doe, J. 4711", "Roe"):
+        dicom_files.write_series(
+            tmp_path / "in" / patient / "day 1" / "scan", marked_scan()[0], patient=patient, name=patient
+        )
+    (planning := tmp_path / "in" / "Doe, J. 4711" / "planning").mkdir()
+    (planning / "RS.dcm").write_text("not DICOM")
+    (planning / "frame.his").write_text("not DICOM")
+    outcomes = cbct2ct.convert(tmp_path / "in", bundle=identity, out=tmp_path / "out")
+    found = sorted([check.message[:14] for check in one.checks if check.name == "unread_files"] for one in outcomes)
+    assert found == [[], [".../RS.dcm is ", ".../frame.his "]]
+    texts = [path.read_text("utf-8") for kind in ("json", "html", "csv") for path in tmp_path.glob(f"out/**/*.{kind}")]
+    assert len(texts) == 5 and not any("Doe, J" in text for text in texts)

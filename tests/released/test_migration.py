@@ -8,6 +8,7 @@ from pydoc import locate
 
 import pytest
 import yaml
+from monai.bundle import ConfigParser
 
 import cbct2ct
 from cbct2ct.store import bundles, migration
@@ -15,7 +16,7 @@ from cbct2ct.store.datalist import Datalist
 from cbct2ct.store.evaluations import DoseComparisonRecord, EvaluationRecord
 from cbct2ct.store.results import ConversionResult, PreparedCase
 from cbct2ct.store.runs import TrainingRecord
-from small_jobs import voxels
+from small_jobs import run_module, voxels
 
 RECORDS = (ConversionResult, PreparedCase, Datalist, TrainingRecord, EvaluationRecord, DoseComparisonRecord)
 
@@ -55,6 +56,10 @@ def test_an_overlay_with_earlier_names_still_applies(stored, tmp_path):
     options = {"bundle": "cervical_pelvis", "out": tmp_path / "out", "overlays": [tmp_path / "mine.json"]}
     cbct2ct.prepare(stored / "0.2.0" / "pairs", **options).raise_failures()
     assert voxels(tmp_path / "out/train/ct.nii") == pytest.approx(voxels(stored / "0.2.0/prepared/train/ct.nii"))
+    files = [str(bundles.config_file(bundles.find_bundle("cervical_pelvis"), "train")), str(tmp_path / "mine.json")]
+    paths = "--source", stored / "0.2.0" / "pairs", "--dataset_dir", tmp_path / "monai"
+    run_module("monai.bundle", "run", "prepare", "--config_file", repr(files), *paths)
+    assert voxels(tmp_path / "monai/train/ct.nii") == pytest.approx(voxels(tmp_path / "out/train/ct.nii"))
 
 
 @pytest.mark.parametrize("kind", RECORDS)
@@ -91,3 +96,11 @@ def test_a_damaged_or_newer_record_is_refused(stored, kind, tmp_path):
         (tmp_path / kind.FILE).write_text(text)
         with pytest.raises(cbct2ct.InputError, match=message):
             kind.read(tmp_path)
+
+
+def test_a_plain_config_parser_builds_an_earlier_export_once_it_is_initialised(stored):
+    parser = ConfigParser()
+    parser.read_config(stored / "0.2.0/zoo/cervical_pelvis/configs/inference.json")
+    parser.get_parsed_content("initialize")
+    result = parser.get_parsed_content("preprocessing")({"image": stored / "0.2.0/pairs/test_cbct.nii.gz"})
+    assert {"full_image", "fov_mask"} <= result.keys()

@@ -15,6 +15,7 @@ from cbct2ct.io.files import File, content_hash, short_digest
 from cbct2ct.io.images import Scan
 
 UNKNOWN_SCANNER = "unknown"
+_FOLDERS = re.compile(r"(?<!\S)(?:[A-Za-z]:)?[/\\][^;\n]*[/\\]")  # Of an absolute path in a message.
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,11 @@ class Case(Checked):
     def reasons_for_inputs(self) -> dict[str, str]:
         """Why each of the `inputs` was chosen. Unlike their paths, this names no patient."""
         return {role: self.why[role] for role in self.inputs() if role in self.why}
+
+    def checks_to_store(self) -> list[Check]:
+        """Its checks for a result that may be passed on: without a DICOM export's folders, which name patients."""
+        bare = [replace(check, message=_FOLDERS.sub(".../", check.message)) for check in self.checks]
+        return bare if self.cbct.is_dicom else list(self.checks)
 
     def content_hashes(self) -> dict[str, str]:
         """A SHA-256 for each of the `inputs`."""

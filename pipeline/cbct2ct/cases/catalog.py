@@ -1,12 +1,13 @@
 """Everything that one search for cases has looked into, and the choice of a scan from it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from cbct2ct.checks.inputs import UNCLEAR_SERIES, UNUSED_CT
 from cbct2ct.core.findings import Check
+from cbct2ct.core.process import several
 from cbct2ct.errors import InputError
 from cbct2ct.io.contents import Contents, read_contents
 from cbct2ct.io.dicom.objects import NAMES
@@ -29,12 +30,12 @@ class AmbiguityError(InputError):
 class Choices:
     """The --series option: `ID` picks one, `cbct=ID` and `ct=ID` say what it is, and `resample=ID` fills its gaps."""
 
-    def __init__(self, values: Sequence[str]) -> None:
+    def __init__(self, values: Sequence[str] | str) -> None:
         self._requests: dict[str, set[str]] = {}
         self._unmatched: set[str] = set()
         self.named: set[str] = set()
         self.only_cbcts: set[str] = set()  # If there are any, other CBCTs are left out unless named.
-        for value in values:
+        for value in map(str, several(values)):
             request, _, key = (part.strip().lower() for part in value.rpartition("="))
             if request not in ("", _RESAMPLE, *_KINDS) or not key:
                 raise InputError(f"--series {value} is not understood. Give ID, cbct=ID, ct=ID or resample=ID.")
@@ -79,7 +80,7 @@ class Catalog:
     """
 
     def __init__(
-        self, *, need_ct: bool, series: Sequence[str] = (), guided: bool = False, listing: bool = False
+        self, *, need_ct: bool, series: Sequence[str] | str = (), guided: bool = False, listing: bool = False
     ) -> None:
         self.need_ct, self.guided, self.listing = need_ct, guided, listing
         self.uses_ct = need_ct or guided or listing
@@ -96,13 +97,10 @@ class Catalog:
             contents.series = [self.choices.apply(series) for series in contents.series]
             if not self.listing:
                 contents.stacks.clear()
-            owners = defaultdict(set)
             for series in contents.series:
-                owners[series.files[0].folder].add(series.patient or series.id)
                 if modality := _RT_MODALITIES.get(series.kind):
                     self.rt_files[series.patient, modality] += series.files
-            # A damaged file among a patient's own is theirs, wherever their scans lie.
-            self.noticed += [Noticed(one, who) for one, about in contents.noticed for who in owners[about] or [about]]
+            self.noticed += _by_owner(contents)
             for registration in contents.registrations:
                 for frame_uid in registration.to_registered:
                     self._registrations[frame_uid].append(registration)
@@ -183,3 +181,15 @@ class Catalog:
             remedy = f"Choose with --series {option}=ID, or with a manifest's {option}_series column."
             raise AmbiguityError(f"It is not clear which series in {path} is the {kind}", volumes, remedy)
         return Scan.of_series(fitting[0])
+
+
+def _by_owner(contents: Contents) -> Iterator[Noticed]:
+    """A damaged file is a patient's if it lies among their files, or in a branch of the export that is theirs alone."""
+    inside, below = defaultdict(set), defaultdict(set)
+    for series in contents.series:
+        inside[series.folder].add(series.patient or series.id)
+        for folder in (series.folder, *series.folder.parents):
+            below[folder].add(series.patient or series.id)
+    for check, about in contents.noticed:
+        branch = next((below[folder] for folder in (Path(about), *Path(about).parents) if folder in below), set())
+        yield from (Noticed(check, who) for who in inside[Path(about)] or (branch if len(branch) == 1 else [about]))

@@ -104,7 +104,7 @@ def externals(structures: list[Structure]) -> list[Structure]:
 
 
 def _series(scan: Scan | None) -> Series | None:
-    if scan is None or scan.series or (image_suffix(scan.path.name) and scan.path.is_file()):
+    if scan is None or scan.series or scan.image is not None or (image_suffix(scan.path.name) and scan.path.is_file()):
         return scan.series if scan else None
     volumes = read_contents(scan.path).volumes()
     return volumes[0] if len(volumes) == 1 else None

@@ -26,7 +26,7 @@ from cbct2ct.io.manifest import SAVE_AS_CSV, is_manifest, read_manifest
 logger = logging.getLogger(__name__)
 
 
-def find_cases(source: Path, *, need_ct: bool, ct: Path | None = None, series: Sequence[str] = ()) -> list[Case]:
+def find_cases(source: Path, *, need_ct: bool, ct: Path | None = None, series: Sequence[str] | str = ()) -> list[Case]:
     """A case for each CBCT in `source`, with its CT. A fault of one case is its check; a fault of all is raised."""
     return _required(source, Catalog(need_ct=need_ct, series=series), ct)
 
@@ -50,7 +50,7 @@ def conversion_cases(
         return []
     if not (isinstance(find_ct, bool) and isinstance(dose, bool)):
         raise InputError(f"The settings find_ct and dose take True or False, not {find_ct!r} and {dose!r}.")
-    catalog = Catalog(need_ct=find_ct or dose, series=_words(series), guided=bool(ct or find_ct or dose))
+    catalog = Catalog(need_ct=find_ct or dose, series=series, guided=bool(ct or find_ct or dose))
     cases = _required(Path(str(source)), catalog, Path(str(ct)) if ct else None)
     named = {"RTSTRUCT": rtstruct, "RTPLAN": rtplan, "RTDOSE": rtdose}
     given = {modality: Path(str(path)).absolute() for modality, path in named.items() if path}
@@ -67,7 +67,7 @@ def conversion_cases(
 @job("Choosing the inputs")
 def pair_cases(*, source: Path | str | None, mask_method: str, series: Sequence[str] | str = ()) -> list[Case]:
     """The pairs to prepare for training."""
-    cases = [] if source is None else find_cases(Path(str(source)), need_ct=True, series=_words(series))
+    cases = [] if source is None else find_cases(Path(str(source)), need_ct=True, series=series)
     return [_with_external(case, mask_method) for case in cases]
 
 
@@ -117,10 +117,6 @@ def find_cts(source: Path) -> list[Case]:
     cases = [Case(name, ct, ct).with_checks(*catalog.checks_about([ct])) for name, ct in found]
     _log_what_no_case_has(catalog, cases)
     return cases
-
-
-def _words(series: Sequence[str] | str) -> list[str]:
-    return [str(word) for word in (series if isinstance(series, list | tuple) else [series])]
 
 
 def _required(source: Path, catalog: Catalog, ct: Path | None) -> list[Case]:

@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 logger = logging.getLogger(__name__)
 
@@ -44,3 +45,8 @@ def job(name: str) -> Iterator[None]:
             yield
     finally:
         pydicom_log.removeFilter(mute)
+
+
+def several(given: Any) -> list[Any]:
+    """An argument as a list. One word or path is a list of one, and not of its letters."""
+    return list(given) if isinstance(given, list | tuple) else [given]

@@ -19,6 +19,7 @@ from cbct2ct.io.files import Noticed, image_suffix, is_zip, list_files
 
 _RECORDS = ("case.json", "result.json")
 _XVI_SUFFIXES = (".scan", ".his", ".ini.xvi")
+_ZIP_FAULT = "is left out. Only DICOM is read from within a zip. Unzip it to use this."
 _XVI_REMEDY = "In XVI, export the reconstruction as DICOM CT, or send it to the record system and export it there."
 
 
@@ -56,14 +57,16 @@ def read_contents(path: Path) -> Contents:
     # An output folder inside the input holds no new patients.
     outputs = {file.folder for file in rest if file.path.endswith(_RECORDS) and _is_own_record(Path(file.path))}
     images = [Path(file.path) for file in files if image_suffix(file.path) and file.folder not in outputs]
-    contents, foreign = Contents(**vars(index_files(rest)), path=path, images=images), []
-    if any(str(file).lower().endswith(_XVI_SUFFIXES) for file in rest):
-        foreign.append(f"{path} has files of an Elekta XVI database (.SCAN, .his), which are not read. {_XVI_REMEDY}")
-    if any(series.kind == XVI_RAW for series in contents.series):
-        foreign.append(f"{path} has {XVI_RAW}: labelled REG, but neither a registration nor an image. {_XVI_REMEDY}")
-    if packed := next((file for file in rest if image_suffix(file.member) or is_zip(file.member)), None):
-        foreign.append(f"Only DICOM is read from within a zip. Unzip it to use {packed}.")
-    contents.noticed += unread + [Noticed(UNREAD_FILES(message)) for message in foreign]
+    contents = Contents(**vars(index_files(rest)), path=path, images=images)
+    database = [file for file in rest if str(file).lower().endswith(_XVI_SUFFIXES)]
+    raw = [series.files[0] for series in contents.series if series.kind == XVI_RAW]
+    for found, fault in [
+        (database, f"is of an Elekta XVI database (.SCAN, .his), which is not read. {_XVI_REMEDY}"),
+        (raw, f"is {XVI_RAW}: labelled REG, but neither a registration nor an image. {_XVI_REMEDY}"),
+        ([file for file in rest if image_suffix(file.member) or is_zip(file.member)], _ZIP_FAULT),
+    ]:
+        unread += [Noticed(UNREAD_FILES(f"{file} {fault}"), file.folder) for file in found[:1]]
+    contents.noticed += unread
     return contents
 
 

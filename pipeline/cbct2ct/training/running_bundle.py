@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from monai.bundle import ConfigParser, ConfigWorkflow
 
 from cbct2ct.errors import InputError
+from cbct2ct.store.bundles import METADATA
 from cbct2ct.store.migration import migrated
 from cbct2ct.store.records import plain
 
@@ -25,7 +26,8 @@ def _caller(kind: type[Caller]) -> Caller | None:
 
 def bundle_root() -> str:
     """The default of `bundle_root`: the folder of a workflow's config, and otherwise the working one, as in the zoo."""
-    workflow = _caller(ConfigWorkflow)
+    if not ((workflow := _caller(ConfigWorkflow)) or METADATA.is_file()):
+        raise InputError("Set `bundle_root` to the bundle's folder. A ConfigParser does not know where its files lie.")
     return str(workflow.config_root_path.resolve().parent) if workflow else "."
 
 
@@ -38,6 +40,6 @@ def running_config() -> dict[str, Any]:
 
 def explain_errors() -> None:
     """Migrate the running config, in memory. Each of format 1 names this as its first step, so the name stays."""
-    if parser := _caller(ConfigParser):
-        parser.set(migrated(parser.get()))
+    if (parser := _caller(ConfigParser)) and (config := migrated(parser.get())) != parser.get():
+        parser.set(config)
         parser.get_parsed_content("initialize::0")

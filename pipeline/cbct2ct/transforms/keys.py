@@ -59,7 +59,7 @@ def case_items(*, cases: Sequence[Case], labelled: bool) -> list[Data]:
     """The dictionaries that a chain starts from. If they are `labelled`, each case's CT is its `label`."""
     scans = [{"image": case.cbct, "mask": case.mask, "label": labelled and case.ct} for case in cases]
     return [
-        {"case": case, "checks": list(case.checks)} | {key: scan for key, scan in own.items() if scan}
+        {"case": case, "checks": case.checks_to_store()} | {key: scan for key, scan in own.items() if scan}
         for case, own in zip(cases, scans, strict=True)
     ]
 

@@ -6,11 +6,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.cases.case import Case
 from cbct2ct.core.findings import Check, Checked
-from cbct2ct.core.process import job, rank_and_world_size
+from cbct2ct.core.process import job, rank_and_world_size, several
 from cbct2ct.errors import InputError
 from cbct2ct.io.images import Scan
 from cbct2ct.io.manifest import write_csv
@@ -73,7 +74,7 @@ def convert(
     settings: dict[str, Any] = {"dataset_dir": source, "output_dir": out, "ct": ct, "site": site}
     settings |= {"rtstruct": rtstruct, "rtplan": rtplan, "rtdose": rtdose, "series": as_text(series) or None}
     settings |= {"insist": insist or None, "dose": dose or None, "deform_targets": deform_targets or None}
-    place = as_text([isocentre])[0] if isinstance(isocentre, str) else isocentre and [*map(float, isocentre)]
+    place = as_text(isocentre)[0] if isinstance(isocentre, str) else np.asarray(isocentre).tolist()
     config = _config(bundle, frame, mask, overrides, isocentre=place, overwrite=overwrite, **settings)
     cases, cache = config.cases(), PlanningCTCache()
     refuse_oversized(cases or (), Path(out))
@@ -119,6 +120,8 @@ def convert_image(
     config = _config(bundle, frame, mask, overrides)
     if not (isinstance(cbct, sitk.Image) and isinstance(ct, sitk.Image | None)):
         raise InputError("`convert_image` takes SimpleITK images. For files, use `cbct2ct.convert`.")
+    if unused := config.overrides.keys() & config.contents[0]["cases"].keys() - {"mask_method", "find_ct"}:
+        raise InputError(f"The setting {min(unused)} chooses files, and so needs `cbct2ct.convert`.")
     if ct is None and (config.contents[0] | config.chosen)["find_ct"]:
         raise InputError("This bundle needs the planning CT. Give it as the second argument.")
     case = Case("image", Scan(Path("The CBCT"), image=cbct), None if ct is None else Scan(Path("The CT"), image=ct))
@@ -131,9 +134,9 @@ def convert_image(
 
 
 def _config(bundle: Bundles, frame: str | None, mask: str | None, overrides: Any, **settings: Any) -> BundleConfig:
-    first, *others = map(bundles.find_bundle, [bundle] if isinstance(bundle, str | Path) else bundle)
+    first, *others = map(bundles.find_bundle, several(bundle) or [""])
     bundles.weights_file(first)  # Before a large folder is searched.
-    settings |= {"frame": frame and as_text([frame])[0], "mask_method": mask and resolve_method(mask)}
+    settings |= {"frame": frame and as_text(frame)[0], "mask_method": mask and resolve_method(mask)}
     return BundleConfig(first, "inference", overrides=overrides, other_runs=others or None, **settings)
 
 

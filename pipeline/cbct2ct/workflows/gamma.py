@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cbct2ct.core.findings import CheckedList
-from cbct2ct.core.process import job
+from cbct2ct.core.process import job, several
 from cbct2ct.dose.analysis.gamma import PAPER_CRITERIA, Criterion, Gamma, gamma_index
 from cbct2ct.dose.inputs import read_pair
 from cbct2ct.errors import InputError
@@ -19,7 +19,7 @@ _CRITERION = re.compile(r"(\d*\.?\d+) *%? *[/,] *(\d*\.?\d+) *(?:mm)?", re.IGNOR
 def parse_criteria(words: Sequence[str] | str) -> list[Criterion]:
     """Read `2/2`, `3%/2mm` or `2/2,3/3`. None at all are the head-and-neck paper's three."""
     criteria = []
-    for word in [words] if isinstance(words, str) else words:
+    for word in map(str, several(words)):
         if _CRITERION.sub("", word).strip(",; ") or not (found := _CRITERION.findall(word)):
             raise InputError(f"{word!r} is no gamma criterion. Write the percentage and the mm, as in 3/2 or 1.5/2.")
         criteria += [Criterion(float(percent), float(mm)) for percent, mm in found]

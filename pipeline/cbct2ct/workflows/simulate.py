@@ -12,7 +12,7 @@ import SimpleITK as sitk
 from cbct2ct.cases.find import find_cts
 from cbct2ct.core.findings import Check, Checked
 from cbct2ct.core.grids import as_whole_numbers
-from cbct2ct.core.process import job
+from cbct2ct.core.process import job, several
 from cbct2ct.errors import Cbct2ctError, InputError
 from cbct2ct.io.atomic import atomic_folder, is_taken
 from cbct2ct.io.images import read_image, write_image
@@ -67,7 +67,7 @@ def simulate(
         >>> cbct2ct.simulate(out="simulated", phantom="head", patients=1, pairs=2, length_mm=12).cases
         2
     """
-    out = Path(out)
+    out, scanners = Path(out), several(scanners)
     if (source is None) == (phantom is None) or phantom not in (None, *SITES):
         raise InputError(f"Give either a CT or a folder of CTs, or --phantom {' or '.join(SITES)}.")
     if min(patients, pairs) < 1 or length_mm < 10 or not scanners or set(scanners) - SCANNERS.keys():

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cbct2ct.core.process import job, rank_and_world_size
+from cbct2ct.core.process import job, rank_and_world_size, several
 from cbct2ct.errors import InputError
 from cbct2ct.launch import BundleConfig
 from cbct2ct.store import bundles
@@ -38,7 +38,7 @@ def train(
     """
     if preset not in ("paper", "compact"):
         raise InputError(f"There is no preset {preset!r}. Choose paper or compact.")
-    overlays = [*["compact"] * (preset == "compact"), *overlays, *["ddp"] * (rank_and_world_size()[1] > 1)]
+    overlays = [*["compact"] * (preset == "compact"), *several(overlays), *["ddp"] * (rank_and_world_size()[1] > 1)]
     settings: dict[str, Any] = {"dataset_dir": data, "output_dir": out, "minutes": minutes}
     config = BundleConfig(bundles.find_bundle(bundle), "train", overlays=overlays, overrides=overrides, **settings)
     with config.parsed() as parser:
