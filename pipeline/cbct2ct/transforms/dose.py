@@ -16,7 +16,6 @@ from cbct2ct.core.grids import matrix_of, moved
 from cbct2ct.core.units import FROM_CBCT
 from cbct2ct.dose.carry import carry_structures
 from cbct2ct.dose.engine.kernel import beam_quality
-from cbct2ct.dose.estimate.day import overrides_in_use
 from cbct2ct.errors import InputError
 from cbct2ct.io.site import read_site
 from cbct2ct.store.results import CarriedContours
@@ -41,6 +40,8 @@ class LoadTreatmentd(CaseTransform):
         found: Data = {"structures": read_planning_structures(case)} if case.structure_set else {}
         if not (self.dose and case.plan):
             return found
+        from cbct2ct.dose.estimate.day import overrides_in_use  # Loads numba.
+
         treatment = read_treatment(case)
         overrides_in_use(found["structures"].structures, treatment.beams)  # Refused now, before the work.
         for beam in treatment.beams:
