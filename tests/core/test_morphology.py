@@ -22,10 +22,19 @@ def test_regions_agree_with_scipy(seed):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_hulls_agree_with_qhull(seed):
-    mask = np.random.default_rng(seed).random((1, 30, 40)) < 0.01
-    sides = ConvexHull(np.argwhere(mask[0])).equations
-    expected = (np.moveaxis(np.indices((30, 40)), 0, -1) @ sides[:, :2].T + sides[:, 2] < 1e-9).all(axis=-1)
-    assert np.array_equal(convex_hulls(mask)[0], expected)
+    mask = np.random.default_rng(seed).random((3, 30, 40)) < 0.01
+    points = np.moveaxis(np.indices((30, 40)), 0, -1)
+    for plane, hull in zip(mask, convex_hulls(mask), strict=True):
+        sides = ConvexHull(np.argwhere(plane)).equations
+        assert np.array_equal(hull, (points @ sides[:, :2].T + sides[:, 2] < 1e-9).all(axis=-1))
+
+
+def test_hulls_of_slices_with_no_area():
+    mask = np.zeros((3, 6, 8), bool)  # Nothing, one voxel, and two in a row.
+    mask[1, 2, 3] = mask[2, 4, 1] = mask[2, 4, 6] = True
+    expected = mask.copy()
+    expected[2, 4, 1:7] = True
+    assert np.array_equal(convex_hulls(mask), expected)
 
 
 @pytest.mark.parametrize("spacing_mm", [(3, 1, 1), (3, 1, 2)])

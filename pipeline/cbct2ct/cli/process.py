@@ -21,7 +21,7 @@ def tune_process() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows cannot encode every case's name.
         sys.stdout.reconfigure(errors="backslashreplace")
     # The collector would walk through all of torch's modules again and again, and once more at the end.
-    gc.set_threshold(200_000)
+    gc.set_threshold(1_000_000)
     # Not beside Triton, which would report its objects as leaked.
     atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
     # Fresh memory costs a page fault every 4 kB. So pages are large, and a freed volume's go to the next one.

@@ -111,21 +111,17 @@ class Regions:
 
 def convex_hulls(mask: np.ndarray) -> np.ndarray:
     """The convex hull of each slice."""
-    hulls = np.zeros(mask.shape, bool)
-    columns = np.arange(mask.shape[2], dtype=np.int32)
-    for plane, hull in zip(mask, hulls, strict=True):
-        rows = np.flatnonzero(plane.any(axis=1))
+    columns, filled = np.arange(mask.shape[2], dtype=np.int32), mask.any(axis=2)
+    left, right = (_convex_floors(side.argmax(axis=2), filled, len(columns)) for side in (mask, mask[..., ::-1]))
+    return (columns >= left[..., None]) & (columns[::-1] >= right[..., None])
+
+
+def _convex_floors(edges: np.ndarray, filled: np.ndarray, beyond: int) -> np.ndarray:
+    """For each slice, the greatest convex function under the edge of its `filled` rows, and `beyond` past them."""
+    floors = np.full(edges.shape, beyond, np.int32)
+    for edge, rows, floor in zip(edges, map(np.flatnonzero, filled), floors, strict=True):
         if rows.size:
-            first = _convex_floor(rows, plane.argmax(axis=1)[rows])
-            last = columns[-1] - _convex_floor(rows, plane[:, ::-1].argmax(axis=1)[rows])
-            hull[rows[0] : rows[-1] + 1] = (columns >= first[:, None]) & (columns <= last[:, None])
-    return hulls
-
-
-def _convex_floor(rows: np.ndarray, edge: np.ndarray) -> np.ndarray:
-    """The greatest convex function under `edge`, at every row. Its slopes are the isotonic fit to the edge's."""
-    if rows.size == 1:
-        return edge
-    gaps = np.diff(rows)
-    slopes = isotonic_regression(np.diff(edge) / gaps, weights=gaps).x
-    return np.ceil(edge[0] + np.r_[0, np.cumsum(np.repeat(slopes, gaps))] - 1e-6).astype(np.int32)
+            gaps = np.diff(rows)  # The floor's slopes are the isotonic fit to the edge's.
+            slopes = isotonic_regression(np.diff(edge[rows]) / gaps, weights=gaps).x if gaps.size else gaps
+            floor[rows[0] : rows[-1] + 1] = np.ceil(edge[rows[0]] + np.r_[0, np.cumsum(slopes.repeat(gaps))] - 1e-6)
+    return floors

@@ -1,4 +1,4 @@
-"""Planning CTs, read and made ready in a thread."""
+"""Planning CTs, read and made ready in threads."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -33,7 +33,7 @@ class PlanningCTCache:
         if last and last[0] == key and not any(step.done() and step.exception() for step in last[1]):
             return last[1]
         self._last = last = None  # Frees its volumes first.
-        beside = ThreadPoolExecutor(1)
+        beside = ThreadPoolExecutor(2)
         loaded = beside.submit(lambda: (ct := read_image(scan), field_of_view(ct)))
         moving = beside.submit(lambda: MovingCT.of(*loaded.result()))
         started = StartedCT(moving, beside.submit(lambda: patient_alone(*loaded.result())))

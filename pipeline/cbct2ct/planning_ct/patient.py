@@ -4,7 +4,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.core.axial import AxialStack
-from cbct2ct.core.grids import as_float, axial_axis, like
+from cbct2ct.core.grids import as_float, axial_axis
 from cbct2ct.core.morphology import dilate
 from cbct2ct.core.units import AIR_HU
 from cbct2ct.masks.air_level import air_offset_hu
@@ -40,10 +40,9 @@ def patient_alone(ct: sitk.Image, fov_mask: sitk.Image | None = None) -> sitk.Im
     fov_mask, ct = field_of_view(ct) if fov_mask is None else fov_mask, as_float(ct)
     if offset_hu := air_offset_hu(ct, fov_mask):
         ct = ct + offset_hu
-    kept = with_surroundings(ct, body_mask(ct, fov_mask)) & fov_mask
-    values = np.full(ct.GetSize()[::-1], AIR_HU, np.float32)
-    np.maximum(sitk.GetArrayViewFromImage(ct), AIR_HU, out=values, where=sitk.GetArrayViewFromImage(kept).view(bool))
-    axis = axial_axis(ct)
-    blank = np.moveaxis(sitk.GetArrayViewFromImage(fov_mask), axis, 0).max(axis=(1, 2)) == 0
-    np.moveaxis(values, axis, 0)[blank] = np.nan
-    return like(values, ct)
+    couch_and_air = (with_surroundings(ct, body_mask(ct, fov_mask)) & fov_mask) == 0
+    patient, axis = sitk.Maximum(ct, AIR_HU), axial_axis(ct)
+    patient[couch_and_air] = AIR_HU
+    for blank in np.flatnonzero(np.moveaxis(sitk.GetArrayViewFromImage(fov_mask), axis, 0).max(axis=(1, 2)) == 0):
+        patient[tuple(int(blank) if index == axis else slice(None) for index in (2, 1, 0))] = np.nan
+    return patient
