@@ -104,6 +104,15 @@ def test_spawned_workers_train_the_same_weights(prepared, run, tmp_path):
     assert all(torch.allclose(value, weights(run)[name], atol=1e-5) for name, value in weights(tmp_path).items())
 
 
+def test_a_script_without_a_main_guard_trains_with_workers(prepared, run, tmp_path):
+    options = {"data": str(prepared), "out": "run", "preset": "compact", "overrides": TINY | {"workers": 1}}
+    (tmp_path / "script.py").write_text(f"import cbct2ct\nprint('ran')\ncbct2ct.train('cervical_pelvis', **{options})")
+    result = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0 and result.stdout.split().count("ran") == 1, result.stderr
+    trained = weights(tmp_path / "run")
+    assert all(torch.allclose(value, trained[name], atol=1e-5) for name, value in weights(run).items())
+
+
 @pytest.fixture
 def oversized(tmp_path):
     """A case whose CBCT's header claims 4,096 million voxels."""

@@ -4,6 +4,8 @@ Sample number n depends on the seed and on n alone. So a resumed run, and any nu
 batches as an unbroken run in one process.
 """
 
+import multiprocessing
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
@@ -122,7 +124,12 @@ def step_loader(*, dataset: Dataset, schedule: Schedule, device: torch.device | 
     """Load each step's batch. By default a GPU is fed by four workers, and a CPU, whose cores are busy, by none."""
     on_cuda = torch.device(device).type == "cuda"
     workers = (4 if on_cuda else 0) if workers is None else workers
-    return DataLoader(dataset, batch_sampler=_StepSampler(schedule), num_workers=workers, pin_memory=on_cuda)
+    # Python's default on Linux, a fork server, would run a script without a main guard again in each worker.
+    forked = workers and sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) != "spawn"
+    steps, start = _StepSampler(schedule), "fork" if forked else None
+    return DataLoader(
+        dataset, batch_sampler=steps, num_workers=workers, pin_memory=on_cuda, multiprocessing_context=start
+    )
 
 
 _VALIDATION_PATCHES, _SMALLEST_PATCH = 48, 16
