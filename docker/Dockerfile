@@ -1,11 +1,11 @@
 # From the project's root: docker build -f docker/Dockerfile --target cpu -t cbct2ct .   (or --target cuda)
-FROM python:3.11-slim-bookworm AS wheel
+FROM python:3.14-slim-bookworm AS wheel
 COPY LICENSE README.md pyproject.toml setup.cfg /source/
 COPY pipeline /source/pipeline
 COPY bundles /source/bundles
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheels /source
 
-FROM python:3.11-slim-bookworm AS base
+FROM python:3.14-slim-bookworm AS base
 RUN useradd --uid 1000 --no-create-home cbct2ct && install -d -o cbct2ct /data
 # Caches need a home that any `docker run --user` can write to, and torch needs a user's name.
 ENV HOME=/tmp USER=cbct2ct
@@ -24,7 +24,7 @@ USER 1000
 
 FROM base AS cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-ARG TORCH_VERSION=2.13.0
+ARG TORCH_VERSION=2.15.0
 RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" "torch==$TORCH_VERSION"
 COPY --from=wheel /wheels /wheels
 RUN pip install --no-cache-dir /wheels/*.whl

@@ -38,7 +38,7 @@ def find_implants(ct: sitk.Image, cbct: sitk.Image, body: sitk.Image) -> sitk.Im
     labels, _ = ndimage.label(planned > DENSE_HU, np.ones((3, 3, 3)))
     deep = erode(inside, LEAST_DEPTH_MM, spacing_mm)
     columns = inside.sum(axis=(0, 1))
-    midline = columns @ np.arange(columns.size) / max(columns.sum(), 1)
+    midline = columns @ np.arange(columns.size) / max(int(columns.sum()), 1)
     margins = np.ceil(SURROUND_MM / spacing_mm).astype(int)
     found = np.zeros_like(inside)
     for label, tight in enumerate(ndimage.find_objects(labels), start=1):
