@@ -47,11 +47,11 @@ class Case(Checked):
     cbct_isocentre_mm: tuple[float, ...] | None = None
     rt_given: tuple[tuple[str, Path], ...] = ()  # Where the user said to look, by modality.
 
-    def using(self, why: str, **inputs: Any) -> "Case":
+    def using(self, why: str, **inputs: Any) -> Case:
         """The case with these inputs, and the reason for them."""
         return replace(self, **inputs, why={**self.why, **{role: why for role in inputs if inputs[role]}})
 
-    def with_checks(self, *checks: Check) -> "Case":
+    def with_checks(self, *checks: Check) -> Case:
         """The case with further checks."""
         return replace(self, checks=tuple(dict.fromkeys((*self.checks, *checks))))
 

@@ -19,7 +19,7 @@ class AxialStack:
     flipped: tuple[int, ...]
 
     @classmethod
-    def of(cls, image: sitk.Image) -> "AxialStack":
+    def of(cls, image: sitk.Image) -> AxialStack:
         """Find which of an image's axes is which."""
         if image.GetDimension() != 3 or image.GetNumberOfComponentsPerPixel() != 1:
             raise InputError("The image is not a 3D volume with one value a voxel. Give a CT or CBCT volume.")

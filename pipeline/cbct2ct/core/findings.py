@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 Verdict = Literal["pass", "warn", "fail"]
 VERDICTS: tuple[Verdict, ...] = ("pass", "warn", "fail")
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Limit:
     finding: str = ""
     advice: str = ""
 
-    def saying(self, finding: str, advice: str) -> "Limit":
+    def saying(self, finding: str, advice: str) -> Limit:
         """Give the rule its words. The value is `{0}` in them, and any details follow. A pass needs no `advice`."""
         return replace(self, finding=finding, advice=advice)
 
@@ -89,7 +88,7 @@ class Checked:
         return sorted(self.checks, key=lambda check: -VERDICTS.index(check.verdict))
 
 
-class CheckedList(list[Item], Checked):
+class CheckedList[Item](list[Item], Checked):
     """A list of results, with the checks that apply to them all."""
 
     def __init__(self, items: Iterable[Item], checks: Iterable[Check]) -> None:

@@ -22,7 +22,7 @@ class Grid(NamedTuple):
     direction: tuple[float, ...]
 
     @classmethod
-    def of(cls, image: sitk.Image) -> "Grid":
+    def of(cls, image: sitk.Image) -> Grid:
         """The grid of an image."""
         return cls(image.GetSize(), image.GetOrigin(), image.GetSpacing(), image.GetDirection())
 

@@ -1,7 +1,7 @@
 """Binary morphology within each slice of a (z, y, x) stack, as whole-array shifts: far quicker than a kernel."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from scipy.optimize import isotonic_regression
@@ -9,7 +9,6 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
 Spacing = Sequence[float] | np.ndarray
-Mask = TypeVar("Mask", bound=Any)
 
 # An octagon is a square plus a diamond; this share of the radius as square brings it nearest to a disc.
 _SQUARE_SHARE = np.sqrt(2) - 1
@@ -48,7 +47,7 @@ def opened(mask: np.ndarray, radius_mm: float, spacing_mm: Spacing) -> np.ndarra
     return dilate(erode(mask, radius_mm, spacing_mm), radius_mm, spacing_mm)
 
 
-def grown_in_3d(mask: Mask) -> Mask:
+def grown_in_3d[Mask: Any](mask: Mask) -> Mask:
     """Grow a mask by one voxel in every direction, across slices too. It takes a torch tensor as well."""
     for axis in range(3):
         earlier, later = ((slice(None),) * axis + (part,) for part in (slice(-1), slice(1, None)))

@@ -84,11 +84,11 @@ class Person:
     birth_date: str = ""
 
     @classmethod
-    def of(cls, patient_id: str, name: str, birth_date: str) -> "Person":
+    def of(cls, patient_id: str, name: str, birth_date: str) -> Person:
         """The person with these attributes, however a system writes the name or the date."""
         return cls(patient_id, re.sub(r"[\W_]+", " ", name).strip().casefold(), re.sub(r"\D", "", birth_date))
 
-    def conflict(self, other: "Person") -> str | None:
+    def conflict(self, other: Person) -> str | None:
         """What shows that the two are different patients, if anything does. This is the one rule for that."""
         by_id = self.id and other.id
         compared = {"patient IDs": (self.id, other.id)} if by_id else {"patient names": (self.name, other.name)}

@@ -1,6 +1,6 @@
 """Hounsfield units, and the attenuation coefficients that the networks see."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 AIR_HU = -1000.0
 # Coefficients are relative to water's: air is 0, water is 1, and one unit is 1000 HU.
@@ -12,14 +12,12 @@ NO_DATA = -1.0
 # A usual CT's table: HU, and their electron densities relative to water.
 DENSITY_TABLE = (-1000, 0, 100, 3000), (0.0, 1.0, 1.07, 2.6)
 
-Values = TypeVar("Values", bound=Any)
 
-
-def to_attenuation(hu: Values) -> Values:
+def to_attenuation[Values: Any](hu: Values) -> Values:
     """Turn HU into coefficients relative to water's."""
     return (hu - AIR_HU) / HU_PER_ATTENUATION
 
 
-def to_hu(attenuation: Values) -> Values:
+def to_hu[Values: Any](attenuation: Values) -> Values:
     """Turn coefficients relative to water's into HU."""
     return attenuation * HU_PER_ATTENUATION + AIR_HU

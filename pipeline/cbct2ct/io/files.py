@@ -36,7 +36,7 @@ class File(NamedTuple):
     member: str = ""
 
     @classmethod
-    def at(cls, path: Path) -> "File":
+    def at(cls, path: Path) -> File:
         """The file on disk at `path`."""
         return cls(str(path), path.stat().st_size)
 

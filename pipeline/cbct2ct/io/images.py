@@ -29,7 +29,7 @@ class Scan:
     image: sitk.Image | None = field(default=None, repr=False, compare=False)
 
     @classmethod
-    def of_series(cls, series: Series) -> "Scan":
+    def of_series(cls, series: Series) -> Scan:
         """The scan of a DICOM series."""
         return cls(series.path, series)
 

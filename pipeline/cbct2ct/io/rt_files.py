@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import SimpleITK as sitk
@@ -21,8 +20,6 @@ from cbct2ct.io.files import READ_ERRORS, File, Opener, image_suffix, is_zip, li
 from cbct2ct.io.images import read_image
 
 _MOST_LABELS = 200
-
-RTObject = TypeVar("RTObject", StructureSet, RTPlan, DoseLabel)
 
 
 def files_of(modality: str, files: Iterable[File], *, person: Person | None = None) -> list[File]:
@@ -45,7 +42,7 @@ def files_at(path: Path, modality: str) -> list[File]:
     return files
 
 
-def listed(objects: Iterable[RTObject]) -> str:
+def listed[RTObject: (StructureSet, RTPlan, DoseLabel)](objects: Iterable[RTObject]) -> str:
     """The objects' files, for a message."""
     return "; ".join(str(one.file) for one in objects)
 
@@ -102,7 +99,7 @@ def read_structures(path: Path, dose: Dose) -> Structures:
     return Structures(sets[0].structures, person=sets[0].person, skipped=sets[0].skipped)
 
 
-def distinct(objects: Iterable[RTObject]) -> list[RTObject]:
+def distinct[RTObject: (StructureSet, RTPlan, DoseLabel)](objects: Iterable[RTObject]) -> list[RTObject]:
     """Leave out the copies that an export can hold."""
     return list({one.uid or one.file: one for one in objects}.values())
 

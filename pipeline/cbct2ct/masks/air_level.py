@@ -38,7 +38,7 @@ class Levels:
         """Tissue less air."""
         return self.tissue - self.air
 
-    def widened(self) -> "Levels":
+    def widened(self) -> Levels:
         """Keep air well below tissue: in a field inside the body, the darkest part is a rim or hazy gas."""
         return Levels(air=min(self.air, self.tissue - USUAL_CONTRAST_HU), tissue=self.tissue)
 

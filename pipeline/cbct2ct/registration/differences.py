@@ -31,7 +31,7 @@ class AnatomyComparison:
     block: tuple[int, ...]
 
     @classmethod
-    def of(cls, cbct: sitk.Image, ct: sitk.Image, *, fov_mask: sitk.Image, where: sitk.Image) -> "AnatomyComparison":
+    def of(cls, cbct: sitk.Image, ct: sitk.Image, *, fov_mask: sitk.Image, where: sitk.Image) -> AnatomyComparison:
         """Compare two scans. All four images share a grid, and `ct` is in HU."""
         stack = AxialStack.of(cbct)
         block, in_fov = (1, *block_shape(stack.spacing_mm[1:], WORKING_MM)), stack.read(fov_mask) > 0

@@ -33,7 +33,7 @@ class Intensities:
         """The voxel size along z, y and x."""
         return [float(axis[1] - axis[0]) if len(axis) > 1 else 1.0 for axis in self.axes_mm]
 
-    def shrunk(self, voxel_mm: float) -> "Intensities":
+    def shrunk(self, voxel_mm: float) -> Intensities:
         """Shrink by whole factors, to voxels of about this size."""
         largest = np.maximum(np.array(self.body.shape) // 4, 1)
         block = np.minimum(block_shape(np.array(self.spacing_mm), voxel_mm), largest)

@@ -33,7 +33,7 @@ class Volume:
     step_mm: float
 
     @classmethod
-    def of(cls, image: sitk.Image, fov_mask: sitk.Image, *, step_mm: float, rim_mm: float = 0.0) -> "Volume":
+    def of(cls, image: sitk.Image, fov_mask: sitk.Image, *, step_mm: float, rim_mm: float = 0.0) -> Volume:
         """Resample a scan round the matter in its field. `rim_mm` of the field's edge does not count as valid."""
         stack = AxialStack.of(image)
         levels = measure_levels(stack.values, stack.read(fov_mask) > 0, stack.spacing_mm).widened()
@@ -59,13 +59,13 @@ class Volume:
         valid = erode(np.isfinite(intensity).T, rim_mm, (step_mm,) * 3).T
         return cls(np.where(valid, intensity, 0), valid, origin_mm, step_mm)
 
-    def halved(self) -> "Volume":
+    def halved(self) -> Volume:
         """The volume with voxels twice as large."""
         share = block_mean(self.valid, (2, 2, 2))
         intensity = block_mean(self.intensity, (2, 2, 2)) / np.maximum(share, 0.1)
         return Volume(intensity, share >= 0.5, self.origin_mm + self.step_mm / 2, 2 * self.step_mm)
 
-    def mirrored(self) -> "Volume":
+    def mirrored(self) -> Volume:
         """The volume with left for right, in the same box."""
         mirrored = Volume(self.intensity[::-1], self.valid[::-1], self.origin_mm, self.step_mm)
         vars(mirrored)["structure"] = self.structure[::-1]
@@ -96,7 +96,7 @@ class MovingCT:
     for_deformable: sitk.Image
 
     @classmethod
-    def of(cls, ct: "sitk.Image | MovingCT", fov_mask: sitk.Image | None = None) -> "MovingCT":
+    def of(cls, ct: sitk.Image | MovingCT, fov_mask: sitk.Image | None = None) -> MovingCT:
         """Make a CT ready, unless it is so already. `fov_mask` is its field of view, if that is known."""
         if isinstance(ct, MovingCT):
             return ct

@@ -29,7 +29,7 @@ def conversion_page(
     sct: sitk.Image,
     source: sitk.Image | None,
     ct: tuple[sitk.Image, sitk.Transform] | None,
-    changes: Sequence["Change"] = (),
+    changes: Sequence[Change] = (),
 ) -> str:
     """A case's report. The images are in the CBCT's frame. `ct` is the planning CT with its rigid fit, if used."""
     return render(

@@ -4,7 +4,6 @@ import logging
 import os
 from datetime import timedelta
 from importlib.util import find_spec
-from typing import TypeVar
 
 import torch
 from torch import distributed, nn
@@ -15,8 +14,6 @@ from cbct2ct.errors import InputError
 from cbct2ct.io.manifest import write_csv
 from cbct2ct.store.batch import Batch
 from cbct2ct.store.results import SUMMARY, Outcome
-
-Item = TypeVar("Item")
 
 # A rank that has finished its cases waits this long for the slowest.
 _BATCH_TIMEOUT = timedelta(days=2)
@@ -69,7 +66,7 @@ def mean_over_ranks(values: torch.Tensor) -> torch.Tensor:
     return values / distributed.get_world_size()
 
 
-def gather_shards(own: list[Item]) -> list[Item]:
+def gather_shards[Item](own: list[Item]) -> list[Item]:
     """Every rank's items, in the order from which they were dealt."""
     world_size = rank_and_world_size()[1]
     if world_size == 1:

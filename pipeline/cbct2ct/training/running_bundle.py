@@ -4,7 +4,7 @@ Our own jobs pass both as arguments, and so can anyone with a `ConfigParser`.
 """
 
 import inspect
-from typing import Any, TypeVar
+from typing import Any
 
 from monai.bundle import ConfigParser, ConfigWorkflow
 
@@ -13,10 +13,8 @@ from cbct2ct.store.bundles import METADATA
 from cbct2ct.store.migration import migrated
 from cbct2ct.store.records import plain
 
-Caller = TypeVar("Caller")
 
-
-def _caller(kind: type[Caller]) -> Caller | None:
+def _caller[Caller](kind: type[Caller]) -> Caller | None:
     """MONAI hands a component no reference to the workflow or parser that builds it, but they are among its callers."""
     frame = inspect.currentframe()
     while frame and not (frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), kind)):

@@ -89,7 +89,7 @@ def gamma_index(
         beyond_mm = np.abs(places - places.clip(0, last)) * spacing_mm
         return np.sqrt(squared), int(np.count_nonzero(beyond_mm.max(axis=1) > _ON_GRID_MM))
 
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
+    with ThreadPoolExecutor(os.process_cpu_count()) as threads:
         chunks = np.array_split(chosen, chosen.size // _CHUNK_POINTS + 1)
         parts, outside = zip(*threads.map(measure, chunks), strict=True)
     gammas = np.concatenate(parts)

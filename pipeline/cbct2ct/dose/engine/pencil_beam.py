@@ -34,7 +34,7 @@ def calculate_doses(beams: Sequence[Beam], densities: Sequence[sitk.Image], grid
     densities = [_without_empty_sides(as_float(density)) for density in densities]
     volumes = [sitk.GetArrayFromImage(density) for density in densities]
     every = [direction for beam in beams for direction in directions(beam)]
-    threads = min(os.cpu_count() or 1, len(every), _MOST_THREADS)
+    threads = min(os.process_cpu_count() or 1, len(every), _MOST_THREADS)
 
     def part(first: int) -> np.ndarray:
         doses = np.zeros((len(volumes), *grid.GetSize()[::-1]), np.float32)

@@ -1,7 +1,7 @@
 """Reading a whole RT object, with one kind of error for any damage."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import pydicom
 
@@ -11,12 +11,10 @@ from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.header import UNDEFINED_LENGTH
 from cbct2ct.io.files import File, Opener
 
-Parsed = TypeVar("Parsed")
-
 NAMES = {"RTSTRUCT": "structure set", "RTPLAN": "plan", "RTDOSE": "dose"}
 
 
-def read_object(file: File, modality: str, parse: Callable[[Any, File], Parsed]) -> Parsed:
+def read_object[Parsed](file: File, modality: str, parse: Callable[[Any, File], Parsed]) -> Parsed:
     """Read a file of this modality, and give what `parse` makes of it."""
     if file.size > limits.MAX_DICOM_FILE_BYTES:
         raise InputError(f"{file} is past the limit of {limits.MAX_DICOM_FILE_BYTES / 1e9:g} GB a file. Check it.")

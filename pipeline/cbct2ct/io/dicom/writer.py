@@ -194,7 +194,7 @@ def inherited_attributes(series: Series) -> tuple[Dataset, list[Check]]:
     for keyword in (*REQUIRED_ATTRIBUTES, *_OPTIONAL):
         try:
             value = _valid_value(source, keyword)
-        except (ValueError, OverflowError):
+        except ValueError, OverflowError:
             value = None
             checks.append(EMPTIED_ATTRIBUTE(keyword))
         if value or keyword in REQUIRED_ATTRIBUTES:
