@@ -1,6 +1,6 @@
 """Every feature, through every interface, at three sizes, beside its peer. It prints the tables of docs/speed.md.
 
-    pip install ".[benchmarks]"
+    pip install ".[benchmarks]" && pip install --no-deps --ignore-requires-python "pymedphys>=0.41"
     python benchmarks/speed.py [FEATURE ...] [--sizes small usual large] [--work FOLDER]
 
 With CBCT2CT_DATA set, the conversions also run on pelvis_a and pelvis_b. All of it takes about an hour on 2 cores.
