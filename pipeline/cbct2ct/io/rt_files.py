@@ -21,6 +21,8 @@ from cbct2ct.io.images import read_image
 
 _MOST_LABELS = 200
 
+type RTObject = StructureSet | RTPlan | DoseLabel
+
 
 def files_of(modality: str, files: Iterable[File], *, person: Person | None = None) -> list[File]:
     """The DICOM files of this modality among `files`; with a `person`, only those that could be theirs."""
@@ -42,7 +44,7 @@ def files_at(path: Path, modality: str) -> list[File]:
     return files
 
 
-def listed[RTObject: (StructureSet, RTPlan, DoseLabel)](objects: Iterable[RTObject]) -> str:
+def listed(objects: Iterable[RTObject]) -> str:
     """The objects' files, for a message."""
     return "; ".join(str(one.file) for one in objects)
 
@@ -99,7 +101,7 @@ def read_structures(path: Path, dose: Dose) -> Structures:
     return Structures(sets[0].structures, person=sets[0].person, skipped=sets[0].skipped)
 
 
-def distinct[RTObject: (StructureSet, RTPlan, DoseLabel)](objects: Iterable[RTObject]) -> list[RTObject]:
+def distinct[Kind: RTObject](objects: Iterable[Kind]) -> list[Kind]:
     """Leave out the copies that an export can hold."""
     return list({one.uid or one.file: one for one in objects}.values())
 
