@@ -17,6 +17,10 @@ class LimitError(InputError):
     """The input is larger than the stated limit."""
 
 
+class AmbiguityError(InputError):
+    """Several inputs could be meant. The message has a table of them."""
+
+
 def user_error(error: BaseException | None) -> Cbct2ctError | None:
     """The error to show a user, dug out of the RuntimeErrors that MONAI wraps round it; None for a bug."""
     while error is not None:

@@ -25,7 +25,7 @@ _KINDS: dict[str, Any] = {"true or false": bool, "a number": Real, "a list, such
 # Settings whose default is null: numbers, and paths, which must never be read as config expressions.
 _OPTIONAL_NUMBERS = ("minutes", "epoch_steps", "patch_size", "freeze_norms_from", "workers", "extend_mm")
 _COUNTS = ("seed", "workers", "patch_size", "context_slices", "val_interval", "inference_batch_size")
-_PATHS = ("source", "dataset_dir", "output_dir", "initial_run", "site", "ct", "rtstruct", "rtplan", "rtdose")
+_PATHS = ("source", "dataset_dir", "output_dir", "initial_run", "site", "ct", "rtstruct", "rtplan", "rtdose", "reg")
 
 
 def as_text(words: Sequence[str] | str) -> list[str]:

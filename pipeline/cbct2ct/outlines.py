@@ -4,14 +4,14 @@ The threshold outline checks every other source, and never stands in for one.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.cases.external import External, external_beside, external_in, is_structure_set
 from cbct2ct.checks.images import MASK_DICE, MASK_SHARE
-from cbct2ct.core.findings import Check, Checked
+from cbct2ct.core.findings import Check, Checked, at_most_warning
 from cbct2ct.core.grids import on_grid_of
 from cbct2ct.core.process import timed
 from cbct2ct.core.units import AIR_HU
@@ -22,6 +22,7 @@ from cbct2ct.io.images import Scan, read_image
 from cbct2ct.masks.air_level import air_offset_hu
 from cbct2ct.masks.body import CLOSING_MM, OPENING_MM, body_mask
 from cbct2ct.masks.contours import rasterise
+from cbct2ct.masks.surroundings import with_bolus
 
 AUTO, THRESHOLD, NETWORK, EXTERNAL, FILE = "auto", "threshold", "totalsegmentator", "external", "file"
 TASK_OF_METHOD = {NETWORK: totalsegmentator.DEFAULT_TASK} | {f"{NETWORK}:{t}": t for t in totalsegmentator.TASKS}
@@ -81,7 +82,7 @@ def find_body(
         )
     body = body_mask(image, fov_mask, opening_mm=opening_mm, closing_mm=closing_mm)
     if method == THRESHOLD:
-        return Outline(body, THRESHOLD)
+        return Outline(with_bolus(image, body), THRESHOLD)
     fov_mask = fov_mask > 0
     fov_mask.CopyInformation(image)
     if own_mask and is_structure_set(own_mask.path):
@@ -112,7 +113,7 @@ def _from_network(image: sitk.Image, fov_mask: sitk.Image, body: sitk.Image, met
         raise Cbct2ctError(
             f"{check.message} Give this case its own mask, or choose another task or method with --mask."
         )
-    return Outline(mask, method, [check])
+    return Outline(with_bolus(image, mask), method, [check])
 
 
 def _in_field(labels: sitk.Image, fov_mask: sitk.Image) -> sitk.Image:
@@ -128,7 +129,7 @@ def _check_share(mask: sitk.Image, body: sitk.Image, remedy: str | None) -> Chec
         raise InputError("The mask is empty inside the CBCT's field. Correct it, or leave it out.")
     if (check := MASK_SHARE(_count(mask & body) / _count(body))).verdict == "fail" and remedy:
         raise InputError(f"{check.message} {remedy}")
-    return replace(check, verdict="warn") if check.verdict == "fail" else check
+    return at_most_warning(check)
 
 
 def _count(mask: sitk.Image) -> int:

@@ -7,10 +7,10 @@ import SimpleITK as sitk
 from cbct2ct.core.findings import Limit
 from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.field_of_view import field_of_view
+from cbct2ct.masks.surroundings import with_surroundings
 from cbct2ct.metrics.anatomy import check_against_cbct, check_values
 from cbct2ct.metrics.coverage import check_coverage, depth_change
 from cbct2ct.metrics.traits import check_familiar, ranges_of, scan_traits
-from cbct2ct.planning_ct.patient import with_surroundings
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
 from small_jobs import with_ball

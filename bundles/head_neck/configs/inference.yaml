@@ -13,6 +13,7 @@ deform_targets: false
 dose: false
 rtplan: null
 rtdose: null
+reg: null
 isocentre: null
 output_dir: synthetic_ct
 overwrite: false
@@ -102,6 +103,7 @@ cases:
   rtstruct: "@rtstruct"
   rtplan: "@rtplan"
   rtdose: "@rtdose"
+  reg: "@reg"
   isocentre: "@isocentre"
   mask_method: "@mask_method"
 dataset:

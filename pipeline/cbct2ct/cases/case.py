@@ -2,19 +2,24 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from cbct2ct.checks.inputs import REFUSED
+from cbct2ct.checks.inputs import ABOUT_OTHER_FILES, REFUSED
 from cbct2ct.core.findings import Check, Checked
+from cbct2ct.core.radiotherapy import Source, with_paths_masked
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.registration import Matrix
 from cbct2ct.io.files import File, content_hash, short_digest
 from cbct2ct.io.images import Scan
+from cbct2ct.io.rt_files import RTObject
 
 UNKNOWN_SCANNER = "unknown"
+_OBJECT_ROLES = ("external", "registration", "structure_set", "plan", "isocentre_set")
+_FOLLOWS_FROM = {"ct": (*_OBJECT_ROLES, "doses"), "plan": ("structure_set", "doses", "isocentre_set")}
+_FOLLOWS_FROM |= {"registration": ("isocentre_set",), "doses": ("structure_set", "isocentre_set")}
 _FOLDERS = re.compile(r"(?<!\S)(?:[A-Za-z]:)?[/\\][^;\n]*[/\\]")  # Of an absolute path in a message.
 
 
@@ -31,7 +36,8 @@ class Case(Checked):
     registration: File | None = None
     structure_set: File | None = None
     plan: File | None = None
-    doses: tuple[File, ...] = ()  # The plan's, or one for each beam.
+    doses: tuple[File, ...] = ()  # The plan's, or its parts.
+    isocentre_set: File | None = None  # The CBCT's own structure set, if its isocentre places the plan.
     why: Mapping[str, str] = field(default_factory=dict, compare=False)  # By the names of the fields above.
     checks: tuple[Check, ...] = ()
 
@@ -46,14 +52,32 @@ class Case(Checked):
     rival_registrations: int = 0  # Others that link the two scans differently.
     cbct_isocentre_mm: tuple[float, ...] | None = None
     rt_given: tuple[tuple[str, Path], ...] = ()  # Where the user said to look, by modality.
+    objects: Mapping[File, Source] = field(default_factory=dict, compare=False)  # How results name the files above.
+    # The roles that the files leave open to doubt, and by UID all that could fill them. A finished case keeps its own.
+    open_roles: frozenset[str] = frozenset()
+    candidates: Mapping[str, Scan | File] = field(default_factory=dict, compare=False, repr=False)
 
     def using(self, why: str, **inputs: Any) -> Case:
         """The case with these inputs, and the reason for them."""
         return replace(self, **inputs, why={**self.why, **{role: why for role in inputs if inputs[role]}})
 
+    def using_objects(self, why: str, role: str, *found: RTObject) -> Case:
+        """The case with these DICOM objects in a role, and the reason for them."""
+        named = replace(self, objects={**self.objects, **{one.file: one.source for one in found}})
+        return named.using(why, **{role: tuple(one.file for one in found) if role == "doses" else found[0].file})
+
+    def leaving_open(self, role: str) -> Case:
+        """The case with a role that was not settled beyond doubt, and so with those that follow from it."""
+        return replace(self, open_roles=self.open_roles | {role, *_FOLLOWS_FROM.get(role, ())})
+
+    def masked(self, message: str) -> str:
+        """The message without this patient's ID and name in its paths."""
+        return with_paths_masked(message, [scan.series.person for scan in (self.cbct, self.ct) if scan and scan.series])
+
     def with_checks(self, *checks: Check) -> Case:
         """The case with further checks."""
-        return replace(self, checks=tuple(dict.fromkeys((*self.checks, *checks))))
+        masked = (replace(check, message=self.masked(check.message)) for check in checks)
+        return replace(self, checks=tuple(dict.fromkeys((*self.checks, *masked))))
 
     @property
     def refusal(self) -> str | None:
@@ -64,7 +88,7 @@ class Case(Checked):
         """The scans and files that were chosen, by role."""
         transform = self.transform and Scan(self.transform)
         scans = {"cbct": self.cbct, "ct": self.ct, "mask": self.mask, "transform": transform}
-        files = {role: getattr(self, role) for role in ("external", "registration", "structure_set", "plan")}
+        files = {role: getattr(self, role) for role in _OBJECT_ROLES}
         chosen = {role: (one,) for role, one in (scans | files).items() if one}
         return chosen | {"doses": self.doses} if self.doses else chosen
 
@@ -77,20 +101,39 @@ class Case(Checked):
         bare = [replace(check, message=_FOLDERS.sub(".../", check.message)) for check in self.checks]
         return bare if self.cbct.is_dicom else list(self.checks)
 
+    def sources(self) -> dict[str, list[Source]]:
+        """What each of the `inputs` is, as a result names it."""
+        return {role: [*map(self._source, chosen)] for role, chosen in self.inputs().items()}
+
+    def _source(self, one: Scan | File) -> Source:
+        if isinstance(one, Scan) and (series := one.series):
+            return Source(series.uid, f"series {series.id}", str(series.date or ""))
+        return self.objects.get(one) or Source(label=self.masked(f"/{Path(one.path).name}")[1:])  # type: ignore[arg-type]
+
     def content_hashes(self) -> dict[str, str]:
         """A SHA-256 for each of the `inputs`."""
-        return {
-            role: first.content_hash() if isinstance(first, Scan) else content_hash([first, *more], name=first)
-            for role, (first, *more) in self.inputs().items()
-        }
+        return {role: _content_hash(chosen) for role, chosen in self.inputs().items()}
+
+    def still_offers(self, used: Mapping[str, Sequence[Source]], hashes: Mapping[str, str]) -> bool:
+        """Whether a result's inputs are there unchanged, and differ from today's choice in `open_roles` alone."""
+        chosen = {role: own for role, own in self.inputs().items() if role not in self.open_roles}
+        for role in self.open_roles & used.keys():
+            chosen[role] = tuple(self.candidates.get(source.uid) for source in used[role])
+        return all(map(all, chosen.values())) and {role: _content_hash(own) for role, own in chosen.items()} == hashes
 
     def choices(self) -> list[Any]:
-        """All else about the case that can change its result."""
+        """All else about the case that can change its result. What is said of files that it does not use cannot."""
         placing = self.aligned, self.accept, self.cbct_to_ct, self.cbct_isocentre_mm
-        return [*placing, self.simulated, [(check.name, check.verdict) for check in self.checks]]
+        findings = {(check.name, check.verdict) for check in self.checks if check.name not in ABOUT_OTHER_FILES}
+        return [*placing, self.simulated, sorted(findings)]
+
+
+def _content_hash(chosen: Sequence[Any]) -> str:
+    return chosen[0].content_hash() if isinstance(chosen[0], Scan) else content_hash(chosen, name=chosen[0])
 
 
 _MAX_BYTES = 100
+_OWN_FILES = ("summary.csv", "review.html", "datalist.json", "manifest.csv")  # These lie beside the cases' folders.
 _FORBIDDEN = re.compile(r'[<>:"/\\|?*\x00-\x1f\x7f-\x9f\ud800-\udfff]')
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\.|$)", re.IGNORECASE)
 
@@ -98,7 +141,7 @@ _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹
 def safe_name(text: str) -> str:
     """`text` as the name of one folder, not hidden, on Linux, macOS and Windows."""
     name = _FORBIDDEN.sub("_", unicodedata.normalize("NFC", text)).strip(". ") or "case"
-    if _WINDOWS_DEVICE.match(name):
+    if _WINDOWS_DEVICE.match(name) or name.casefold() in _OWN_FILES:
         name = f"_{name}"
     if len(name.encode()) > _MAX_BYTES:
         name = f"{name.encode()[: _MAX_BYTES - 9].decode(errors='ignore')}-{short_digest(text)}"

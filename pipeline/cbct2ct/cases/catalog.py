@@ -5,26 +5,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from cbct2ct.checks.inputs import UNCLEAR_SERIES, UNUSED_CT
+from cbct2ct.cases.references import Given, RTObjects
 from cbct2ct.core.findings import Check
 from cbct2ct.core.process import several
-from cbct2ct.errors import InputError
+from cbct2ct.core.radiotherapy import with_paths_masked
+from cbct2ct.errors import AmbiguityError, InputError
 from cbct2ct.io.contents import Contents, read_contents
-from cbct2ct.io.dicom.objects import NAMES
 from cbct2ct.io.dicom.registration import Registration
-from cbct2ct.io.dicom.series import Kind, Series, series_table
-from cbct2ct.io.files import File, Noticed, image_suffix, require_exists
+from cbct2ct.io.dicom.series import REGISTRATION, RT_KINDS, Kind, Series, series_table
+from cbct2ct.io.files import Noticed, image_suffix, require_exists
 from cbct2ct.io.images import Scan, scan_checks
+from cbct2ct.io.rt_files import distinct
 
 _KINDS = {"cbct": Kind.CBCT, "ct": Kind.CT}
 _RESAMPLE = "resample"
 
 
-class AmbiguityError(InputError):
-    """Several series could be meant."""
-
-    def __init__(self, question: str, series: Sequence[Series] = (), remedy: str = "") -> None:
-        super().__init__(f"{question}:\n{series_table(series)}\n{remedy}" if series else question)
+def several_series(question: str, series: Sequence[Series], remedy: str) -> AmbiguityError:
+    """The error for a choice among series, with their table."""
+    return AmbiguityError(f"{question}:\n{series_table(series)}\n{remedy}")
 
 
 class Choices:
@@ -58,7 +57,8 @@ class Choices:
             kind = kinds[0] if kinds else Kind.CT if series.kind == Kind.CT else Kind.CBCT
             if kind == Kind.CBCT and (series.kind == Kind.CBCT or not kinds):
                 self.only_cbcts.add(series.id)
-        return replace(series, kind=kind, resample=_RESAMPLE in requests)
+        units = "" if series.units == "US" and kinds == [Kind.CBCT] else series.units
+        return replace(series, kind=kind, units=units, resample=_RESAMPLE in requests)
 
     def require_matched(self, volumes: Sequence[Series]) -> None:
         """Refuse a choice that named no series."""
@@ -66,29 +66,35 @@ class Choices:
             question = f"--series {', '.join(sorted(self._unmatched))} matches no CT or CBCT series"
             if not volumes:
                 raise InputError(f"{question}: the input has none in DICOM. Leave the option out.")
-            raise AmbiguityError(question, volumes, "Give an ID from the first column.")
+            raise several_series(question, volumes, "Give an ID from the first column.")
 
 
-_RT_MODALITIES = {kind: modality for modality, kind in NAMES.items()}
+_RT_MODALITIES = {kind: modality for modality, kind in RT_KINDS.items()}
 
 
 class Catalog:
     """The contents of every path that one search has read, and what the job needs of them.
 
     A `guided` conversion uses the CT even without `need_ct`, and gives another patient's a verdict and a report.
-    For a `listing`, an ambiguity is a check and not an error, and the slices' headers are kept.
+    A `listing` needs no case, and keeps the slices' headers. `given` has the RT files that options name, by modality.
     """
 
     def __init__(
-        self, *, need_ct: bool, series: Sequence[str] | str = (), guided: bool = False, listing: bool = False
+        self,
+        *,
+        need_ct: bool,
+        series: Sequence[str] | str = (),
+        guided: bool = False,
+        listing: bool = False,
+        given: Given | None = None,
     ) -> None:
         self.need_ct, self.guided, self.listing = need_ct, guided, listing
         self.uses_ct = need_ct or guided or listing
-        self.choices = Choices(series)
+        self.choices, self.given, self.rt = Choices(series), dict(given or {}), RTObjects()
         self.noticed: list[Noticed] = []
         self.read: dict[Path, Contents] = {}
-        self._registrations: dict[str, list[Registration]] = defaultdict(list)
-        self.rt_files: dict[tuple[str, str], list[File]] = defaultdict(list)  # By patient and modality.
+        self._registrations: dict[str, list[Registration]] = defaultdict(list)  # By patient.
+        self._volumes: dict[str, dict[str, Series]] = defaultdict(dict)  # By patient and id.
 
     def contents(self, path: Path) -> Contents:
         """What `path` holds. It is read once."""
@@ -99,11 +105,18 @@ class Catalog:
                 contents.stacks.clear()
             for series in contents.series:
                 if modality := _RT_MODALITIES.get(series.kind):
-                    self.rt_files[series.patient, modality] += series.files
+                    self.rt.files[series.patient, modality] += series.files
+                elif series.is_volume:
+                    self._volumes[series.patient][series.id] = series
             self.noticed += _by_owner(contents)
+            patients = {
+                file: series.patient
+                for series in contents.series
+                for file in series.files
+                if series.kind == REGISTRATION
+            }
             for registration in contents.registrations:
-                for frame_uid in registration.to_registered:
-                    self._registrations[frame_uid].append(registration)
+                self._registrations[patients[registration.file]].append(registration)
         return self.read[path]
 
     def checks_about(self, scans: Sequence[Scan]) -> list[Check]:
@@ -119,44 +132,33 @@ class Catalog:
         """Every CT-like series that was met, once."""
         return list({series.id: series for contents in self.read.values() for series in contents.volumes()}.values())
 
-    def registrations(self, cbct: Series, ct: Series) -> list[Registration]:
-        """The patient's registrations that link the two frames, the latest first."""
-        linking = [
-            registration
-            for registration in self._registrations.get(cbct.frame_uid or "", [])
-            if registration.links(cbct.frame_uid, ct.frame_uid) and not cbct.person.conflict(registration.person)
-        ]
-        return sorted(linking, key=lambda registration: registration.made, reverse=True)
+    def volumes_of(self, scan: Series) -> list[Series]:
+        """The CT-like series of this scan's patient."""
+        return list(self._volumes[scan.patient].values())
+
+    def masked(self, message: str) -> str:
+        """The message without any patient's ID and name in its paths."""
+        people = {series.person for contents in self.read.values() for series in contents.series}
+        return with_paths_masked(message, list(people))
+
+    def registrations_of(self, scan: Series) -> list[Registration]:
+        """The registrations of this scan's patient, and those that name nobody."""
+        return distinct([*self._registrations[scan.patient], *self._registrations[""]])
+
+    def named_registrations(self, given: Given) -> list[Registration]:
+        """Those at the path that the user gave, of which there must be some."""
+        require_exists(given["REG"])
+        if not (contents := self.contents(given["REG"])).registrations:
+            remedy = contents.explanation() or "Check the path."
+            raise InputError(f"{given['REG']} holds no usable DICOM registration. {remedy}")
+        return distinct(contents.registrations)
 
     def linked(self, cbct: Series, ct: Series) -> bool:
         """Whether a shared frame of reference or a registration links the two."""
-        return bool(cbct.frame_uid and (cbct.frame_uid == ct.frame_uid or self.registrations(cbct, ct)))
+        shared = cbct.frame_uid and cbct.frame_uid == ct.frame_uid
+        return bool(shared or any(one.between_scans(cbct, ct) for one in self.registrations_of(cbct)))
 
-    def choose_ct(self, candidates: Sequence[Series], cbct: Series | None) -> Series:
-        """Choose a CT: the patient's own; then the one that --series names; then the one linked to this CBCT."""
-        if cbct:
-            candidates = [ct for ct in candidates if not cbct.person.conflict(ct.person)] or candidates
-        candidates = [ct for ct in candidates if ct.id in self.choices.named] or candidates
-        if cbct:
-            candidates = [ct for ct in candidates if self.linked(cbct, ct)] or candidates
-        if len(candidates) > 1:
-            question = f"{len(candidates)} series could be the planning CT" + (f" of CBCT {cbct.id}" if cbct else "")
-            raise AmbiguityError(question, candidates, "Choose with --series ct=ID.")
-        return candidates[0]
-
-    def why_ct(self, ct: Series, cbct: Series | None) -> str:
-        """Why `choose_ct` took this one, in words."""
-        if ct.id in self.choices.named:
-            return "--series names it"
-        return "A frame or a REG links it to the CBCT" if cbct and self.linked(cbct, ct) else "It is the only one"
-
-    def tolerate(self, ambiguity: AmbiguityError, *, about_ct: bool) -> Check:
-        """Go on without the scan in question if the job can do so, and otherwise stop."""
-        if not (self.listing or (about_ct and not self.need_ct)):
-            raise ambiguity
-        return UNUSED_CT(ambiguity) if about_ct else UNCLEAR_SERIES(ambiguity)
-
-    def scan(self, path: Path, kind: Kind, *, series_id: str = "", cbct: Series | None = None) -> Scan:
+    def scan(self, path: Path, kind: Kind, *, series_id: str = "") -> Scan:
         """The scan at a path that the user gave for this `kind`."""
         require_exists(path)
         if image_suffix(path.name) and path.is_file():
@@ -173,13 +175,11 @@ class Catalog:
         if len(volumes) == 1:
             return Scan.of_series(volumes[0])
         fitting = [series for series in volumes if series.kind == kind]
-        if kind == Kind.CT and fitting:
-            return Scan.of_series(self.choose_ct(fitting, cbct))
         fitting = [series for series in fitting if series.id in self.choices.named] or fitting
         if len(fitting) != 1:
             option = "ct" if kind == Kind.CT else "cbct"
             remedy = f"Choose with --series {option}=ID, or with a manifest's {option}_series column."
-            raise AmbiguityError(f"It is not clear which series in {path} is the {kind}", volumes, remedy)
+            raise several_series(f"It is not clear which series in {path} is the {kind}", volumes, remedy)
         return Scan.of_series(fitting[0])
 
 

@@ -15,7 +15,7 @@ from cbct2ct.io.dicom.series import Series
 from cbct2ct.io.dicom.structures import StructureSet, read_structure_set
 from cbct2ct.io.files import File, image_suffix, list_files
 from cbct2ct.io.images import Scan
-from cbct2ct.io.rt_files import distinct, files_of
+from cbct2ct.io.rt_files import distinct, files_of, readable
 
 # Best first: "skin" is often a rind of a few mm, and so counts only when there is no other.
 _USUAL_NAMES = (
@@ -77,7 +77,7 @@ def _only_external(sets: list[tuple[StructureSet, list[Structure]]], series: Ser
             f"The structure set {sets[0][0].file} has no contours of type EXTERNAL, or named External or Body. "
             "Add them in the planning system, or choose another method with --mask."
         )
-    candidates = [pair for pair in candidates if series and series.uid in pair[0].series_uids] or candidates
+    candidates = [pair for pair in candidates if series and pair[0].drawn_on(series)] or candidates
     if len(candidates) > 1:
         # By number: people type names into structure names too.
         listed = "; ".join(f"number {one.number} in {found.file}" for found, one in candidates)
@@ -88,7 +88,7 @@ def _only_external(sets: list[tuple[StructureSet, list[Structure]]], series: Ser
     doubt = None
     if series is None:
         doubt = UNCHECKED_EXTERNAL()
-    elif found.series_uids and series.uid not in found.series_uids:
+    elif found.images_by_series and not found.drawn_on(series):
         doubt = OTHER_DAYS_EXTERNAL()
     return External(structure, found.file, doubt)
 
@@ -113,11 +113,11 @@ def _series(scan: Scan | None) -> Series | None:
 def _in_frame(structure: Structure, found: StructureSet, series: Series) -> bool:
     if structure.frame_uid and series.frame_uid:
         return structure.frame_uid == series.frame_uid
-    return series.uid in found.series_uids  # An anonymiser removed or scrambled the frame.
+    return found.drawn_on(series)  # An anonymiser removed or scrambled the frame.
 
 
 def _in_frame_of(series: Series, files: list[File]) -> list[tuple[StructureSet, list[Structure]]]:
-    sets = map(read_structure_set, files_of("RTSTRUCT", files, person=series.person))
+    sets = readable(read_structure_set, files_of("RTSTRUCT", files, person=series.person))[0]
     pairs = [(found, [one for one in found.structures if _in_frame(one, found, series)]) for found in sets]
     return [(found, structures) for found, structures in pairs if structures]
 

@@ -9,10 +9,13 @@ from pathlib import Path
 from cbct2ct.cases import layout
 from cbct2ct.cases.case import UNKNOWN_SCANNER, Case, require_unique, safe_name
 from cbct2ct.cases.catalog import Catalog
+from cbct2ct.cases.ct_choice import with_ct_at
 from cbct2ct.cases.external import external_beside
 from cbct2ct.cases.folders import FolderCases, series_name
 from cbct2ct.cases.manifests import manifest_cases
-from cbct2ct.cases.patients import checked_pair, group_by_patient
+from cbct2ct.cases.pairs import checked_pair
+from cbct2ct.cases.patients import group_by_patient
+from cbct2ct.cases.references import NAMED
 from cbct2ct.cases.treatment import TreatmentChooser
 from cbct2ct.checks.dose import NO_CONTOURS
 from cbct2ct.checks.inputs import REFUSED, UNREAD_FILES
@@ -44,24 +47,29 @@ def conversion_cases(
     rtstruct: Path | str | None = None,
     rtplan: Path | str | None = None,
     rtdose: Path | str | None = None,
+    reg: Path | str | None = None,
 ) -> list[Case]:
     """The CBCTs to convert, each with the `ct` that is given or, with `find_ct` or `dose`, that it must have."""
     if source is None:  # MONAI builds everything just to check a bundle.
         return []
     if not (isinstance(find_ct, bool) and isinstance(dose, bool)):
         raise InputError(f"The settings find_ct and dose take True or False, not {find_ct!r} and {dose!r}.")
-    catalog = Catalog(need_ct=find_ct or dose, series=series, guided=bool(ct or find_ct or dose))
-    cases = _required(Path(str(source)), catalog, Path(str(ct)) if ct else None)
-    named = {"RTSTRUCT": rtstruct, "RTPLAN": rtplan, "RTDOSE": rtdose}
+    named = {"RTSTRUCT": rtstruct, "RTPLAN": rtplan, "RTDOSE": rtdose, "REG": reg}
     given = {modality: Path(str(path)).absolute() for modality, path in named.items() if path}
-    if given and len({case.ct for case in cases}) > 1:
+    catalog = Catalog(need_ct=find_ct or dose, series=series, guided=bool(ct or find_ct or dose), given=given)
+    cases = _required(Path(str(source)), catalog, Path(str(ct)) if ct else None)
+    if reg and not any(
+        case.why.get("registration") == NAMED or case.refusal or case.rival_registrations for case in cases
+    ):
+        raise InputError(catalog.masked(f"{reg} links no CBCT of the input to its planning CT. Check --reg."))
+    if given.keys() - {"REG"} and len({case.ct for case in cases if case.ct}) > 1:
         raise InputError("The input has several planning CTs. Name each one's RT files in a manifest, not as options.")
     if not catalog.guided:
         cases = [replace(case, ct=None, transform=None, registration=None, cbct_to_ct=None) for case in cases]
     cases = [replace(case, rt_given=tuple((dict(case.rt_given) | given).items())) for case in cases]
     chooser = TreatmentChooser(catalog)
     cases = [_with_rt_files(case, chooser, dose=dose, placed=isocentre is not None) for case in cases]
-    return [_with_external(case, mask_method) for case in cases]
+    return [chooser.with_candidates(_with_external(case, mask_method)) for case in cases]
 
 
 @job("Choosing the inputs")
@@ -90,7 +98,7 @@ def ct_cases(*, source: Path | str | None, mask_method: str) -> list[Case]:
         cases = [case.with_checks(*catalog.checks_about([case.cbct])) for case in by_ct.values()]
         require_unique((case.name, case.cbct) for case in cases)
     cases = [replace(_with_external(case, mask_method), aligned=True, simulated=True) for case in cases]
-    return group_by_patient(cases, compare_cts=True)
+    return group_by_patient(cases, _root(source), compare_cts=True)
 
 
 def find_cts(source: Path) -> list[Case]:
@@ -124,16 +132,17 @@ def _required(source: Path, catalog: Catalog, ct: Path | None) -> list[Case]:
     lacking = [case for case in cases if catalog.need_ct and not (case.ct or case.refusal)]
     if len(lacking) == len(cases):
         table = f":\n{series_table(catalog.volumes())}\n" if catalog.volumes() else ". "
-        raise InputError(f"No CBCT in {source} has a planning CT{table}{_ct_remedy(cases[0])}")
+        raise InputError(catalog.masked(f"No CBCT in {source} has a planning CT{table}{_ct_remedy(cases[0])}"))
     _log_what_no_case_has(catalog, cases)
     refusals = {case.name: [REFUSED(f"It has no planning CT. {_ct_remedy(case)}")] for case in lacking}
     return [case.with_checks(*refusals.get(case.name, ())) for case in cases]
 
 
 def _log_what_no_case_has(catalog: Catalog, cases: list[Case]) -> None:
-    taken = {check for case in cases for check in case.checks}
-    for check in dict.fromkeys(one.check for one in catalog.noticed if one.check not in taken):
-        logger.warning("%s", check.message)
+    taken = {check.message for case in cases for check in case.checks}
+    for check in dict.fromkeys(one.check for one in catalog.noticed):
+        if taken.isdisjoint((check.message, message := catalog.masked(check.message))):
+            logger.warning("%s", message)
 
 
 def _with_rt_files(case: Case, chooser: TreatmentChooser, *, dose: bool, placed: bool) -> Case:
@@ -141,14 +150,11 @@ def _with_rt_files(case: Case, chooser: TreatmentChooser, *, dose: bool, placed:
         return case
     if [layout.parse(one.path).role for one in (case.cbct, case.ct) if not one.is_dicom] == [layout.CT, layout.CBCT]:
         return case.with_checks(REFUSED("By their names, the CBCT and the CT are swapped. Swap them, or rename them."))
-    try:
-        if dose:
-            return chooser.with_treatment(case, placed=placed)
-        if case.cbct.is_dicom:
-            return chooser.with_structure_set(case)
-    except InputError as error:
-        return case.with_checks((REFUSED if dose or case.rt_given else NO_CONTOURS)(error))
     is_asked = "RTSTRUCT" in dict(case.rt_given)
+    if dose:
+        return chooser.with_treatment(case, REFUSED, placed=placed)
+    if case.cbct.is_dicom:
+        return chooser.with_structure_set(case, REFUSED if is_asked else NO_CONTOURS)
     return case.with_checks(NO_CONTOURS("Contours are carried for DICOM CBCTs only.")) if is_asked else case
 
 
@@ -164,8 +170,17 @@ def _with_external(case: Case, mask_method: str) -> Case:
 def search(source: Path, catalog: Catalog, *, ct: Path | None = None) -> list[Case]:
     """Pair the scans in `source`, without demanding a CT, and leave what was seen in `catalog`."""
     require_exists(source)
-    source = Path(source).absolute()
-    ct = Path(ct).absolute() if ct else None
+    try:
+        return _search(Path(source).absolute(), catalog, Path(ct).absolute() if ct else None)
+    except InputError as error:
+        raise type(error)(catalog.masked(str(error))) from None
+
+
+def _root(source: Path) -> Path:
+    return source if source.is_dir() else source.parent
+
+
+def _search(source: Path, catalog: Catalog, ct: Path | None) -> list[Case]:
     ct_volumes = catalog.contents(ct).volumes() if ct and not image_suffix(ct.name) else []
     try:
         if manifest := manifest_of(source):
@@ -187,7 +202,8 @@ def search(source: Path, catalog: Catalog, *, ct: Path | None = None) -> list[Ca
     if not (cases or catalog.listing):
         raise InputError(f"{source} holds no CBCT besides the given CT or series. Check --ct and --series.")
     require_unique((case.name, case.cbct) for case in cases)
-    return group_by_patient([checked_pair(case, catalog) for case in cases], compare_cts=catalog.need_ct)
+    cases = [checked_pair(case, catalog) for case in cases]
+    return group_by_patient(cases, _root(source), compare_cts=catalog.need_ct)
 
 
 def manifest_of(source: Path) -> Path | None:
@@ -210,9 +226,9 @@ def _ct_remedy(case: Case) -> str:
 
 def _with_given_ct(cases: list[Case], ct: Path, catalog: Catalog) -> list[Case]:
     cases = [case for case in cases if case.cbct.series or realpath(case.cbct.path) != realpath(ct)] or cases
-    paired = [case.using("--ct names it", ct=catalog.scan(ct, Kind.CT, cbct=case.cbct.series)) for case in cases]
+    paired = [with_ct_at(catalog, replace(case, ct=None), ct, "--ct names it") for case in cases]
     # Patient IDs are checked pair by pair. Without them, only the other signs of a cohort can stop a mix-up.
-    have_ids = [bool(case.cbct.series and case.ct and case.ct.series) for case in paired]
+    have_ids = [bool(case.cbct.series and (not case.ct or case.ct.series)) for case in paired]
     unchecked = [case for case, checked in zip(cases, have_ids, strict=True) if not checked]
     patients = {case.patient.casefold() or (case.cbct.series and case.cbct.series.patient) for case in unchecked}
     own_cts = {realpath(case.ct.path) for case in unchecked if case.ct}

@@ -1,14 +1,16 @@
 """The cases in a folder or zip that has no manifest. Image files pair by their names, DICOM series by patient."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from cbct2ct.cases import layout
 from cbct2ct.cases.case import UNKNOWN_SCANNER, Case
-from cbct2ct.cases.catalog import AmbiguityError, Catalog
+from cbct2ct.cases.catalog import Catalog, several_series
+from cbct2ct.cases.ct_choice import with_ct, without_ct
 from cbct2ct.checks.inputs import REFUSED, UNCLEAR_SERIES, UNREAD_FILES, UNUSED_CT
-from cbct2ct.errors import InputError
+from cbct2ct.errors import AmbiguityError, InputError
 from cbct2ct.io.dicom.series import Kind, Series
 from cbct2ct.io.files import Noticed
 from cbct2ct.io.images import Scan
@@ -35,7 +37,9 @@ class FolderCases:
             for folder in {file.folder for file in series.files}:  # A CT is often copied into each day's folder.
                 self.by_folder[Path(folder)].append(series)
         self.layout = layout.Layout(root, self.contents.images, self.by_folder)
-        self.volumes = [self._with_folder_hint(series) for series in volumes if series.kind != Kind.SYNTHETIC]
+        volumes = [self._with_references(series) for series in volumes if series.kind != Kind.SYNTHETIC]
+        known = {(series.patient, series.kind) for series in volumes}
+        self.volumes = [self._with_folder_hint(series, known) for series in volumes]
         others = [series for series in self.volumes if series.kind != Kind.CT or series.id not in catalog.choices.named]
         if len(others) == 1 and others[0].kind == Kind.UNKNOWN and not self.contents.images:
             self.volumes = [replace(s, kind=Kind.CBCT) if s is others[0] else s for s in self.volumes]
@@ -53,10 +57,14 @@ class FolderCases:
             cbcts = self.volumes  # The caller gave both halves of a pair; its headers are checked as a pair's.
         if choices.only_cbcts:
             return [self._dicom_case(series) for series in cbcts if series.id in choices.named]
-        self._settle_unknown()
+        unclear = self._settle_unknown()
         images, left_out = self.layout.scans(layout.CBCT)
         cases = [self._named_case(image, Scan(image.path), layout.case_name(image, self.root)) for image in images]
         cases += map(self._dicom_case, cbcts)
+        if unclear and not (cases or self.catalog.listing):
+            raise unclear[0][1]
+        for series, ambiguity in [] if self.catalog.listing else unclear:
+            cases.append(Case(series_name(series, "unclear"), Scan.of_series(series), checks=(REFUSED(ambiguity),)))
         paired = {case.ct.path for case in cases if case.ct}
         left_out += [image for image in self.layout.images if image.role == layout.CT and image.path not in paired]
         if left_out and cases and not self.ct_given:
@@ -67,33 +75,45 @@ class FolderCases:
             return cases
         if volumes := self.contents.volumes():
             remedy = "If one is a CBCT after all, say so with --series cbct=ID."
-            raise AmbiguityError(f"{self.root} holds no CBCT, only", volumes, remedy)
+            raise several_series(f"{self.root} holds no CBCT, only", volumes, remedy)
         if self.contents.images:
             raise InputError(f"{self.root} holds no CBCT, to judge by the names of its image files. {_NAME_IT}")
         raise self.contents.nothing_found("CBCT")
 
-    def _with_folder_hint(self, series: Series) -> Series:
-        """A folder's name decides where the header does not, and in a case folder with both `cbct` and `ct`."""
+    def _with_references(self, series: Series) -> Series:
+        """Where the header does not say what a series is, a plan that was made on it does."""
+        is_planned = series.kind == Kind.UNKNOWN and any(
+            (own := self.catalog.rt.set_of(plan, series, {})) and own.drawn_on(series)
+            for plan in self.catalog.rt.known("RTPLAN", series)
+        )
+        return replace(series, kind=Kind.CT) if is_planned else series
+
+    def _with_folder_hint(self, series: Series, known: set[tuple[str, str]]) -> Series:
+        """A folder's name decides where the header does not, or if the patient has no other scan of that kind."""
         folder = layout.parse(series.folder)
         if folder.role not in (layout.CBCT, layout.CT) or series.id in self.catalog.choices.named:
             return series
-        opposite = layout.CT if folder.role == layout.CBCT else layout.CBCT
+        kind, opposite = (Kind.CBCT, layout.CT) if folder.role == layout.CBCT else (Kind.CT, layout.CBCT)
         alone = len(self.by_folder[series.folder]) == 1
         paired = alone and not folder.key and self.layout.partners(folder, opposite)
-        if paired or (series.kind == Kind.UNKNOWN and (alone or folder.role == layout.CBCT)):
-            return replace(series, kind=Kind.CBCT if folder.role == layout.CBCT else Kind.CT)
-        return series
+        if series.kind == Kind.UNKNOWN:
+            return replace(series, kind=kind) if alone or kind == Kind.CBCT else series
+        return replace(series, kind=kind) if paired and (series.patient, kind) not in known else series
 
-    def _settle_unknown(self) -> None:
+    def _settle_unknown(self) -> list[tuple[Series, AmbiguityError]]:
+        """Note the series of unclear kind. Give one, with the error, for each patient who has no CBCT besides."""
+        unclear = []
         for group in self.by_patient.values():
-            unknown = [series.id for series in group if series.kind == Kind.UNKNOWN]
+            unknown = [series for series in group if series.kind == Kind.UNKNOWN]
             if unknown and any(series.kind == Kind.CBCT for series in group):
-                doubt = f"Series {', '.join(unknown)} may be a CBCT or a planning CT, and is left out. {_SAY_WHICH}"
+                listed = ", ".join(series.id for series in unknown)
+                doubt = f"Series {listed} may be a CBCT or a planning CT, and is left out. {_SAY_WHICH}"
                 self.catalog.noticed.append(Noticed(UNCLEAR_SERIES(doubt), group[0].patient))
             elif unknown:
                 question = "The headers do not say which of these series is a CBCT"
-                check = self.catalog.tolerate(AmbiguityError(question, group, _SAY_WHICH), about_ct=False)
-                self.catalog.noticed.append(Noticed(check))
+                unclear.append((unknown[0], several_series(question, group, _SAY_WHICH)))
+                self.catalog.noticed += [Noticed(UNCLEAR_SERIES(unclear[-1][1]))] * self.catalog.listing
+        return unclear
 
     def _named_case(self, named: layout.Named, cbct: Scan, name: str) -> Case:
         """With the CT and the mask that the names give."""
@@ -105,35 +125,43 @@ class FolderCases:
         cts = self.layout.partners(named, layout.CT)
         if self.ct_given:  # Its own CT is kept only as a sign that the folder may hold several patients.
             return replace(case, ct=Scan(cts[0]) if cts else None)
-        try:
-            if len(cts) > 1:
-                raise AmbiguityError(f"Both {cts[0]} and {cts[1]} could be the CT. Remove one, or write a manifest.")
-            if cts and cts[0] in self.by_folder:
-                held = self.by_folder[cts[0]]
-                ct = self.catalog.choose_ct([series for series in held if series.kind == Kind.CT] or held, cbct.series)
-                return self._with_found_ct(case, ct, "Its folder's name says so")
-        except AmbiguityError as ambiguity:
-            return case.with_checks(self.catalog.tolerate(ambiguity, about_ct=True))
-        return case.using(_BY_NAME, ct=Scan(cts[0]) if cts else None)
+        files = [path for path in cts if path not in self.by_folder]
+        held = [
+            series
+            for path in cts
+            for series in self.by_folder.get(path, ())
+            if not cbct.series or series.id != cbct.series.id
+        ]
+        held = [series for series in held if series.kind == Kind.CT] or held
+        if cbct.series and (own := self._ct_candidates(cbct.series)):  # The objects know better than the names.
+            is_meant = any(ct.id in self.catalog.choices.named or self.catalog.linked(cbct.series, ct) for ct in own)
+            if is_meant or not (files or held) or {ct.id for ct in own} & {ct.id for ct in held}:
+                return self._with_found_ct(case, own, beside=held)
+        if files and len(cts) > 1:
+            doubt = f"Both {cts[0]} and {cts[1]} could be the CT. Remove one, or write a manifest."
+            return without_ct(self.catalog, case, AmbiguityError(doubt))
+        if held:
+            chosen = self._with_found_ct(case, held)
+            return chosen.using("Its folder's name says so", ct=chosen.ct) if len(held) == 1 else chosen
+        return case.using(_BY_NAME, ct=Scan(files[0]) if files else None)
 
     def _dicom_case(self, cbct: Series) -> Case:
-        folder = layout.parse(cbct.folder)
+        folder, as_labelled = (
+            layout.parse(cbct.folder),
+            next(one for one in self.by_folder[cbct.folder] if one.id == cbct.id),
+        )
         why = "--series names it" if cbct.id in self.catalog.choices.named else "Its header or its place says so"
-        case = Case(series_name(cbct, layout.CBCT), Scan.of_series(cbct), why={"cbct": why})
+        case = Case(series_name(cbct, layout.CBCT), Scan.of_series(as_labelled))  # A header that disagrees is a check.
         if folder.role == layout.CBCT and not folder.key and cbct.folder != self.root:
             case = self._named_case(folder, case.cbct, self._case_folder_name(cbct, folder) or case.name)
-            if self.layout.partners(folder, layout.CT):
-                as_labelled = next(series for series in self.by_folder[cbct.folder] if series.id == cbct.id)
-                return replace(case, cbct=Scan.of_series(as_labelled))  # So that swapped folders are noticed.
-        if self.ct_given:
-            return case
-        try:
-            if not (candidates := self._ct_candidates(cbct)):
-                return case
-            ct = self.catalog.choose_ct(candidates, cbct)
-            return self._with_found_ct(case, ct, self.catalog.why_ct(ct, cbct))
-        except AmbiguityError as ambiguity:
-            return case.with_checks(self.catalog.tolerate(ambiguity, about_ct=True))
+        elif not self.ct_given and (candidates := self._ct_candidates(cbct)):
+            case = self._with_found_ct(case, candidates)
+        group = self.by_patient[cbct.patient]
+        is_lacking = self.catalog.need_ct and not (self.ct_given or case.ct or case.refusal)
+        if is_lacking and any(series.kind == Kind.UNKNOWN for series in group):
+            question = "The headers do not say which of these series is a planning CT"
+            case = without_ct(self.catalog, case, several_series(question, group, _SAY_WHICH))
+        return case.using(why, cbct=case.cbct)
 
     def _case_folder_name(self, cbct: Series, folder: layout.Named) -> str | None:
         """None where the name would not last, or would show the patient, as exports name folders after them."""
@@ -150,12 +178,15 @@ class FolderCases:
         if not cbct.patient:  # Two scans without a name need more in common than that.
             same_study = [ct for ct in cts if ct.study_uid and ct.study_uid == cbct.study_uid]
             cts = [ct for ct in cts if ct.id in named or ct in same_study or self.catalog.linked(cbct, ct)]
-        if not cts and self.catalog.need_ct and any(series.kind == Kind.UNKNOWN for series in group):
-            raise AmbiguityError("The headers do not say which of these series is a planning CT", group, _SAY_WHICH)
         # A CT that was clearly meant but has another patient ID is paired, so that the pair is refused aloud.
         return cts or [ct for ct in self.unpaired_cts if ct.id in named or self.catalog.linked(cbct, ct)]
 
-    def _with_found_ct(self, case: Case, ct: Series, why: str) -> Case:
+    def _with_found_ct(self, case: Case, candidates: Sequence[Series], *, beside: Sequence[Series] = ()) -> Case:
+        ids = {series.id for series in beside}
+        chosen = with_ct(self.catalog, case, candidates, beside=[one for one in candidates if one.id in ids])
+        if not (ct := chosen.ct and chosen.ct.series):
+            return chosen
         if ct.problem and not (self.catalog.need_ct or ct.id in self.catalog.choices.named):
             return case.with_checks(UNUSED_CT(ct.problem))
-        return case.using(why, ct=Scan.of_series(ct))
+        as_labelled = next(series for series in self.by_folder[ct.folder] if series.id == ct.id)
+        return replace(chosen, ct=Scan.of_series(as_labelled))

@@ -85,6 +85,23 @@ def synthrad_centre(case: str) -> str | None:
     return found[1] if found else None
 
 
+_PATIENT = re.compile(r"(p|pt|pat|patient|sub|subj|subject)[ _-]?\d+", re.IGNORECASE)
+_VISIT = re.compile(
+    r"(?<![a-z])(fx|fr|frac|fraction|day|week|wk|visit|session|ses|tp|timepoint)[ _-]?\d+"
+    r"|(?<=[/_ ])(19|20)\d\d-?(0[1-9]|1[0-2])-?[0-3]\d(?!\d)",
+    re.IGNORECASE,
+)
+
+
+def patient_key(path: Path) -> str:
+    """What the paths of one patient's scans share: `P1/fx1/cbct.nii` and `P1/fx2/cbct.nii` give the same."""
+    parts = [*path.parent.parts, stem(path)]
+    if not path.is_absolute() and (own := [n for n, part in enumerate(parts[:-1]) if _PATIENT.fullmatch(part)]):
+        parts = parts[: own[-1] + 1]
+    words = re.findall(r"[^\W\d_]+|\d+", _VISIT.sub(" ", "/".join(parts)).casefold())
+    return " ".join(word for word in words if not _role_of(word))
+
+
 class Layout:
     """The image files and DICOM folders under `root`, by what their names say."""
 

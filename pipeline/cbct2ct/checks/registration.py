@@ -11,9 +11,9 @@ SIMILARITY = Limit("similarity", warn=0.75, fail=0.6).saying(
 OVERLAP = Limit("overlap", warn=0.6, fail=0.3).saying(
     "The planning CT covers {:.0%} of the CBCT's tissue.", "Check that the whole planning CT was exported."
 )
-STORED_ALIGNMENT = Limit("stored_alignment", warn=5).saying(
+STORED_ALIGNMENT = Limit("stored_alignment", warn=5, fail=100).saying(
     "The bones fit {:.1f} mm from the alignment that the DICOM files store.",
-    "The images are paired by the fit of the bones; look at the pictures.",
+    "The images are paired by the fit of the bones; look at the pictures, and check that the REG is this pair's.",
 )
 GIVEN_ALIGNMENT = Limit("given_alignment", warn=4, fail=12).saying(
     "The given alignment is used, and lies {:.1f} mm from the nearest fit of the bones.",

@@ -90,6 +90,8 @@ def compare_dose(
         print_table(*gamma_table(result.cases))
         typer.echo("\nDifference %: synthetic CT less planning CT")
         print_table(*difference_table(result.cases))
+        for compared in (one for one in result.cases if one.unmatched):
+            typer.echo(f"{compared.case}: in one structure set only: {', '.join(compared.unmatched)}")
     for compared in result.cases:
         print_checks(compared)
     end_with(result.failed, out)

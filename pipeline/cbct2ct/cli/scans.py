@@ -18,6 +18,7 @@ Source = Annotated[Path, Argument(metavar="INPUT", help="A CBCT, a folder, a zip
 Bundles = Annotated[list[str] | None, Option(help="A trained bundle; several are averaged. Default: ct_guided.")]
 CT = Annotated[Path | None, Option(help="The planning CT, if it does not lie with the CBCT.")]
 Structures = Annotated[Path | None, Option(help="The planning structure set, if it does not lie with the CT.")]
+Reg = Annotated[Path | None, Option(help="The treatment's DICOM registration, if it lies apart or is one of several.")]
 DeformTargets = Annotated[bool, Option("--deform-targets", help="Deform the targets too, as the organs are.")]
 Frame = Annotated[str | None, Option(help="Write in the frame of the cbct (default) or of the ct.")]
 Insist = Annotated[bool, Option("--insist", help="Write DICOM even if the verdict is fail.")]
@@ -32,6 +33,7 @@ def convert(
     bundle: Bundles = None,
     ct: CT = None,
     rtstruct: Structures = None,
+    reg: Reg = None,
     deform_targets: DeformTargets = False,
     frame: Frame = None,
     mask: options.Mask = None,
@@ -57,6 +59,7 @@ def dose(
     rtplan: Annotated[Path | None, Option(help="The plan, if it lies apart from the CT or is one of several.")] = None,
     rtdose: Annotated[Path | None, Option(help="The planned dose, if it does not lie with the CT.")] = None,
     rtstruct: Structures = None,
+    reg: Reg = None,
     isocentre: Annotated[str | None, Option(help="X,Y,Z in the CBCT's mm, or fit. Default: from the DICOM.")] = None,
     deform_targets: DeformTargets = False,
     frame: Frame = None,
@@ -90,7 +93,8 @@ def _run(context: typer.Context, *, as_json: bool, **given: Any) -> None:
     for outcome, estimate in zip(outcomes, estimates, strict=True):
         if estimate and not as_json and is_first_rank():
             line = next(check.message for check in outcome.checks if check.name == "replanning")
-            typer.echo(f"\n{outcome.case}: {line}")
+            plans = "; ".join(map(str, outcome.record.used.get("plan", ())))
+            typer.echo(f"\n{outcome.case}: {line}" + f"\nPlan: {plans}" * bool(plans))
             print_table(("Structure", "Figure", "Planned Gy", "Estimated Gy", "Change %", ""), _changes(estimate))
             typer.echo("A target's change is a share of its planned dose; an organ's, of the plan's highest dose.")
     if (reports := [outcome.folder / "report.html" for outcome in outcomes if not outcome.error]) and is_first_rank():
@@ -125,6 +129,11 @@ def inspect(
         messages.print(f"Wrote {manifest}")
 
 
+def _state(pair: Any) -> str:
+    states = {"problem": pair.problem, "CBCT alone": not pair.ct, "convert only": pair.dose_problem, "ready": True}
+    return next(state for state, applies in states.items() if applies)
+
+
 def _print(found: Any, source: Path) -> None:
     root = source if source.is_dir() else source.parent
 
@@ -156,7 +165,7 @@ def _print(found: Any, source: Path) -> None:
             "Days after CT": pair.days_between,
             "Link": pair.link,
             "Split": pair.split,
-            "State": "problem" if pair.problem else "ready" if pair.ct else "CBCT alone",
+            "State": _state(pair),
         }
         for pair in found.cases
     ]

@@ -19,9 +19,9 @@ from cbct2ct.core.findings import Check
 from cbct2ct.core.process import job, silent_logger, timed
 from cbct2ct.errors import InputError
 from cbct2ct.planning_ct.cache import PlanningCTCache
-from cbct2ct.store.batch import Batch, Job
+from cbct2ct.store.batch import Batch, Job, under_earlier_names
 from cbct2ct.store.results import ConversionResult, Outcome, raise_failures
-from cbct2ct.training.distributed import finish_batch
+from cbct2ct.training.distributed import finish_batch, holding
 from cbct2ct.transforms.keys import Data
 
 # What changes no result, or is the weights, which have a hash of their own.
@@ -61,16 +61,19 @@ class Converter(Evaluator):
         cases = [item.get("case") for item in self.dataset.data]
         if not cases or not all(cases):
             raise InputError("Give the scans with `--dataset_dir PATH`, or in a manifest, not as `dataset::data`.")
+        cases = under_earlier_names(cases, self.out)
+        self.dataset.data = [item | {"case": case} for item, case in zip(self.dataset.data, cases, strict=True)]
         parts = self.dataset.transform, self.network, self.inferer, self.postprocessing, self.writer.settings
         self.batch = Batch(cases, self.out, ConversionResult, settings=_described(parts), overwrite=self.overwrite)
         self.data_loader = self.batch.jobs(self.dataset.__getitem__)
         self.state.epoch_length = len(self.batch.own_indices)
-        try:
-            if self.batch.own_indices:
-                super().run(global_epoch)
-        finally:
-            self.planning_ct_cache.clear()
-        self.outcomes = finish_batch(self.batch)
+        with holding(self.batch.out):
+            try:
+                if self.batch.own_indices:
+                    super().run(global_epoch)
+            finally:
+                self.planning_ct_cache.clear()
+            self.outcomes = finish_batch(self.batch)
 
     def convert_in_memory(self) -> tuple[Data, list[Check]]:
         """The first case at the end of the chain, and all its checks. Nothing is written."""

@@ -23,7 +23,7 @@ from cbct2ct.io.site import read_site
 from cbct2ct.report.conversion import conversion_page, refusal_page
 from cbct2ct.store import bundles
 from cbct2ct.store.records import digest
-from cbct2ct.store.results import ESTIMATE_FILE, REPORT_FILE, SCT_FILE, ConversionResult, Outcome
+from cbct2ct.store.results import ESTIMATE_FILE, REPORT_FILE, SCT_FILE, SEEN_DIGITS, ConversionResult, Outcome
 from cbct2ct.store.runs import TrainingRecord
 from cbct2ct.transforms.keys import to_image
 
@@ -52,7 +52,7 @@ class ResultWriter:
         if not isinstance(insist, bool):
             raise InputError(f"The setting insist takes True or False, not {insist!r}.")
         roots, self.checks = [Path(str(root)) for root in (bundle_root, *other_runs)], list[Check]()
-        hashes = [bundles.weights_sha256(root) for root in roots]
+        hashes, self.weights_saw = [bundles.weights_sha256(root) for root in roots], list[str]()
         configs = [bundles.read_config(root, "inference") for root in roots]
         wanted = trained_with | {"network_transforms": configs[0].get("network_transforms")}
         remedy = "Weights work only with the settings that they were trained with, and averaged runs must share them."
@@ -60,7 +60,9 @@ class ResultWriter:
             bundles.check_same_settings(config, wanted, ids=wanted, owner=f"The bundle {root.name}", remedy=remedy)
             if config["mask_method"] not in ("auto", mask_method):
                 self.checks.append(OTHER_MASK_METHOD(config["mask_method"], mask_method))
-            self.checks += record.checks() if (record := TrainingRecord.find(root)) else []
+            if record := TrainingRecord.find(root):
+                self.checks += record.checks()
+                self.weights_saw = sorted({*self.weights_saw, *(one[:SEEN_DIGITS] for one in record.seen_scans)})
         self.name = bundles.read_metadata(roots[0])["cbct2ct"]["bundle"]
         self.insist, self.site = insist, read_site(site)
         self.runs, self.weights_sha256 = len(roots), hashes[0] if len(roots) == 1 else digest(hashes)
@@ -89,7 +91,8 @@ class ResultWriter:
             for key in _IMAGES.keys() & data.keys():
                 write_image(to_image(data[key]), folder / _IMAGES[key])
             if result.density_table:
-                about = {"weights_sha256": self.weights_sha256, "site": self.site, "failed": result.verdict == "fail"}
+                about = {"weights_sha256": self.weights_sha256, "site": self.site, "checks": result.checks}
+                about |= {"ct": planning and case.ct.series, "used": result.used}
                 series = write_ct_series(sct, folder / "dicom", source=case.cbct, frame_of=frame_of, **about)  # type: ignore[arg-type]
                 if "contours" in data:
                     write_structure_set(data["contours"], series, folder / "rtstruct.dcm")
@@ -110,7 +113,8 @@ class ResultWriter:
             facts["contours"] = None
         facts |= {"bundle": self.name, "runs": self.runs, "weights_sha256": self.weights_sha256}
         facts |= {"simulated": case.simulated, "planning_ct_used": "planning" in data, "frame_uid": in_frame.frame_uid}
-        return ConversionResult(case=case.name, checks=checks, inputs=case.reasons_for_inputs(), **facts)
+        facts |= {"inputs": case.reasons_for_inputs(), "used": case.sources(), "weights_saw": self.weights_saw or None}
+        return ConversionResult(case=case.name, checks=checks, **facts)
 
 
 def keep_refusal(outcome: Outcome) -> None:

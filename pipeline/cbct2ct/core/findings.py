@@ -34,11 +34,11 @@ class Finding:
 
 @dataclass(frozen=True)
 class Limit:
-    """A rule for a value that gets worse from `warn` towards `fail`, or upwards if it cannot fail. NaN is the worst."""
+    """A rule for a value that gets worse from `warn` towards `fail`. NaN is the worst."""
 
     name: str
     warn: float
-    fail: float | None = None
+    fail: float
     finding: str = ""
     advice: str = ""
 
@@ -47,9 +47,8 @@ class Limit:
         return replace(self, finding=finding, advice=advice)
 
     def __call__(self, value: float, *details: object) -> Check:
-        sign = -1 if self.fail is not None and self.fail < self.warn else 1
-        limits = [self.warn] if self.fail is None else [self.warn, self.fail]
-        verdict = VERDICTS[sum(not sign * value <= sign * limit for limit in limits)]
+        sign = -1 if self.fail < self.warn else 1
+        verdict = VERDICTS[sum(not sign * value <= sign * limit for limit in (self.warn, self.fail))]
         message = (self.finding if verdict == "pass" else f"{self.finding} {self.advice}").format(value, *details)
         return Check(self.name, verdict, message, round(float(value), 4) if value == value else None)
 
@@ -57,6 +56,11 @@ class Limit:
 def worst(checks: Iterable[Check]) -> Verdict:
     """The verdict that the checks add up to."""
     return max((check.verdict for check in checks), key=VERDICTS.index, default="pass")
+
+
+def at_most_warning(check: Check) -> Check:
+    """The check, with a warning in place of a failure."""
+    return replace(check, verdict="warn") if check.verdict == "fail" else check
 
 
 class Checked:

@@ -1,7 +1,7 @@
 """Patients, structures and beams, as every layer knows them. Coordinates are LPS millimetres."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +17,16 @@ PATIENT_TO_COUCH = {
 _TARGET_TYPES = ("PTV", "CTV", "GTV", "ITV", "TREATED_VOLUME", "IRRAD_VOLUME")
 # At the start only: "Rectum-PTV" is an organ.
 _TARGET_NAME = re.compile(r"[\W\d_]*(z|x|opt|eval|hr|ir)?[\W_]*i?[pcgi]tv", re.IGNORECASE)
+
+
+# Planning systems round coordinates to 0.01 mm or 0.1 mm.
+PLANE_TOLERANCE_MM = 0.15
+
+
+def area_vectors(contours_mm: Sequence[np.ndarray]) -> np.ndarray:
+    """Each closed contour's normal, as long as twice its area."""
+    sides = [contour - contour[0] for contour in contours_mm]
+    return np.reshape([np.cross(each, np.roll(each, -1, axis=0)).sum(axis=0) for each in sides], (-1, 3))
 
 
 def is_target(name: str, interpreted_type: str = "") -> bool:
@@ -36,6 +46,7 @@ class Structure:
     # Each is (points, 3). A contour inside another is a hole, as `masks.contours.rasterise` draws it.
     contours_mm: tuple[np.ndarray, ...] = field(repr=False)
     physical_properties: Mapping[str, float] = field(default_factory=dict)
+    slab_mm: float | None = None  # How thick each contour is, if the file says so.
 
     @property
     def is_target(self) -> bool:
@@ -58,6 +69,17 @@ class Collimator:
 
 
 @dataclass(frozen=True, eq=False)
+class Wedge:
+    """A wedge whose thin end points to the collimator's Y axis, turned by `orientation_deg` (IEC 61217)."""
+
+    kind: str  # STANDARD, MOTORIZED or DYNAMIC.
+    angle_deg: float
+    orientation_deg: float
+    factor: float | None  # What passes on the beam's axis, if the plan says so.
+    inserted: np.ndarray  # For each control point.
+
+
+@dataclass(frozen=True, eq=False)
 class Beam:
     """A photon beam. The arrays have a value for each control point, and angles run on past 360 without a jump."""
 
@@ -73,6 +95,7 @@ class Beam:
     couch_deg: np.ndarray
     collimators: tuple[Collimator, ...]
     boluses: frozenset[int] = frozenset()  # Structure numbers.
+    wedge: Wedge | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,11 +105,13 @@ class Person:
     id: str = ""
     name: str = ""  # Its words in lower case, the family name first.
     birth_date: str = ""
+    sex: str = ""  # M, F, or empty for any other.
 
     @classmethod
-    def of(cls, patient_id: str, name: str, birth_date: str) -> Person:
+    def of(cls, patient_id: str, name: str, birth_date: str, sex: str = "") -> Person:
         """The person with these attributes, however a system writes the name or the date."""
-        return cls(patient_id, re.sub(r"[\W_]+", " ", name).strip().casefold(), re.sub(r"\D", "", birth_date))
+        words, letter = re.sub(r"[\W_]+", " ", name).strip().casefold(), sex[:1].upper()
+        return cls(patient_id, words, re.sub(r"\D", "", birth_date), letter if letter in ("M", "F") else "")
 
     def conflict(self, other: Person) -> str | None:
         """What shows that the two are different patients, if anything does. This is the one rule for that."""
@@ -94,6 +119,40 @@ class Person:
         compared = {"patient IDs": (self.id, other.id)} if by_id else {"patient names": (self.name, other.name)}
         compared["birth dates"] = self.birth_date, other.birth_date
         return next((what for what, (ours, theirs) in compared.items() if ours and theirs and ours != theirs), None)
+
+    def doubt(self, other: Person) -> str | None:
+        """What differs though there is no `conflict`. A name may lack words, or have initials in their place."""
+        fewer, more = sorted((self.name.split(), other.name.split()), key=len)
+        if not all(any(word == each or each[0] == word or word[0] == each for each in more) for word in fewer):
+            return "patient names"
+        return "sexes" if self.sex and other.sex and self.sex != other.sex else None
+
+
+def without_identities(text: str, people: Iterable[Person]) -> str:
+    """`text` with stars for these people's IDs and names, which exports put into paths and planners into labels."""
+    words = {word for one in people for word in (one.id, *one.name.split()) if len(word) > 2}
+    if not (words := {word for word in words if word.casefold() in text.casefold()}):
+        return text
+    pattern = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
+    return re.sub(rf"(?<![^\W_])(?:{pattern})(?![^\W_])", "***", text, flags=re.IGNORECASE)
+
+
+def with_paths_masked(message: str, people: Sequence[Person]) -> str:
+    """The message `without_identities`, from each line's first path on. A phantom's name can be any word of ours."""
+    return re.sub(r"\S*[/\\].*", lambda paths: without_identities(paths[0], people), message)
+
+
+@dataclass(frozen=True)
+class Source:
+    """An input as a result names it: a series or an object by its UID, or an image file by its `label` alone."""
+
+    uid: str = ""
+    label: str = ""
+    date: str = ""
+    sop_class: str = ""  # Of an object.
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, (self.label, self.date, self.uid)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,3 +163,4 @@ class Treatment:
     planned_gy: sitk.Image
     placed_by: str = "fit"
     place: np.ndarray | None = None  # The matrix from CBCT points to the plan's, or the isocentre in the CBCT.
+    fractions_known: bool = True

@@ -5,8 +5,8 @@ from typing import Any
 AIR_HU = -1000.0
 # Coefficients are relative to water's: air is 0, water is 1, and one unit is 1000 HU.
 HU_PER_ATTENUATION = 1000.0
-# Where a voxel of a synthetic CT came from. 0 is neither.
-FROM_CBCT, FROM_CT = 1, 2
+# Where a voxel of a synthetic CT came from. 0 is the air round them, and UNKNOWN where a cut-off body goes on.
+FROM_CBCT, FROM_CT, UNKNOWN = 1, 2, 3
 # The coefficient that tells a guided network where a scan has no voxels.
 NO_DATA = -1.0
 # A usual CT's table: HU, and their electron densities relative to water.

@@ -9,13 +9,11 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
-from cbct2ct.checks.dose import NOT_CARRIED_STRUCTURE
-from cbct2ct.core.findings import Check
-from cbct2ct.core.grids import Grid, axial_grid, corners_mm, to_axial
+from cbct2ct.core.grids import Grid, axial_grid, corners_mm
 from cbct2ct.core.radiotherapy import Structure
 from cbct2ct.dose.regions import contour_region, share_inside, slice_spacing_mm, source_box_mm
-from cbct2ct.errors import InputError
 from cbct2ct.masks.body import body_mask
+from cbct2ct.masks.surroundings import with_bolus
 from cbct2ct.planning_ct.placement import Planning
 from cbct2ct.registration.resampling import resample
 
@@ -24,6 +22,7 @@ NOT_CARRIED = ("EXTERNAL", "SUPPORT")
 _RIGID_TYPES = ("BOLUS", "FIXATION")
 _SAMPLES, _COARSEST_MM = 4e5, 1.0
 _SMOOTHING_PIXELS = 0.6
+_MARKS = {"seen": ("sCT from CBCT", (255, 255, 0)), "no_data": ("sCT NO DATA", (255, 0, 0))}
 # A point is dropped if it lies this close to the line between its neighbours.
 _STRAIGHT_MM = 0.02
 
@@ -35,42 +34,38 @@ def moves_rigidly(structure: Structure, *, deform_targets: bool) -> bool:
 
 def carry_structures(
     planned: Sequence[Structure],
-    sct: sitk.Image,
+    slices: sitk.Image,
     planning: Planning,
     *,
     to_cbct: sitk.Transform,
     seen: sitk.Image,
     deform_targets: bool,
-) -> tuple[list[Structure], list[dict[str, Any]], list[Check]]:
-    """The day's outline and the `planned` structures on the slices of `sct`, a record of each, and any checks.
+) -> tuple[list[Structure], list[dict[str, Any]]]:
+    """The `planned` structures on a synthetic CT's axial `slices`, and a record of each.
 
-    `to_cbct` takes the points of `sct` to the CBCT's, where `seen` masks what the CBCT shows.
+    `to_cbct` takes the slices' points to the CBCT's, where `seen` masks what the CBCT shows.
     """
     rigid, deformed = (sitk.CompositeTransform([one, to_cbct]) for one in (planning.rigid, planning.cbct_to_ct))
     slice_mm = slice_spacing_mm([one.contours_mm for one in planned]) or planning.ct.GetSpacing()[2]
-    slices, records, checks = to_axial(sct), [], []
-    structures = [outline(body_mask(sct, sct > -np.inf), slices, planned)]
+    structures, records = [], []
     for structure in (one for one in planned if one.interpreted_type not in NOT_CARRIED):
         is_rigid = moves_rigidly(structure, deform_targets=deform_targets)
-        try:
-            today = carried(structure, slices, to_ct=rigid if is_rigid else deformed, rigid=rigid, slice_mm=slice_mm)
-        except InputError as error:
-            checks.append(NOT_CARRIED_STRUCTURE(structure.number, error))
-            continue
+        today = carried(structure, slices, to_ct=rigid if is_rigid else deformed, rigid=rigid, slice_mm=slice_mm)
         if today.contours_mm:
             region = contour_region(today.contours_mm, slice_mm=slices.GetSpacing()[2], coarsest_mm=4, samples=3e4)
             share = round(100 * share_inside(region, seen, to_cbct), 1)
             moved = "rigidly" if is_rigid else "deformed"
             records.append({"name": today.name, "moved": moved, "in_cbct_percent": share})
             structures.append(today)
-    return structures, records, checks
+    return structures, records
 
 
 def carried(
     structure: Structure, slices: sitk.Image, *, to_ct: sitk.Transform, rigid: sitk.Transform, slice_mm: float
 ) -> Structure:
     """Carry a structure onto the axial `slices`, whose points `to_ct` takes to the CT's. `rigid` is its rigid part."""
-    region = contour_region(structure.contours_mm, slice_mm=slice_mm, coarsest_mm=_COARSEST_MM, samples=_SAMPLES)
+    sizes = {"slice_mm": structure.slab_mm or slice_mm, "coarsest_mm": _COARSEST_MM, "samples": _SAMPLES}
+    region = contour_region(structure.contours_mm, **sizes, to_move=True)
     grid = _box_of(slices, *source_box_mm(structure.contours_mm, to_ct, rigid), max(region.GetSpacing()[:2]))
     if grid is None:
         return replace(structure, contours_mm=())
@@ -78,18 +73,40 @@ def carried(
     return replace(structure, contours_mm=_traced(resample(padded, Grid.of(grid), to_ct, 0)))
 
 
-def outline(body: sitk.Image, slices: sitk.Image, planned: Sequence[Structure]) -> Structure:
-    """Trace the mask `body` as an External, under the name of the planning CT's own."""
-    corners = corners_mm(slices)
-    grid = _box_of(slices, corners.min(axis=0), corners.max(axis=0), max(min(slices.GetSpacing()), _COARSEST_MM))
-    assert grid is not None
+def outline(sct: sitk.Image, slices: sitk.Image, planned: Sequence[Structure]) -> Structure:
+    """Trace the body in `sct` as an External, under the name of the planning CT's own."""
     own = next((one for one in planned if one.interpreted_type == "EXTERNAL"), None)
-    taken = {one.name.casefold() for one in planned}
-    names = "External", *(f"External {number}" for number in range(len(taken)))
+    body = with_bolus(sct, body_mask(sct, sct > -np.inf))
+    contours_mm = _traced_mask(body, slices, sitk.Transform(), _COARSEST_MM)
+    return replace(own or _new("External", "EXTERNAL", (0, 160, 0), planned), contours_mm=contours_mm)
+
+
+def marks(
+    slices: sitk.Image, to_cbct: sitk.Transform, others: Sequence[Structure], **masks: sitk.Image | None
+) -> list[Structure]:
+    """Structures that show the planning system what is `seen` by today's CBCT, and what has `no_data`."""
+    made: list[Structure] = []
+    for key, mask in masks.items():
+        if mask is not None and (contours_mm := _traced_mask(mask, slices, to_cbct, 2 * _COARSEST_MM)):
+            name, colour_rgb = _MARKS[key]
+            made.append(replace(_new(name, "CONTROL", colour_rgb, [*others, *made]), contours_mm=contours_mm))
+    return made
+
+
+def _new(name: str, kind: str, colour_rgb: tuple[int, ...], others: Sequence[Structure]) -> Structure:
+    taken = {one.name.casefold() for one in others}
+    names = name, *(f"{name} {number}" for number in range(len(taken)))
     name = next(name for name in names if name.casefold() not in taken)
-    new = Structure(name, max((one.number for one in planned), default=0) + 1, "EXTERNAL", (0, 160, 0), None, ())
-    contours_mm = _traced(sitk.Resample(body, grid, sitk.Transform(), sitk.sitkLinear, 0, sitk.sitkFloat32))
-    return replace(own or new, contours_mm=contours_mm)
+    return Structure(name, max((one.number for one in others), default=0) + 1, kind, colour_rgb, None, ())
+
+
+def _traced_mask(
+    mask: sitk.Image, slices: sitk.Image, to_mask: sitk.Transform, pixel_mm: float
+) -> tuple[np.ndarray, ...]:
+    corners = corners_mm(slices)
+    grid = _box_of(slices, corners.min(axis=0), corners.max(axis=0), max(min(slices.GetSpacing()), pixel_mm))
+    assert grid is not None
+    return _traced(sitk.Resample(mask, grid, to_mask, sitk.sitkLinear, 0, sitk.sitkFloat32))
 
 
 def _box_of(slices: sitk.Image, low_mm: np.ndarray, high_mm: np.ndarray, pixel_mm: float) -> sitk.Image | None:

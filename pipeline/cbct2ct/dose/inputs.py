@@ -8,20 +8,22 @@ from typing import NamedTuple
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.checks.dose import ASSUMED_FRAME, BEYOND_GRID, OTHER_PATIENTS_DOSE, SKIPPED_STRUCTURES, SUMMED_BEAMS
+from cbct2ct.checks import limits
+from cbct2ct.checks.dose import ASSUMED_FRAME, BEYOND_GRID, OTHER_PATIENTS_DOSE, SKIPPED_STRUCTURES
 from cbct2ct.core.findings import Check
 from cbct2ct.core.grids import is_rigid, matrix_of, transform_of
 from cbct2ct.core.process import timed
 from cbct2ct.core.radiotherapy import Person, is_target
 from cbct2ct.dose.analysis.dvh import DVH
 from cbct2ct.dose.regions import contour_region, mask_region, slice_spacing_mm
-from cbct2ct.errors import InputError
+from cbct2ct.errors import InputError, LimitError
 from cbct2ct.io.contents import read_contents
-from cbct2ct.io.dicom.dose import Dose, read_dose_label
+from cbct2ct.io.dicom.dose import Dose
+from cbct2ct.io.dicom.dose_sums import meaning
 from cbct2ct.io.files import File, image_suffix, require_exists
 from cbct2ct.io.images import read_image, scan_checks
 from cbct2ct.io.itk_formats import is_transform_file, read_transform
-from cbct2ct.io.rt_files import Structures, doses_of_one_plan, files_at, read_dose_sum, read_structures
+from cbct2ct.io.rt_files import Structures, read_dicom_dose, read_structures
 from cbct2ct.store.results import ESTIMATE_FILE, ConversionResult
 
 SAME_FRAME = "same"
@@ -38,13 +40,19 @@ class Region(NamedTuple):
 
 @timed("Reading a dose")
 def read_dose(path: Path) -> Dose:
-    """Read an image in Gy, an RTDOSE file, or a folder with one plan's dose or its beams' doses."""
+    """Read an image in Gy, an RTDOSE file, or a folder with one plan's dose or its parts."""
     require_exists(path)
     if image_suffix(path.name) and path.is_file():
         result = ConversionResult.beside(path, ESTIMATE_FILE)  # Our own estimate's frame is known.
-        return Dose(read_image(path), File.at(path), result.frame_uid if result else None)
-    files = files_at(path, "RTDOSE")
-    return read_dose_sum(files if len(files) == 1 else doses_of_one_plan([read_dose_label(one) for one in files]))
+        dose = Dose(read_image(path), File.at(path), result.frame_uid if result else None)
+    else:
+        dose = read_dicom_dose(path)
+    if dose.image.GetDepth() > 1 and (voxel_mm := min(dose.image.GetSpacing())) < limits.MIN_DOSE_VOXEL_MM:
+        raise LimitError(
+            f"The dose {dose.file} has voxels of {voxel_mm:.2g} mm, past the limit of {limits.MIN_DOSE_VOXEL_MM} mm. "
+            "Check the units of its voxel size."
+        )
+    return dose
 
 
 def link_frames(
@@ -65,10 +73,11 @@ def link_frames(
         return found.GetInverse()
     matrices = []
     for registration in read_contents(path).registrations:
-        others = registration.to_registered.keys() - {first_uid, second_uid}
+        others = registration.frames() - {first_uid, second_uid}
         unnamed = others.pop() if len(others) == 1 else None  # A file that names no frame is in the remaining one.
-        if registration.links(first_uid or unnamed, second_uid or unnamed) and (first_uid or second_uid):
-            matrices.append(registration.matrix(from_uid=first_uid or unnamed, to_uid=second_uid or unnamed))
+        matrix = registration.between_frames(first_uid or unnamed, second_uid or unnamed)
+        if matrix and (first_uid or second_uid) and matrix not in matrices:
+            matrices.append(matrix)
     if len(matrices) != 1:
         raise InputError(f"{path} holds {len(matrices)} registrations that link the two frames. Give one that does.")
     return transform_of(np.array(matrices[0]))
@@ -85,12 +94,17 @@ def read_pair(
     """Read two doses. With them come the transform from the first one's points to the second's, and any checks."""
     first, second, names = read_dose(reference), read_dose(evaluated), "The two doses"
     checks = _doubts(names, (first.person, second.person), {first.frame_uid, second.frame_uid}, transform)
-    if first.plan_uid and second.plan_uid and first.beams != second.beams and None in (first.beams, second.beams):
-        if (beams := len(first.beams or second.beams or ())) < 2:
-            raise InputError("One dose is a single beam's and the other a whole plan's. Give two of the same kind.")
-        checks.append(SUMMED_BEAMS(beams))
-    checks += [check for one in (first, second) for check in scan_checks(Path(one.file.path))]
+    if first.labels and second.labels and len(kinds := {_extent(first), _extent(second)}) > 1:
+        raise InputError("One dose is {} and the other {}. Give two of the same kind.".format(*sorted(kinds)))
+    checks += [check for one in (first, second) for check in (*one.checks, *scan_checks(Path(one.file.path)))]
     return first, second, link_frames(first.frame_uid, second.frame_uid, transform, names=names), checks
+
+
+def _extent(dose: Dose) -> str:
+    """What plainly cannot be compared with anything else. Other parts of a plan have a check."""
+    if dose.part.endswith("SESSION") or dose.part == "CONTROL_POINT":
+        return meaning(dose.part)
+    return "a single beam's" if dose.part == "BEAM" and len(dose.labels[0].beams) < 2 else "a whole plan's"
 
 
 def regions_for(
@@ -102,7 +116,7 @@ def regions_for(
     found, names = read_structures(structures, dose), "The structures and the dose"
     frames = {dose.frame_uid, *(one.frame_uid for one in found.contours)} if found.contours else set()
     checks = _doubts(names, (found.person, dose.person), frames, transform)
-    checks += [SKIPPED_STRUCTURES(len(found.skipped))] * bool(found.skipped)
+    checks += [SKIPPED_STRUCTURES(len(found.skipped))] * bool(found.skipped) + [*found.checks, *dose.checks]
     paths = dict.fromkeys([Path(dose.file.path), *(path for _, path, _ in found.masks)])
     return _regions(found, dose, transform, names), checks + [check for path in paths for check in scan_checks(path)]
 
@@ -118,7 +132,9 @@ def _regions(found: Structures, dose: Dose, transform: Path | str | None, names:
     links = {uid: link_frames(uid, dose.frame_uid, transform, names=names) for uid in frame_uids}
     slice_mm = found.contours and slice_spacing_mm([one.contours_mm for one in found.contours])
     for one in found.contours:
-        mask = contour_region(one.contours_mm, slice_mm=slice_mm or dose.image.GetSpacing()[2], coarsest_mm=coarsest_mm)
+        mask = contour_region(
+            one.contours_mm, slice_mm=one.slab_mm or slice_mm or dose.image.GetSpacing()[2], coarsest_mm=coarsest_mm
+        )
         yield Region(one.name, one.is_target, mask, links[one.frame_uid])
 
 

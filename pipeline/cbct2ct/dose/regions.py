@@ -7,7 +7,8 @@ import SimpleITK as sitk
 
 from cbct2ct.core.axial import index_ranges
 from cbct2ct.core.grids import applied, axial_grid, matrix_of
-from cbct2ct.masks.contours import END_CORRECTION, PLANE_TOLERANCE_MM, rasterise
+from cbct2ct.core.radiotherapy import PLANE_TOLERANCE_MM
+from cbct2ct.masks.contours import END_CORRECTION, rasterise
 
 # Small structures get about this many samples, and none gets more than the second number.
 USUAL_SAMPLES, MOST_SAMPLES = 1e6, 4e7
@@ -20,19 +21,29 @@ def _step_mm(sides_mm: np.ndarray, coarsest_mm: float, samples: float) -> float:
 
 
 def contour_region(
-    contours_mm: Sequence[np.ndarray], *, slice_mm: float, coarsest_mm: float, samples: float = USUAL_SAMPLES
+    contours_mm: Sequence[np.ndarray],
+    *,
+    slice_mm: float,
+    coarsest_mm: float,
+    samples: float = USUAL_SAMPLES,
+    to_move: bool = False,
 ) -> sitk.Image:
-    """Draw contours finely. Each stands for a slab, half a slice to either side; `slice_mm` is the whole set's."""
+    """Draw contours finely. Each stands for a slab, half a slice to either side; `slice_mm` is the whole set's.
+
+    The samples of a region that is `to_move` are counted over the wider box that `source_box_mm` will give it.
+    """
     points_mm = np.concatenate(contours_mm)
     low_mm, high_mm = points_mm.min(axis=0), points_mm.max(axis=0)
     slice_mm = min(slice_spacing_mm([contours_mm]) or slice_mm, slice_mm)
     low_mm[2], high_mm[2] = low_mm[2] - slice_mm / 2, high_mm[2] + slice_mm / 2
     if np.ptp(contours_mm[0][:, 2]) > 2 * PLANE_TOLERANCE_MM:  # Tilted slices reach out sideways too.
         low_mm[:2], high_mm[:2] = low_mm[:2] - slice_mm, high_mm[:2] + slice_mm
-    step_mm = _step_mm(high_mm - low_mm, coarsest_mm, samples)
+    step_mm = _step_mm(high_mm - low_mm + 2 * _INVERSION_MARGIN_MM * to_move, coarsest_mm, samples)
     layers = np.ceil(slice_mm / step_mm)
     if layers >= 5:  # So that slabs end between two.
         layers = np.ceil(layers * END_CORRECTION) / END_CORRECTION
+    # Planes that lie closer than a step leave fewer samples for each.
+    step_mm = max(step_mm, np.sqrt((high_mm - low_mm).prod() * layers / slice_mm / (2 * MOST_SAMPLES)))
     spacing_mm = np.array([step_mm, step_mm, slice_mm / layers])
     size = np.maximum(np.ceil((high_mm - low_mm) / spacing_mm - 1e-3), 1)
     spacing_mm[:2] = np.maximum((high_mm - low_mm)[:2], step_mm) / size[:2]  # So that a box's sides are met exactly.

@@ -53,11 +53,15 @@ class Contents(Index):
 def read_contents(path: Path) -> Contents:
     """List `path`, from names and headers alone."""
     files, unread = list_files(path)
-    rest = [file for file in files if not image_suffix(file.path)]
-    # An output folder inside the input holds no new patients.
-    outputs = {file.folder for file in rest if file.path.endswith(_RECORDS) and _is_own_record(Path(file.path))}
-    images = [Path(file.path) for file in files if image_suffix(file.path) and file.folder not in outputs]
-    contents = Contents(**vars(index_files(rest)), path=path, images=images)
+    # An output folder inside the input holds no new patients. By itself, it is listed for what it is.
+    outputs = {file.folder for file in files if file.path.endswith(_RECORDS) and _is_own_record(Path(file.path))}
+    outputs |= {str(Path(folder, "dicom")) for folder in outputs}
+    inputs = [file for file in files if file.folder not in outputs]
+    images = [Path(file.path) for file in inputs if image_suffix(file.path)]
+    index = index_files(rest := [file for file in inputs if not image_suffix(file.path)])
+    if outputs and not (index.series or images):
+        index = index_files(file for file in files if not image_suffix(file.path))
+    contents = Contents(**vars(index), path=path, images=images)
     database = [file for file in rest if str(file).lower().endswith(_XVI_SUFFIXES)]
     raw = [series.files[0] for series in contents.series if series.kind == XVI_RAW]
     for found, fault in [

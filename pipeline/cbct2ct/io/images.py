@@ -6,7 +6,7 @@ from pathlib import Path
 
 import SimpleITK as sitk
 
-from cbct2ct.checks.inputs import INTERPOLATED_SLICES
+from cbct2ct.checks.inputs import INTERPOLATED_SLICES, LOSSY
 from cbct2ct.core.findings import Check
 from cbct2ct.core.process import timed
 from cbct2ct.errors import Cbct2ctError, InputError, LimitError
@@ -84,12 +84,14 @@ def scan_checks(source: Scan | Path) -> list[Check]:
     """What a user should know of how a scan is read, from its headers. A fault is left for `read_image` to find."""
     scan = source if isinstance(source, Scan) else Scan(Path(source))
     if series := scan.series:
-        return [INTERPOLATED_SLICES(series.unevenness)] if series.unevenness and series.resample else []
+        checks = [INTERPOLATED_SLICES(series.unevenness)] if series.unevenness and series.resample else []
+        return checks + [LOSSY(series.id)] * series.lossy
     with suppress(InputError, OSError):
         if image_suffix(scan.path.name) in _NIFTI:
             return nifti_checks(scan.path)
         if scan.path.is_dir() or is_zip(scan.path.name):
-            return [one.check for one in read_contents(scan.path).noticed]
+            contents = read_contents(scan.path)
+            return [one.check for one in contents.noticed] + [LOSSY(one.id) for one in contents.volumes() if one.lossy]
     return []
 
 

@@ -19,6 +19,8 @@ from cbct2ct.io.grid import checked_grid, require_finite, volume_size
 
 _META_SUFFIXES = (".mha", ".mhd")
 _MAX_HEADER_BYTES = 1 << 20
+_MM_PER_UNIT = {"um": 0.001, "mm": 1.0, "millimeter": 1.0, "cm": 10.0, "m": 1000.0}
+_PATIENT_SPACES = ("lps", "ras", "las", "leftposteriorsuperior", "rightanteriorsuperior", "leftanteriorsuperior")
 
 
 def read_with_itk(path: Path) -> sitk.Image:
@@ -67,17 +69,39 @@ def _grid(reader: sitk.ImageFileReader, path: Path) -> Grid:
     if reader.GetNumberOfComponents() != 1:
         raise InputError(f"{path} is 4D, or has several values a voxel. Save one as a 3D image.")
     size, rank = volume_size(reader.GetSize(), name=path), reader.GetDimension()
-    if path.suffix.lower() not in _META_SUFFIXES and "spacedirections" not in _header(path)[0]:
+    entries, direction = _header(path)[0], np.reshape(reader.GetDirection(), (rank, rank))[:3, :3]
+    if lack := _meta_lack(entries, direction) if path.suffix.lower() in _META_SUFFIXES else _nrrd_lack(entries):
         raise InputError(
-            f"{path} has no orientation (no space directions), so left cannot be told from right. "
-            "Convert it from DICOM again."
+            f"{path} has no orientation ({lack}), so left cannot be told from right. Convert it from DICOM again."
         )
-    steps_mm = (np.reshape(reader.GetDirection(), (rank, rank)) * reader.GetSpacing())[:3, :3]
-    return checked_grid(size, steps_mm, np.array(reader.GetOrigin()[:3]), name=path)
+    stated = entries.get("distanceunits") or entries.get("spaceunits") or ""
+    units = set(stated.replace('"', " ").lower().split()) - {"?"} or {"mm"}
+    if len(units) > 1 or not (mm := _MM_PER_UNIT.get(units.pop())):
+        raise InputError(f"{path} has the units of length {stated[:40]}. Save it in mm.")
+    return checked_grid(
+        size, direction * reader.GetSpacing()[:3] * mm, np.array(reader.GetOrigin()[:3]) * mm, name=path
+    )
+
+
+def _nrrd_lack(entries: dict[str, str]) -> str | None:
+    """ITK takes a space that is not a patient's for LPS."""
+    if "spacedirections" not in entries:
+        return "no space directions"
+    space = re.sub("[^a-z]|time$", "", entries.get("space", "").lower())
+    return None if space in _PATIENT_SPACES else "its space is not a patient's"
+
+
+def _meta_lack(entries: dict[str, str], direction: np.ndarray) -> str | None:
+    """ITK reads the matrix alone. It calls the identity RAI, and writers without directions put in the identity."""
+    if entries.keys().isdisjoint(("transformmatrix", "rotation", "orientation")):
+        return None if entries.get("anatomicalorientation") == "RAI" else "no TransformMatrix"
+    letters = entries.get("anatomicalorientation", "RAI")
+    is_unsure = letters != "RAI" and np.allclose(direction, np.eye(3))
+    return f"its AnatomicalOrientation is {letters[:3]}, which its TransformMatrix is not" if is_unsure else None
 
 
 def _header(path: Path) -> tuple[dict[str, str], int]:
-    """The header's entries and its length in bytes: only to find the stored bytes, which ITK does not give."""
+    """The header's entries and its length in bytes: only for what ITK passes over, such as the stored bytes."""
     entries, separator = {}, "=" if path.suffix.lower() in _META_SUFFIXES else ":"
     with path.open("rb") as file:
         while file.tell() < _MAX_HEADER_BYTES and "elementdatafile" not in entries:

@@ -3,6 +3,7 @@
 import csv
 import difflib
 import io
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,11 +21,13 @@ COLUMNS = (
 SAVE_AS_CSV = 'Save it from the spreadsheet as "CSV UTF-8".'
 _HEADINGS = {column.replace("_", ""): column for column in COLUMNS}
 _HEADINGS |= {"planningct": "ct", "pct": "ct", "casename": "case", "registration": "reg", "structures": "rtstruct"}
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 50
 _SPLITS = {"": None, "train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
 _FLAGS = dict.fromkeys(("yes", "y", "true", "1"), True) | dict.fromkeys(("", "no", "n", "false", "0"), False)
+# A name that is not UTF-8, as an old Windows zip leaves it, has its odd bytes written as in a URL.
+_SPELT_BYTE = re.compile("%([89A-F][0-9A-F])")
 _BLANKS = {"n/a", "#n/a", "na", "none", "null", "nan", "-"}
 
 
@@ -69,7 +72,9 @@ class Row:
                 "Give the path relative to the manifest."
             )
         text = text.replace("\\", "/")
-        return self.manifest.parent / (Path(text).expanduser() if text.startswith("~/") else text)
+        path = self.manifest.parent / (Path(text).expanduser() if text.startswith("~/") else text)
+        raw = Path(_SPELT_BYTE.sub(lambda byte: chr(0xDC00 + int(byte[1], 16)), str(path)))
+        return raw if raw != path and not os.path.lexists(path) else path
 
 
 def is_manifest(path: Path) -> bool:
@@ -120,7 +125,7 @@ def _find_header(path: Path, lines: list[str], needs: str) -> tuple[int, str, li
     candidates = [
         (number, delimiter, list(map(_column, next(csv.reader([line[:10_000]], delimiter=delimiter)))))
         for number, line in enumerate(lines[:_MAX_TITLE_LINES])
-        for delimiter in _DELIMITERS
+        for delimiter in DELIMITERS
     ]
     candidates = [candidate for candidate in candidates if needs in candidate[2]]
     if not candidates:
@@ -165,4 +170,4 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     if columns:
         writer.writerow(map(escape, columns))
         writer.writerows([escape(row.get(column)) for column in columns] for row in rows)
-    write_text(path, text.getvalue())
+    write_text(path, re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) - 0xDC00:X}", text.getvalue()))

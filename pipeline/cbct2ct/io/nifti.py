@@ -26,6 +26,7 @@ from cbct2ct.io.grid import checked_grid, require_finite, volume_size
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}
 _MAX_GZIP_RATIO = 1032
+_MOST_AXES_DIFFER = 0.02  # About a degree.
 _DAMAGE = (EOFError, ValueError, KeyError, OverflowError, HeaderDataError, WrapStructError, igzip.BadGzipFile)
 
 
@@ -97,7 +98,7 @@ def _conflict_mm(header: Any, path: Path) -> float:
     difference = (header.get_sform() - header.get_qform())[:3]
     # Relative to a voxel's size; a float32 quaternion near half a turn is itself only good to about 1e-3.
     axes_differ = np.abs(difference[:, :3] / np.linalg.norm(header.get_sform()[:3, :3], axis=0)).max()
-    if axes_differ > 0.5:
+    if axes_differ > _MOST_AXES_DIFFER:
         raise InputError(
             f"{path} has a qform and an sform in conflict: they give its axes different directions or sizes, so "
             "programs disagree on which way the patient lies. Set the wrong one's code to 0, or convert it again."

@@ -13,8 +13,9 @@ from cbct2ct.io.files import read_text
 SITE_VERSION = "1"
 _MAX_CHARACTERS = {"manufacturer": 64, "model": 64, "station": 16}
 _LIMITS = ("target_limit_percent", "organ_limit_percent")
-_KEYS = (*_MAX_CHARACTERS, "kvp", *_LIMITS, "format_version")
+_KEYS = (*_MAX_CHARACTERS, "kvp", "cgy_per_mu", *_LIMITS, "format_version")
 _NUMBERS = {"kvp": ("kvp?", "a number of kV, such as 120")} | dict.fromkeys(_LIMITS, ("%", "a percentage, such as 2.5"))
+_NUMBERS["cgy_per_mu"] = "cgy", "a number of cGy, such as 1.27"
 _ALIASES = {"maker": "manufacturer", "manufacturermodelname": "model", "stationname": "station"}
 _ALIASES |= {key.replace("_", ""): key for key in _KEYS}
 _EXAMPLE = "Write lines such as 'station: CT1', and save the file as UTF-8."
@@ -31,6 +32,7 @@ class Site:
     kvp: float | None = None
     target_limit_percent: float = 3.0
     organ_limit_percent: float = 5.0
+    cgy_per_mu: float = 1.0  # At the dose maximum, at the isocentre of a 10 cm square field.
 
     def __post_init__(self) -> None:
         for key, limit in _MAX_CHARACTERS.items():
@@ -42,6 +44,8 @@ class Site:
                 )
         if self.kvp is not None and not 20 <= self.kvp <= 300:
             raise InputError(f"The site's kvp is {self.kvp:g}. Give the tube voltage in kV, from 20 to 300.")
+        if not 0.5 <= self.cgy_per_mu <= 2:
+            raise InputError(f"The site's cgy_per_mu is {self.cgy_per_mu:g}. Give a number from 0.5 to 2.")
 
     def limits(self) -> dict[str, float]:
         """The limits on a change of dose, by name."""
@@ -51,13 +55,13 @@ class Site:
         """The identity that the DICOM series carries, with a `note` on whose density table applies."""
         identity = f"{self.manufacturer} {self.model}, station {self.station}"
         identity += f", {self.kvp:g} kVp" if self.kvp else ""
-        if self == Site(**self.limits()):  # type: ignore[arg-type]
+        if self == Site(**self.limits(), cgy_per_mu=self.cgy_per_mu):  # type: ignore[arg-type]
             note = f"The series names no real scanner ({identity}), so choose its density table in the planning system:"
             note += f" that of {_RIGHT_SCANNER}"
         else:
             note = f"The series is labelled {identity}, so the planning system applies that scanner's density table."
             note += f" It must be the table of {_RIGHT_SCANNER}"
-        return {key: value for key, value in asdict(self).items() if key not in _LIMITS} | {"note": note}
+        return {key: value for key, value in asdict(self).items() if key in (*_MAX_CHARACTERS, "kvp")} | {"note": note}
 
 
 def read_site(path: Path | str | None) -> Site:

@@ -7,8 +7,10 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from cbct2ct.core.axial import AxialStack, block_mean, block_shape, whole_blocks
-from cbct2ct.core.units import AIR_HU
+from cbct2ct.core.grids import as_float
+from cbct2ct.core.units import AIR_HU, HU_PER_ATTENUATION
 from cbct2ct.errors import InputError
+from cbct2ct.masks.field_of_view import field_of_view
 
 SAMPLE_MM = 5.0
 # Soft tissue is the brightest thing that is this thick: bones, metal and couches are thinner.
@@ -72,3 +74,28 @@ def air_offset_hu(image: sitk.Image, fov_mask: sitk.Image) -> float:
         return 0.0
     shows_air = levels.contrast >= LEAST_AIR_CONTRAST_HU
     return float(round(AIR_HU - levels.air if shows_air else -levels.tissue))
+
+
+# Tissue less air, beyond which no calibration error explains the values; and the least span of a scan in HU.
+HIGHEST_CONTRAST_HU, LEAST_SPAN_HU = 2000.0, 400.0
+
+
+def rescaled_to_hu(image: sitk.Image, fov_mask: sitk.Image) -> tuple[sitk.Image, float] | None:
+    """A scan on another scale altogether, such as 0 to 65535 or 0 to 1, roughly in HU; and the factor that it took."""
+    stack = AxialStack.of(image)
+    sparse = np.s_[:: max(len(stack.values) // 8, 1), ::4, ::4]
+    values = stack.values[sparse]
+    low, high = float(values.min()), float(values.max())
+    is_narrow = low >= -1 and 0 < high - low < LEAST_SPAN_HU
+    inside = (values if is_narrow else values[stack.read(fov_mask)[sparse] > 0]).ravel()
+    if not inside.size or not (is_narrow or np.ptp(np.percentile(inside, (1, 90))) > HIGHEST_CONTRAST_HU):
+        return None
+    # Near enough for the usual search, which counts in HU.
+    dark, bright = np.percentile(inside, (1, 90))
+    factor = HU_PER_ATTENUATION / max(bright - dark, 1e-9)
+    rough = (as_float(image) - float(dark)) * float(factor) + AIR_HU
+    levels = measure_levels(stack.read(rough), stack.read(field_of_view(rough)) > 0, stack.spacing_mm)
+    finer = HU_PER_ATTENUATION / levels.contrast
+    if not is_narrow and HU_PER_ATTENUATION / (factor * finer) < HIGHEST_CONTRAST_HU:
+        return None
+    return (rough - levels.air) * finer + AIR_HU, float(factor * finer)

@@ -6,10 +6,9 @@ import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.core.grids import like
+from cbct2ct.core.radiotherapy import PLANE_TOLERANCE_MM, area_vectors
 from cbct2ct.errors import InputError
 
-# Planning systems round coordinates to 0.01 mm or 0.1 mm.
-PLANE_TOLERANCE_MM = 0.15
 # A gap this many times the usual one parts two pieces of a structure, unless the slices there are just thicker.
 BREAK_RATIO = 1.5
 # Slabs undercount a rounded end. Gregory's rule mends that: the end slab gives this share of a gap to its neighbour.
@@ -39,7 +38,7 @@ def rasterise(contours_mm: Sequence[np.ndarray], grid: sitk.Image, *, slice_mm: 
 
 def _normal(contours: list[np.ndarray]) -> np.ndarray | None:
     """Of the planes; None if the contours enclose nothing."""
-    areas = np.reshape([np.cross(c - c[0], np.roll(c, -1, axis=0) - c[0]).sum(axis=0) for c in contours], (-1, 3))
+    areas = area_vectors(contours)
     if not areas.any():
         return None
     largest = areas[np.linalg.norm(areas, axis=1).argmax()]

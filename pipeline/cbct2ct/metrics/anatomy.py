@@ -7,13 +7,16 @@ from scipy import ndimage
 from cbct2ct.checks import images as rules
 from cbct2ct.core.axial import AxialStack, block_mean, whole_blocks
 from cbct2ct.core.findings import Check
-from cbct2ct.core.morphology import dilate, erode
+from cbct2ct.core.morphology import dilate, erode, opened
+from cbct2ct.core.units import to_hu
+from cbct2ct.masks.surroundings import couch_rows
 from cbct2ct.registration.differences import AnatomyComparison
 
 SKIN_LAYER_MM = 12.0
 # Organs are this large, while noise and thin streaks are finer and shading is wider.
 DETAIL_MM, ORGAN_MM = 4.0, 14.0
 ORGAN_CONTRAST, LEAST_CLEAR_MM3 = 0.025, 5000.0
+MASS_MM, MASS_CONTRAST, CONFIRMED_SHARE, COUCH_RADIUS_MM = 24.0, 0.06, 0.4, 12.0
 SOFT_HU, BONE_HU, USUAL_SOFT_HU = 150.0, 300.0, -25.0
 
 
@@ -24,12 +27,20 @@ def check_against_cbct(cbct: sitk.Image, sct: sitk.Image, *, fov_mask: sitk.Imag
     deep, differs = erode(inside, SKIN_LAYER_MM, both.spacing_mm), both.air_against_tissue()
     body_cc = max(both.volume_cc(inside), 1e-3)
     masks = {
-        rules.OUTLINE: differs & inside & ~deep,
+        rules.OUTLINE: differs & inside & ~deep | _left_out(both, differs & ~inside, inside),
         rules.GAS: differs & deep,
         rules.BONE: both.dense_against_soft() & inside,
     }
     volumes_cc = {limit: both.volume_cc(mask) for limit, mask in masks.items()}
     return [limit(100 * cc / body_cc, cc) for limit, cc in volumes_cc.items()] + _soft_tissue(both, deep)
+
+
+def _left_out(both: AnatomyComparison, differs: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    """The differences beyond our own mask. A couch's shell and rails are thinner, or lie under the patient."""
+    thick = opened(differs, COUCH_RADIUS_MM, both.spacing_mm)
+    differs = opened(differs, both.spacing_mm[1:].max(), both.spacing_mm)
+    differs[:, couch_rows(to_hu(both.cbct), inside | thick, both.spacing_mm)] = False
+    return differs | thick
 
 
 def _soft_tissue(both: AnatomyComparison, deep: np.ndarray) -> list[Check]:
@@ -54,6 +65,24 @@ def _soft_tissue(both: AnatomyComparison, deep: np.ndarray) -> list[Check]:
         clear = np.abs(here) > ORGAN_CONTRAST
         if np.count_nonzero(clear) * spacing_mm.prod() > LEAST_CLEAR_MM3:
             checks.append(limit(float(here[clear] @ there[clear] / (here[clear] @ here[clear]))))
+    return checks + _check_patches(cbct, sct, soft, spacing_mm)
+
+
+def _check_patches(cbct: np.ndarray, sct: np.ndarray, soft: np.ndarray, spacing_mm: np.ndarray) -> list[Check]:
+    """One mass is lost in the figures of the whole scan, so the largest patch that only one image has is measured."""
+
+    def contrast(values: np.ndarray) -> np.ndarray:
+        fine, wide = (ndimage.gaussian_filter(values * soft, sigma, truncate=2) / weight for sigma, weight in weights)
+        return (fine - wide) * soft
+
+    sigmas = DETAIL_MM / spacing_mm, MASS_MM / spacing_mm
+    weights = [(sigma, ndimage.gaussian_filter(soft, sigma, output=np.float32, truncate=2) + 1e-6) for sigma in sigmas]
+    seen, shown, checks = contrast(cbct), contrast(sct), []
+    for limit, here, there in (rules.INVENTED, shown, seen), (rules.ERASED, seen, shown):
+        labels = ndimage.label(
+            (np.abs(here) > MASS_CONTRAST) & (there * np.sign(here) < CONFIRMED_SHARE * np.abs(here))
+        )[0]
+        checks.append(limit(np.bincount(labels.ravel())[1:].max(initial=0) * spacing_mm.prod() / 1000))
     return checks
 
 

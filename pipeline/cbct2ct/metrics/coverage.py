@@ -1,17 +1,28 @@
 """How much of the patient a CBCT shows, and how the way from the skin to its axis has changed since planning."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
-from cbct2ct.checks.images import DEPTH_CHANGE, FILLED, METAL, NOT_FILLED, OUTLINE_CHANGE, TRUNCATION, USABLE_LENGTH
+from cbct2ct.checks.images import (
+    CONE_ENDS,
+    CUT_OFF,
+    DEPTH_CHANGE,
+    METAL,
+    NO_DATA,
+    OUTLINE_CHANGE,
+    TRUNCATION,
+    USABLE_LENGTH,
+)
 from cbct2ct.core.axial import AxialStack
 from cbct2ct.core.findings import Check
+from cbct2ct.core.grids import index_to_mm
 from cbct2ct.core.morphology import erode
 from cbct2ct.core.radiotherapy import PATIENT_TO_COUCH
-from cbct2ct.core.units import AIR_HU, DENSITY_TABLE
+from cbct2ct.core.units import AIR_HU, DENSITY_TABLE, FROM_CT
 
 # Slices with less of the widest field than this are the cone's ends.
 FULL_FIELD_SHARE = 0.9
@@ -24,16 +35,50 @@ def full_slices(fov_mask: np.ndarray) -> np.ndarray:
     return areas >= FULL_FIELD_SHARE * areas.max()
 
 
-def check_coverage(body: sitk.Image, fov_mask: sitk.Image, *, filled: bool) -> list[Check]:
-    """Measure where the field of view cuts the body. `filled` says that the planning CT stands in there."""
+def check_coverage(
+    body: sitk.Image, fov_mask: sitk.Image, *, whole: tuple[sitk.Image, sitk.Image] | None
+) -> list[Check]:
+    """Measure how much of the body the CBCT shows. `whole` is the filled-in synthetic CT, and its source."""
     stack = AxialStack.of(fov_mask)
     in_fov, pixel_mm = stack.values > 0, stack.spacing_mm[1:].max()
     edge = in_fov & ~erode(in_fov, pixel_mm, stack.spacing_mm, border=False)
     cut = np.count_nonzero(edge & (stack.read(body) > 0), axis=(1, 2)) * pixel_mm > CUT_EDGE_MM
     full = full_slices(in_fov)
-    share, length_mm = cut[full].mean(), np.count_nonzero(full | ~cut & in_fov.any(axis=(1, 2))) * stack.spacing_mm[0]
-    rest = FILLED if filled else NOT_FILLED
-    return [TRUNCATION(share, rest), USABLE_LENGTH(length_mm, rest)]
+    length_mm = np.count_nonzero(full | ~cut & in_fov.any(axis=(1, 2))) * stack.spacing_mm[0]
+    checks = [USABLE_LENGTH(length_mm)]
+    if whole:
+        sct, source = map(AxialStack.of, whole)
+        beside = _slices_at(sct, _heights_mm(stack)[full])
+        tissue = source.values[beside][sct.values[beside] > SKIN_HU]
+        check = TRUNCATION(share := float(np.mean(tissue == FROM_CT)) if tissue.size else 0.0)
+        checks.append(replace(check, note=check.verdict == "pass" and share >= 0.01))
+    return checks
+
+
+def _heights_mm(stack: AxialStack) -> np.ndarray:
+    """Each slice's place along the scan's own axis."""
+    to_mm, axis = index_to_mm(stack.image), stack.array_axes[0]
+    along = to_mm[:3, axis] / np.linalg.norm(to_mm[:3, axis]) * (-1 if 0 in stack.flipped else 1)
+    return np.sort(along @ to_mm[:3, 3] + np.arange(len(stack.values)) * (along @ to_mm[:3, axis]))
+
+
+def check_no_data(
+    no_data: sitk.Image | None, fov_mask: sitk.Image, *, has_ct: bool
+) -> tuple[list[list[float]] | None, list[Check]]:
+    """The ranges of z in which the body is cut off and nothing fills it in, and their check."""
+    if no_data is None:
+        return None, []
+    marks, field = AxialStack.of(no_data), AxialStack.of(fov_mask)
+    is_cut, heights_mm = marks.values.any(axis=(1, 2)), _heights_mm(marks)
+    ends = np.flatnonzero(np.diff(is_cut, prepend=False, append=False)).reshape(-1, 2) - (0, 1)
+    ranges_mm = heights_mm[ends].round(1).tolist()
+    where = " and ".join(f"{low:.0f} to {high:.0f}" for low, high in ranges_mm)
+    share = float(is_cut[_slices_at(marks, _heights_mm(field)[full_slices(field.values)])].mean())
+    return ranges_mm, [(NO_DATA if has_ct else CUT_OFF)(share, where) if share else CONE_ENDS(where)]
+
+
+def _slices_at(stack: AxialStack, heights_mm: np.ndarray) -> np.ndarray:
+    return np.abs(_heights_mm(stack) - heights_mm[:, None]).argmin(axis=1)
 
 
 def check_metal(sct: sitk.Image) -> Check:

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import SimpleITK as sitk
 
+from cbct2ct.core.findings import Check
 from cbct2ct.io.images import Scan, read_image
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.planning_ct.patient import patient_alone
+from cbct2ct.planning_ct.values import check_ct_values
 from cbct2ct.registration.volumes import MovingCT
 
 
@@ -17,6 +19,7 @@ class StartedCT(NamedTuple):
 
     moving: Future[MovingCT]
     patient: Future[sitk.Image]
+    checks: Future[list[Check]]
 
 
 class PlanningCTCache:
@@ -36,7 +39,8 @@ class PlanningCTCache:
         beside = ThreadPoolExecutor(2)
         loaded = beside.submit(lambda: (ct := read_image(scan), field_of_view(ct)))
         moving = beside.submit(lambda: MovingCT.of(*loaded.result()))
-        started = StartedCT(moving, beside.submit(lambda: patient_alone(*loaded.result())))
+        checks = beside.submit(lambda: check_ct_values(*loaded.result()))
+        started = StartedCT(moving, beside.submit(lambda: patient_alone(*loaded.result())), checks)
         beside.shutdown(wait=False)
         self._last = key, started
         return started

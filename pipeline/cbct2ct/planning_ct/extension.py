@@ -5,10 +5,11 @@ from itertools import pairwise
 import numpy as np
 import SimpleITK as sitk
 import torch
+from scipy import ndimage
 from torch.nn import functional
 
 from cbct2ct.core.axial import AxialStack
-from cbct2ct.core.grids import axial_axis, like
+from cbct2ct.core.grids import Grid, axial_axis, like
 from cbct2ct.core.morphology import dilate, erode
 from cbct2ct.core.separable import Neighbourhoods
 from cbct2ct.core.units import AIR_HU, FROM_CBCT, FROM_CT
@@ -24,10 +25,12 @@ RING_RUNS_ON_MM = 70.0
 SEAM_MM, LARGEST_SEAM_STEP_HU, SOFT_HU = (20.0, 7.0), 120.0, 200.0
 
 _SEAM_SAMPLE_MM = 3.0
+# A shorter cut only grazes the skin. This much of its edge is marked too, as the grid may end with the field.
+LEAST_CUT_MM, CUT_EDGE_MM = 40.0, 5.0
 
 
-def extend(sct: sitk.Image, cbct: sitk.Image, fov_mask: sitk.Image, placed: PlacedCT) -> tuple[np.ndarray, np.ndarray]:
-    """`sct` in its field of view with the planning CT round it, and where each voxel came from, on `placed`'s grid."""
+def extend(sct: sitk.Image, cbct: sitk.Image, fov_mask: sitk.Image, placed: PlacedCT) -> tuple[np.ndarray, ...]:
+    """On `placed`'s grid: `sct` with the CT round it, where each voxel came from, and which neither scan has."""
     values = torch.from_numpy(placed.values).clone().numpy()  # Torch copies on every core.
     today, box, axis = sitk.GetArrayViewFromImage(sct), placed.cbct_box, axial_axis(cbct)
     _complete_slices(np.moveaxis(values, axis, 0), placed.whole_slices)
@@ -36,13 +39,39 @@ def extend(sct: sitk.Image, cbct: sitk.Image, fov_mask: sitk.Image, placed: Plac
     fov_without_rim, trusted_fov = _usable_fields(cbct, fov_mask, tissue, (*box[:axis], slice(None), *box[axis + 1 :]))
     without_ct, with_ct = map(sitk.GetArrayViewFromImage, (fov_without_rim, trusted_fov))
     seen = np.where(np.isnan(values[box]), without_ct, with_ct) > 0
+    unknown = np.isnan(values)
+    unknown[box] &= ~seen
     np.fmax(values, AIR_HU, out=values)
     source = (values > AIR_HU).view(np.uint8)
     source *= FROM_CT
     _level_seam(values, box, today, seen, placed.grid.spacing_mm[::-1])
     np.copyto(values[box], today, where=seen)
     np.copyto(source[box], FROM_CBCT, where=seen)
-    return values, source
+    return values, source, unknown
+
+
+def cut_off(
+    body: np.ndarray, seen: np.ndarray, unknown: np.ndarray, grid: Grid, box: Box, axis: int
+) -> np.ndarray | None:
+    """Where the body runs out of what is `seen` into the `unknown`: the cut's edge, and all that lies behind it.
+
+    The masks are on `grid`, but for `body`, which is on its `box`. The slices lie along `axis`.
+    """
+    spacing_mm = np.delete(grid.spacing_mm[::-1], axis)
+    marked, in_plane = np.zeros_like(seen), tuple(part for index, part in enumerate(box) if index != axis)
+    stacks = (np.moveaxis(each, axis, 0)[box[axis]] for each in (seen, unknown, marked))
+    for own, is_seen, is_unknown, mark in zip(np.moveaxis(body, axis, 0), *stacks, strict=True):
+        edge = np.zeros_like(is_seen)
+        edge[in_plane] = own
+        edge &= is_seen
+        # Nothing is known beyond the grid either.
+        beyond = np.pad(is_unknown, 1, constant_values=True)
+        edge &= beyond[2:, 1:-1] | beyond[:-2, 1:-1] | beyond[1:-1, 2:] | beyond[1:-1, :-2]
+        if np.count_nonzero(edge) * spacing_mm.max() > LEAST_CUT_MM:
+            nearest = ndimage.distance_transform_edt(~is_seen, spacing_mm, return_distances=False, return_indices=True)
+            near_edge = dilate(edge[None], CUT_EDGE_MM, (1, *spacing_mm))[0]
+            mark[:] = near_edge[*nearest] & (is_unknown | is_seen)
+    return marked if marked.any() else None
 
 
 def _complete_slices(slices: np.ndarray, whole: range) -> None:

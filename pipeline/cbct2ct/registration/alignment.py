@@ -8,7 +8,7 @@ import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
 from cbct2ct.checks.registration import GIVEN_ALIGNMENT, JACOBIAN, STORED_ALIGNMENT, check_fit
-from cbct2ct.core.findings import Check, Checked, worst
+from cbct2ct.core.findings import Check, Checked, at_most_warning, worst
 from cbct2ct.core.grids import Grid
 from cbct2ct.core.process import timed
 from cbct2ct.masks.body import body_mask
@@ -46,6 +46,8 @@ def align(
     if given is None:
         fit = register_rigid(cbct, ct, fov_mask=fov_mask, start=start)
         rigid, checks = fit.cbct_to_ct, [] if fit.moved_mm is None else [STORED_ALIGNMENT(fit.moved_mm)]
+        if start is not None and np.array_equal(start, np.eye(4)):  # A shared frame promises no alignment.
+            checks = [*map(at_most_warning, checks)]
     else:
         body = body_mask(cbct, fov_mask)
         fit = register_rigid(cbct, ct, fov_mask=fov_mask, start=_nearest_rigid(given, body), search=False)

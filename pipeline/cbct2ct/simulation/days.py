@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from cbct2ct.core.morphology import dilate
 from cbct2ct.core.units import NO_DATA
-from cbct2ct.planning_ct.patient import SHELL_REACH_MM
+from cbct2ct.masks.surroundings import SHELL_REACH_MM
 from cbct2ct.planning_ct.shading import shading_gain
 from cbct2ct.simulation import scatter
 from cbct2ct.simulation.changes import Painter

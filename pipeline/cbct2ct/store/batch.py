@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
@@ -16,9 +17,11 @@ from cbct2ct.checks.inputs import REFUSED
 from cbct2ct.core.process import rank_and_world_size
 from cbct2ct.errors import InputError, LimitError, explained, user_error
 from cbct2ct.io.atomic import atomic_folder, is_taken
+from cbct2ct.io.files import File, content_hash
 from cbct2ct.io.images import size_error
-from cbct2ct.store.records import digest
-from cbct2ct.store.results import SUMMARY, SUMMARY_COLUMNS, CaseRecord, Outcome
+from cbct2ct.store.records import digest, read_json
+from cbct2ct.store.results import CaseRecord, ConversionResult, Outcome
+from cbct2ct.store.summary import read_summary
 
 REPLACED = ".replaced"
 
@@ -48,10 +51,29 @@ def refuse_oversized(cases: Sequence[Case], out: Path) -> None:
         raise errors[0]
 
 
+def _source_id(case: Case) -> str:
+    return digest(case.cbct.series.id if case.cbct.series else case.cbct.path.resolve())
+
+
+def under_earlier_names(cases: Sequence[Case], out: Path) -> list[Case]:
+    """A DICOM case keeps the name of its result in `out`, though a new scan in its folder would give it another."""
+    names, earlier = {case.name.casefold() for case in cases}, {}
+    renamed = [case for case in cases if case.cbct.series and case.name.endswith(case.cbct.series.id)]
+    if any(not (out / case.name).exists() for case in renamed):
+        for path in out.glob(f"[!.]*/{ConversionResult.FILE}"):
+            if path.parent.name.casefold() not in names:
+                with suppress(InputError):
+                    record = ConversionResult.read(path.parent)
+                    earlier[record.source_id] = record.case == path.parent.name and record.case
+    kept = {case.name: earlier.get(_source_id(case)) for case in renamed if not (out / case.name).exists()}
+    return [replace(case, name=kept.get(case.name) or case.name) for case in cases]
+
+
 class Batch:
     """Skips cases whose input and `settings` are unchanged, and redoes the others.
 
-    An outdated result moves to `.replaced/`. With `overwrite`, every case is redone and its old result deleted.
+    An outdated result moves to `.replaced/`. With `overwrite`, every case is redone, and its old result is deleted
+    unless someone has changed it. The caller holds `folder_lock` from the first case to the summary.
     """
 
     def __init__(
@@ -80,9 +102,7 @@ class Batch:
                 raise InputError(
                     f"{folder} holds something that this job did not write. Move it, or choose another output folder."
                 )
-        summary = self.out / SUMMARY
-        if summary.is_file() and ",".join(SUMMARY_COLUMNS).encode() not in summary.read_bytes()[:100]:
-            raise InputError(f"{summary} was not written by cbct2ct. Move it, or choose another output folder.")
+        read_summary(self.out)
 
     def jobs(self, load: Callable[[int], Any]) -> Iterator[Job]:
         """This rank's cases. `load(index)` runs one case ahead, in a thread."""
@@ -100,9 +120,22 @@ class Batch:
 
     def _load(self, job: Job, load: Callable[[int], Any], index: int) -> Any:
         case, folder = job.case, self.out / job.case.name
-        record = self.record_type.find(folder)
-        source = digest(case.cbct.series.id if case.cbct.series else case.cbct.path.resolve())
+        record, source, settings_id = (
+            self.record_type.find(folder),
+            _source_id(case),
+            digest([__version__, self.settings]),
+        )
         same_source = not record or record.source_id == source
+        can_stay = record and not self.overwrite and record.files == self._sizes(folder, record.files)
+        if (
+            record
+            and can_stay
+            and case.open_roles
+            and record.settings_id == settings_id
+            and case.still_offers(record.used, record.sha256)
+        ):
+            job.finished_record = record  # Files that came later do not put it in doubt.
+            return None
         # A scan that is merely out of reach leaves its result alone.
         job.replaces = same_source and case.cbct.path.exists()
         if case.refusal:
@@ -113,13 +146,17 @@ class Batch:
                 f"{folder} holds the result of another scan of this name. Choose another output folder, "
                 "or use --overwrite."
             )
-        fingerprint = digest([__version__, self.settings, hashes, case.choices()])
-        job.replaces, job.identity = True, {"source_id": source, "sha256": hashes, "fingerprint": fingerprint}
-        is_whole = record and record.files == self._sizes(folder, record.files)
-        if record and is_whole and record.fingerprint == fingerprint and not self.overwrite:
+        fingerprint = digest([settings_id, hashes, case.choices()])
+        job.identity = {"source_id": source, "sha256": hashes, "fingerprint": fingerprint, "settings_id": settings_id}
+        job.replaces = True
+        if record and can_stay and record.fingerprint == fingerprint:
             job.finished_record = record
             return None
         return load(index)
+
+    def _seal(self, folder: Path, content: Mapping[str, Any]) -> str:
+        files = [File.at(folder / name) for name in self._files(folder)]
+        return digest([{**content, "seal": ""}, self._files(folder), content_hash(files, name=folder, any_order=False)])
 
     def _files(self, folder: Path) -> dict[str, int]:
         names = {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
@@ -139,7 +176,11 @@ class Batch:
             if not user_error(cause):
                 logger.debug("%s failed:", name, exc_info=True)
             error = explained(cause)
-            record = self.record_type(case=name, checks=list(dict.fromkeys([REFUSED(error), *job.case.checks])))
+            error = type(error)(job.case.masked(str(error)))
+            checks = list(dict.fromkeys([REFUSED(error), *job.case.checks]))
+            record = self.record_type(
+                case=name, checks=checks, inputs=job.case.reasons_for_inputs(), used=job.case.sources()
+            )
         status = "failed" if error else "skipped" if job.finished_record else "done"
         seconds = 0.0 if job.finished_record else time.perf_counter() - started
         outcome = Outcome(name, status, folder, record, seconds, error)
@@ -156,9 +197,11 @@ class Batch:
         retired, loaded = self._retire(folder) if job.replaces else None, job.loading.result()
         with atomic_folder(folder) as partial:
             record = replace(write(loaded, partial), **job.identity, files=self._files(partial))
+            record = replace(record, seal=self._seal(partial, record.content()))
             record.write(partial)
         # A folder in which someone has added or edited a file is never deleted.
-        if retired and self.overwrite and self.record_type.read(retired).files == self._files(retired):
+        earlier = read_json(retired / self.record_type.FILE) if retired and self.overwrite else {}
+        if retired and earlier.get("seal") and earlier["seal"] == self._seal(retired, earlier):
             shutil.rmtree(retired)
         elif retired:
             logger.info("%s: the earlier result is kept in %s.", job.case.name, retired)

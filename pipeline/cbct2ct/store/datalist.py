@@ -1,6 +1,6 @@
 """The MONAI datalist of a prepared cohort, and its split by patient."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +30,7 @@ class Datalist(Record):
     training: list[dict[str, Any]] = field(default_factory=list)
     validation: list[dict[str, Any]] = field(default_factory=list)
     testing: list[dict[str, Any]] = field(default_factory=list)
+    dealt: dict[str, str] = field(default_factory=dict)  # The split of every scan that was ever in it, by its hash.
 
     @classmethod
     def _migrated(cls, content: dict[str, Any]) -> dict[str, Any]:
@@ -38,6 +39,10 @@ class Datalist(Record):
     def entries(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each case's split and entry."""
         return ((split, entry) for split, section in SECTIONS.items() for entry in getattr(self, section))
+
+    def splits_by_scan(self) -> dict[str, str]:
+        """The split of each scan that is or was in the cohort, by its hash."""
+        return self.dealt | {sha256: split for split, entry in self.entries() for sha256 in scan_hashes(entry)}
 
 
 def datalist_entry(case: Case, record: CaseRecord) -> dict[str, Any]:
@@ -67,19 +72,32 @@ def read_test_cases(folder: Path) -> list[dict[str, Any]]:
     return cases
 
 
-def split_by_patient(cases: Sequence[Case], seed: int) -> dict[str, str]:
-    """Each case's split: its patient's given one, or else 6:2:2 among the patients of a scanner."""
-    splits = {case.patient: case.split for case in cases if case.split}
+def earlier_splits(
+    earlier: Datalist | None, dealt: Mapping[str, str], records: Mapping[Case, CaseRecord]
+) -> dict[str, str]:
+    """The split that each patient had, by their scans or their cases' names. Of several, the nearest to training."""
+    by_name, splits = {entry["case"]: split for split, entry in earlier.entries()} if earlier else {}, dict[str, str]()
+    for case, record in records.items():
+        known = {*map(dealt.get, scan_hashes(record))} - {None} or {by_name.get(case.name)}
+        if split := next((split for split in SECTIONS if split in (*known, splits.get(case.patient))), None):
+            splits[case.patient] = split
+    return splits
+
+
+def split_by_patient(cases: Sequence[Case], seed: int, earlier: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Each case's split: its patient's given or `earlier` one. The others bring a scanner's patients towards 6:2:2."""
+    given = {case.patient: case.split for case in cases if case.split}
+    splits = {**(earlier or {}), **given}
     # A patient seen on two scanners is dealt once.
     scanners = {case.patient: case.scanner for case in sorted(cases, key=lambda case: case.scanner)}
-    undecided = defaultdict(list)
-    for patient, scanner in scanners.items():
-        if patient not in splits:
-            undecided[scanner].append(patient)
-    for patients in undecided.values():
-        held_out = round(0.4 * len(patients))
-        for place, patient in enumerate(sorted(patients, key=lambda patient: digest([seed, patient]))):
-            splits[patient] = "test" if place < held_out // 2 else "val" if place < held_out else "train"
+    by_scanner = defaultdict(list)
+    for patient in scanners.keys() - given.keys():
+        by_scanner[scanners[patient]].append(patient)
+    for patients in by_scanner.values():
+        held_out, had = round(0.4 * len(patients)), Counter(splits.get(patient) for patient in patients)
+        places = ["test"] * (held_out // 2 - had["test"]) + ["val"] * (held_out - held_out // 2 - had["val"])
+        new = sorted((patient for patient in patients if patient not in splits), key=lambda one: digest([seed, one]))
+        splits |= zip(new, [*places, *["train"] * len(new)], strict=False)
     return {case.name: splits[case.patient] for case in cases}
 
 

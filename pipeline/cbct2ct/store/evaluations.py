@@ -1,7 +1,9 @@
 """Which stored images `evaluate` compares, and the records of evaluations and of dose comparisons."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,12 @@ from cbct2ct.cases.find import find_cases, manifest_of
 from cbct2ct.checks import images as rules
 from cbct2ct.core.findings import Check
 from cbct2ct.errors import InputError
+from cbct2ct.io.contents import read_contents
 from cbct2ct.io.files import image_suffix, require_exists
 from cbct2ct.io.images import Scan, scan_checks
-from cbct2ct.store.datalist import SECTIONS, Datalist, read_datalist
+from cbct2ct.store.datalist import SECTIONS, Datalist, read_datalist, scan_hashes
 from cbct2ct.store.records import Record
-from cbct2ct.store.results import SCT_FILE, ConversionResult
+from cbct2ct.store.results import SCT_FILE, SEEN_DIGITS, ConversionResult
 
 ALL = "all"
 
@@ -158,12 +161,14 @@ def _one_case(runs: Mapping[str, Path], ct: Path, mask: Path | None, cbct: Path 
     comparisons = [CaseToScore(name, scts, ct, cbct, mask)]
     checks = [check for path in (*scts.values(), ct, cbct, mask) if path for check in scan_checks(path)]
     checks += [rules.NO_RAW_CBCT()] * (not cbct) + _check_guidance(comparisons)
+    scans = [Scan(path) for path in (ct, cbct) if path]
+    checks += [rules.SEEN_BY_WEIGHTS(1, 1)] * _was_seen(scts.values(), lambda: _hashes_of(scans))
     return EvaluationPlan(comparisons, is_cohort=False, checks=checks)
 
 
 def _cohort(runs: Mapping[str, Path], reference: Path, split: str | None) -> EvaluationPlan:
     """The test cases, unless `split` says otherwise or the reference has no splits."""
-    cases = _reference_cases(reference)
+    cases, is_asked = _reference_cases(reference), bool(split)
     split = split or ("test" if any(case.split for case in cases) else ALL)
     if split not in (*SECTIONS, ALL):
         raise InputError(f"There is no split '{split}'. Choose from {', '.join(SECTIONS)} or {ALL}.")
@@ -180,14 +185,61 @@ def _cohort(runs: Mapping[str, Path], reference: Path, split: str | None) -> Eva
         )
     others = sorted(converted - {case.name for case in chosen})
     skipped = {name: reasons.get(name, "the reference has no such case") for name in others}
+    seen = _seen_patients(cases, chosen, runs, reference)
+    leaks = [case for case in chosen if case.patient in seen and case.split not in ("train", "val")]
+    checks = [rules.SEEN_BY_WEIGHTS(len(leaks), len(chosen))] * bool(leaks)
+    if leaks and not is_asked:
+        if len(leaks) == len(chosen):
+            raise InputError(
+                f"The weights were trained or validated on every patient of {reference} that would be scored. Give "
+                "other patients, or score them all the same with `--split all`."
+            )
+        skipped |= {case.name: "the weights have seen this patient" for case in leaks}
+        checks, chosen = [rules.LEFT_OUT_AS_SEEN(len(leaks), len(chosen))], [one for one in chosen if one not in leaks]
     comparisons, unusable = [], {}
     for case in chosen:
         try:
             comparisons.append(_comparison(case, runs))
         except InputError as error:
             unusable[case.name] = str(error)
-    checks = _cautions(chosen, cases) + _check_guidance(comparisons)
+    checks += _cautions(chosen, cases) + _check_guidance(comparisons)
     return EvaluationPlan(comparisons, True, split, unusable, skipped, checks)
+
+
+def _hashes_of(scans: Iterable[Scan]) -> set[str]:
+    hashes = set()
+    for scan in scans:
+        with suppress(InputError):  # Scoring it will say why it cannot be read.
+            is_listed = scan.series or _is_image_file(scan.path)
+            listed = [scan] if is_listed else map(Scan.of_series, read_contents(scan.path).volumes())
+            hashes |= {one.content_hash() for one in listed}
+    return hashes
+
+
+def _was_seen(scts: Iterable[Path], hashes_of_reference: Callable[[], set[str]]) -> bool:
+    """Whether the weights behind any of these images were trained or validated on its scans, or on the reference's."""
+    results = [result for sct in scts if (result := ConversionResult.beside(sct, SCT_FILE)) and result.weights_saw]
+    hashes = {sha256 for result in results for sha256 in result.sha256.values()} | (
+        hashes_of_reference() if results else set()
+    )
+    return any(not {one[:SEEN_DIGITS] for one in hashes}.isdisjoint(result.weights_saw or ()) for result in results)
+
+
+def _seen_patients(cases: list[Case], chosen: list[Case], runs: Mapping[str, Path], reference: Path) -> set[str]:
+    """Whatever the reference's splits say: it may have been prepared anew since the training."""
+    prepared = read_datalist(reference).entries() if (reference / Datalist.FILE).is_file() else ()
+    known = {entry["case"]: scan_hashes(entry) for _, entry in prepared}
+
+    @cache
+    def hashes(patient: str) -> set[str]:
+        own = [case for case in cases if case.patient == patient]
+        return set().union(*(known.get(case.name) or _hashes_of(filter(None, (case.cbct, case.ct))) for case in own))
+
+    return {
+        case.patient
+        for case in chosen
+        if _was_seen([folder / case.name / SCT_FILE for folder in runs.values()], partial(hashes, case.patient))
+    }
 
 
 def _comparison(case: Case, runs: Mapping[str, Path]) -> CaseToScore:

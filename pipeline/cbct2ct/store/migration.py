@@ -34,7 +34,7 @@ _ARGUMENTS |= {
     "Converter": {"planning_ct_cache": "@planning_ct_cache"},
     "ResultWriter": _MASK | {name: f"@{name}" for name in ("pixel_mm", "window_hu", "context_slices")},
     "RunKeeper": {"config": "@config", "bundle_root": "@bundle_root"},
-    "conversion_cases": _MASK | {"isocentre": "@isocentre"},
+    "conversion_cases": _MASK | {"isocentre": "@isocentre", "reg": "@reg"},
     "pair_cases": _MASK,
     "ct_cases": _MASK,
 }
@@ -51,7 +51,7 @@ def migrated(config: dict[str, Any]) -> dict[str, Any]:
         added["config"] = {"_target_": "cbct2ct.training.running_config"}
         added["seeded"] = {"_target_": "cbct2ct.training.Seeded", "seed": "@seed"}
         added["run"] = ["@seeded", *config.get("run", ()), "$@seeded.restore()"]
-    return config | added
+    return config | added | ({"reg": config.get("reg")} if "rtdose" in config and "evaluator" in config else {})
 
 
 def _migrated(item: Any, added: dict[str, Any], *, has_old_keys: bool) -> Any:

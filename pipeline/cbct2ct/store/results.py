@@ -9,11 +9,13 @@ from cbct2ct import __version__
 from cbct2ct.checks.inputs import EARLIER_NOTE
 from cbct2ct.core.findings import Check, Checked
 from cbct2ct.core.process import is_first_rank
+from cbct2ct.core.radiotherapy import Source
 from cbct2ct.errors import Cbct2ctError
 from cbct2ct.store.records import Record, nullable, read_json
 
 SUMMARY = "summary.csv"
 SUMMARY_COLUMNS = ("case", "status", "verdict", "seconds", "message")
+SEEN_DIGITS = 12
 SCT_FILE, ESTIMATE_FILE, REPORT_FILE = "sct.nii.gz", "dose_estimate.nii.gz", "report.html"
 
 
@@ -26,6 +28,7 @@ class CaseRecord(Record, Checked):
     software_version: str = __version__
     checks: list[Check]
     inputs: dict[str, str] = field(default_factory=dict)  # Why each was chosen, by role.
+    used: dict[str, list[Source]] = field(default_factory=dict)  # What each is.
     cbct_offset_hu: float | None = None
     body_mask: str | None = None
     traits: dict[str, float] | None = None
@@ -34,7 +37,9 @@ class CaseRecord(Record, Checked):
     source_id: str = ""
     sha256: dict[str, str] = field(default_factory=dict)
     fingerprint: str = ""
+    settings_id: str = ""
     files: dict[str, int] = field(default_factory=dict)  # Their sizes.
+    seal: str = ""  # Of the files' bytes and the rest of this record, by which an edit shows.
 
     def _values(self) -> dict[str, Any]:
         return {"case": self.case, "software_version": self.software_version} | super()._values() | self.findings()
@@ -83,12 +88,14 @@ class ConversionResult(CaseRecord):
     bundle: str = ""
     runs: int = 1
     weights_sha256: str = ""
+    weights_saw: list[str] | None = None  # How the hashes of the scans start that trained or validated them.
     simulated: bool = False
     planning_ct_used: bool = False
     frame: Literal["cbct", "ct"] = "cbct"
     frame_uid: str | None = nullable()
     input: str | None = None  # Of an image file only, as exports name their folders after patients.
     depth_change: dict[str, list[int | float] | str] | None = None
+    no_data_z_mm: list[list[float]] | None = None  # The ranges in the CBCT's frame where neither scan has the body.
     contours: CarriedContours | None = None
     dose: DoseEstimate | None = None
     density_table: dict[str, str | float | None] | None = None

@@ -9,6 +9,7 @@ from cbct2ct.io.nifti import map_volume
 from cbct2ct.metrics.traits import ranges_of
 from cbct2ct.store.bundles import PREPARATION_IDS, check_same_settings
 from cbct2ct.store.datalist import TRAINING_FILES, read_datalist, scan_hashes
+from cbct2ct.store.results import PreparedCase
 
 
 class Cohort:
@@ -44,6 +45,14 @@ class Cohort:
         for entry in self.training + self.validation:
             for key in TRAINING_FILES:
                 map_volume(entry[key])
+            if (
+                not (record := PreparedCase.find(self.folder / entry["case"]))
+                or record.fingerprint != entry["fingerprint"]
+            ):
+                raise InputError(
+                    f"The case {entry['case']} in {self.folder} was changed by a `prepare` that did not finish. "
+                    "Run that again, to its end."
+                )
         seen_ranges = config["seen_ranges"] or ranges_of(entry["traits"] for entry in self.training)
         # What the run's configs take over from the data.
         self.settings = {"mask_method": method, "seen_ranges": seen_ranges}

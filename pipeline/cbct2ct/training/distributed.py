@@ -2,8 +2,11 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import distributed, nn
@@ -11,9 +14,10 @@ from torch import distributed, nn
 from cbct2ct.core.devices import choose_device
 from cbct2ct.core.process import is_first_rank, rank_and_world_size
 from cbct2ct.errors import InputError
-from cbct2ct.io.manifest import write_csv
+from cbct2ct.io.atomic import folder_lock
 from cbct2ct.store.batch import Batch
-from cbct2ct.store.results import SUMMARY, Outcome
+from cbct2ct.store.results import Outcome
+from cbct2ct.store.summary import update_summary
 
 # A rank that has finished its cases waits this long for the slowest.
 _BATCH_TIMEOUT = timedelta(days=2)
@@ -66,13 +70,27 @@ def mean_over_ranks(values: torch.Tensor) -> torch.Tensor:
     return values / distributed.get_world_size()
 
 
+def _join_ranks() -> None:
+    if not distributed.is_initialized():
+        distributed.init_process_group("gloo", timeout=_BATCH_TIMEOUT)
+
+
+@contextmanager
+def holding(folder: Path) -> Iterator[None]:
+    """Keep other jobs out of a batch's folder. The first rank takes the lock for all."""
+    with folder_lock(folder) if is_first_rank() else nullcontext():
+        if rank_and_world_size()[1] > 1:
+            _join_ranks()
+            distributed.barrier()
+        yield
+
+
 def gather_shards[Item](own: list[Item]) -> list[Item]:
     """Every rank's items, in the order from which they were dealt."""
     world_size = rank_and_world_size()[1]
     if world_size == 1:
         return own
-    if not distributed.is_initialized():
-        distributed.init_process_group("gloo", timeout=_BATCH_TIMEOUT)
+    _join_ranks()
     shards: list[list[Item]] = [[] for _ in range(world_size)]
     distributed.all_gather_object(shards, own)
     end_process_group()
@@ -83,5 +101,5 @@ def finish_batch(batch: Batch) -> list[Outcome]:
     """Gather the outcomes of all ranks. The first one writes them to the summary."""
     outcomes = gather_shards(batch.outcomes)
     if is_first_rank():
-        write_csv(batch.out / SUMMARY, [outcome.row() for outcome in outcomes])
+        update_summary(batch.out, outcomes)
     return outcomes

@@ -13,7 +13,7 @@ from torch import nn
 
 from cbct2ct.core.process import is_first_rank
 from cbct2ct.errors import Cbct2ctError, InputError
-from cbct2ct.io.atomic import is_taken
+from cbct2ct.io.atomic import folder_lock, is_taken
 from cbct2ct.networks.trained import load_weights, read_checkpoint, save_weights, write_checkpoint
 from cbct2ct.store import bundles
 from cbct2ct.store.records import check_format_version
@@ -70,6 +70,9 @@ class RunKeeper:
     def _set_up(self) -> None:
         if not self.cohort.training:
             raise InputError("Give the prepared data with `--dataset_dir DIR`.")
+        if is_first_rank() and not self.folder.is_file():
+            self.trainer.held.enter_context(folder_lock(self.folder))
+        mean_over_ranks(torch.zeros(1, device=self.trainer.state.device))  # No rank looks before it is ours.
         config, exists = self.config, is_taken(self.folder)
         mean_over_ranks(torch.zeros(1, device=self.trainer.state.device))  # All ranks look before the first writes.
         if exists:

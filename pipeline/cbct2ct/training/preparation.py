@@ -22,9 +22,18 @@ from cbct2ct.outlines import resolve_method
 from cbct2ct.report.review import ReviewEntry, pair_png, review_page
 from cbct2ct.store.batch import Batch
 from cbct2ct.store.bundles import PREPARATION_IDS
-from cbct2ct.store.datalist import REFERENCE_FILES, SECTIONS, TRAINING_FILES, Datalist, datalist_entry, split_by_patient
+from cbct2ct.store.datalist import (
+    REFERENCE_FILES,
+    SECTIONS,
+    TRAINING_FILES,
+    Datalist,
+    datalist_entry,
+    earlier_splits,
+    scan_hashes,
+    split_by_patient,
+)
 from cbct2ct.store.results import Outcome, Preparation, PreparedCase
-from cbct2ct.training.distributed import finish_batch
+from cbct2ct.training.distributed import finish_batch, holding
 from cbct2ct.transforms.keys import on_input_grid, slices_of, to_image
 
 REVIEW_PAGE, _PICTURE = "review.html", "pair.png"
@@ -44,21 +53,29 @@ def prepare_cohort(
     folder, cases = Path(str(out)).resolve(), [item["case"] for item in dataset.data]
     settings = {name: config[name] for name in PREPARATION_IDS} | {"mask_method": resolve_method(config["mask_method"])}
     logger.info("Body masks: %s.", settings["mask_method"])
-    checks = _check_earlier_cohort(folder, {case.name for case in cases}, overwrite)
     chain = [settings, config["pair_transforms"], config.get("deformable")]
     batch = Batch(cases, folder, PreparedCase, settings=chain, overwrite=overwrite)
+    with holding(folder):
+        return _prepared(batch, dataset, settings, seed)
+
+
+def _prepared(batch: Batch, dataset: Dataset, settings: dict[str, Any], seed: int) -> Preparation:
+    folder, cases, earlier = batch.out, batch.cases, Datalist.find(batch.out)
+    checks = _check_earlier_cohort(folder, earlier, {case.name for case in cases}, batch.overwrite)
     for one in batch.jobs(dataset.__getitem__):
         batch.finish(one, _write_case)
     outcomes = finish_batch(batch)
     good = {case: outcome.record for case, outcome in zip(cases, outcomes, strict=True) if outcome.verdict != "fail"}
-    splits = split_by_patient(list(good), seed)
+    dealt = earlier.splits_by_scan() if earlier else {}
+    splits = split_by_patient(list(good), seed, earlier_splits(earlier, dealt, good))
+    dealt |= {sha256: splits[case.name] for case, record in good.items() for sha256 in scan_hashes(record)}
     if is_first_rank():
         sections = {
             section: [datalist_entry(case, record) for case, record in good.items() if splits[case.name] == split]
             for split, section in SECTIONS.items()
         }
         if good:
-            Datalist(settings=settings, **sections).write(folder)
+            Datalist(settings=settings, dealt=dealt, **sections).write(folder)
         entries = [_review_entry(one, splits, case) for case, one in zip(cases, outcomes, strict=True)]
         write_text(folder / REVIEW_PAGE, review_page(entries, [check.message for check in checks]))
         counts, page = map(len, sections.values()), folder / REVIEW_PAGE
@@ -66,9 +83,8 @@ def prepare_cohort(
     return Preparation(folder, outcomes, splits, checks)
 
 
-def _check_earlier_cohort(folder: Path, names: set[str], overwrite: bool) -> list[Check]:
+def _check_earlier_cohort(folder: Path, earlier: Datalist | None, names: set[str], overwrite: bool) -> list[Check]:
     """A folder holds one cohort: a second source does not add to it."""
-    earlier = Datalist.find(folder)
     listed = {entry["case"] for _, entry in earlier.entries()} if earlier else set()
     if listed and not listed & names and not overwrite:
         raise InputError(
@@ -79,7 +95,9 @@ def _check_earlier_cohort(folder: Path, names: set[str], overwrite: bool) -> lis
 
 def _write_case(data: Mapping[str, Any], folder: Path) -> PreparedCase:
     case = data["case"]
-    record = PreparedCase(case=case.name, checks=data["checks"], inputs=case.reasons_for_inputs(), **data["facts"])
+    record = PreparedCase(
+        case=case.name, checks=data["checks"], inputs=case.reasons_for_inputs(), used=case.sources(), **data["facts"]
+    )
     keys = ("full_image", "full_label", "full_body", "full_valid", "covered")
     cbct, ct, body, valid, covered = (on_input_grid(data[key], data) for key in keys)
     (folder / _PICTURE).write_bytes(pair_png(cbct, ct, body, masked=body & covered & (valid == 0)))

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -78,10 +79,15 @@ class StagedTrainer(SupervisedTrainer):
         self._started = self._last_step_ended = 0.0
         self._warming_up = on_cuda  # The first step compiles, which the clock leaves out.
         self._bad_steps, self.at_milestone = 0, False
+        self.held = ExitStack()  # What handlers keep until the run ends, however it does.
         self.add_event_handler(Events.ITERATION_COMPLETED, self._advance)
 
     def run(self) -> None:  # type: ignore[override]
         """Train from where the schedule stands until it ends."""
+        with self.held:
+            self._train()
+
+    def _train(self) -> None:
         self.fire_event(TrainingEvents.SETTING_UP)
         if self.schedule.budget_seconds is not None:
             self.state.max_epochs = sys.maxsize  # The clock ends the run.

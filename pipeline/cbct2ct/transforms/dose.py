@@ -10,12 +10,13 @@ import SimpleITK as sitk
 from monai.config import KeysCollection
 
 from cbct2ct.cases.treatment import read_planning_structures, read_treatment
-from cbct2ct.checks.dose import NO_ESTIMATE
+from cbct2ct.checks.dose import BOLUS_AS_WATER, LOST_STRUCTURE, NO_ESTIMATE, PLAN_FITS
 from cbct2ct.core.findings import worst
-from cbct2ct.core.grids import matrix_of, moved
+from cbct2ct.core.grids import matrix_of, moved, to_axial
 from cbct2ct.core.units import FROM_CBCT
-from cbct2ct.dose.carry import carry_structures
+from cbct2ct.dose.carry import carry_structures, marks, outline
 from cbct2ct.dose.engine.kernel import beam_quality
+from cbct2ct.dose.estimate.densities import overrides_in_use
 from cbct2ct.errors import InputError
 from cbct2ct.io.site import read_site
 from cbct2ct.store.results import CarriedContours
@@ -37,13 +38,19 @@ class LoadTreatmentd(CaseTransform):
 
     def _changes(self, data: Mapping, key: str) -> Data:
         case = data[key]
-        found: Data = {"structures": read_planning_structures(case)} if case.structure_set else {}
+        if not case.structure_set:
+            return {}
+        planned = read_planning_structures(case)
+        found: Data = {"structures": planned, "checks": list(planned.checks)}
         if not (self.dose and case.plan):
             return found
-        from cbct2ct.dose.estimate.day import overrides_in_use  # Loads numba.
-
         treatment = read_treatment(case)
-        overrides_in_use(found["structures"].structures, treatment.beams)  # Refused now, before the work.
+        for one in planned.unusable:  # All this is refused now, before the work.
+            if one.is_target or one.relative_electron_density is not None:
+                raise InputError(" ".join(check.message for check in (LOST_STRUCTURE(one.number), *planned.checks)))
+        boluses = {one.number for one in overrides_in_use(planned.structures, treatment.beams)}
+        bare = [one for one in planned.structures if one.number in boluses and one.relative_electron_density is None]
+        found["checks"] += [BOLUS_AS_WATER(one.number) for one in bare]
         for beam in treatment.beams:
             beam_quality(beam.energy_mv, unflattened=beam.unflattened)
         if self.isocentre == "fit":
@@ -54,25 +61,33 @@ class LoadTreatmentd(CaseTransform):
 
 
 class CarryContoursd(CaseTransform):
-    """Adds `contours`: the planning structures on the synthetic CT's slices, and the day's outline. For DICOM only."""
+    """Adds `contours` for DICOM: the planning structures, the day's outline, and which parts are today's or unknown."""
 
     def __init__(self, keys: KeysCollection, *, deform_targets: bool, allow_missing_keys: bool = False) -> None:
         super().__init__(keys, allow_missing_keys)
         self.deform_targets = deform_targets
 
     def _changes(self, data: Mapping, key: str) -> Data:
-        if not ("structures" in data and "planning" in data and data["case"].cbct.is_dicom):
+        planning, found = data.get("planning"), data.get("structures")
+        if not ((planning or "no_data" in data) and data["case"].cbct.is_dicom):
             return {}
-        planning, found = data["planning"], data["structures"]
-        to_cbct = planning.rigid.GetInverse() if data["facts"].get("frame") == "ct" else sitk.Transform()
-        seen, sct = to_image(data["cbct_frame_source"]) == FROM_CBCT, to_image(data[key])
-        contours, records, checks = carry_structures(
-            found.structures, sct, planning, to_cbct=to_cbct, seen=seen, deform_targets=self.deform_targets
-        )
-        kept = {one.number for one in contours}
-        left_out = [*(one.name for one in found.structures if one.number not in kept), *found.skipped]
-        facts = {"contours": CarriedContours(carried=records, left_out=left_out)}
-        return {"contours": contours, "checks": checks, "facts": facts}
+        to_cbct = planning.rigid.GetInverse() if planning and data["facts"].get("frame") == "ct" else sitk.Transform()
+        sct, seen = to_image(data[key]), to_image(data["cbct_frame_source"]) == FROM_CBCT if planning else None
+        slices, planned = to_axial(sct), found.structures if found else ()
+        contours, facts = [outline(sct, slices, planned)], {}
+        if planning and found and seen is not None:
+            options = {"to_cbct": to_cbct, "seen": seen, "deform_targets": self.deform_targets}
+            carried, records = carry_structures(planned, slices, planning, **options)  # type: ignore[arg-type]
+            contours += carried
+            kept = {one.number for one in contours}
+            left_out = [*(one.name for one in (*planned, *found.unusable) if one.number not in kept), *found.skipped]
+            facts = {"contours": CarriedContours(carried=records, left_out=left_out)}
+        contours += marks(slices, to_cbct, [*planned, *contours], seen=seen, no_data=_no_data(data))
+        return {"contours": contours, "facts": facts}
+
+
+def _no_data(data: Mapping) -> sitk.Image | None:
+    return to_image(data["no_data"]) if "no_data" in data else None
 
 
 class EstimateDosed(CaseTransform):
@@ -82,7 +97,8 @@ class EstimateDosed(CaseTransform):
         self, keys: KeysCollection, *, deform_targets: bool, site: str | None, allow_missing_keys: bool = False
     ) -> None:
         super().__init__(keys, allow_missing_keys)
-        self.deform_targets, self.limits = deform_targets, read_site(site).limits()
+        own = read_site(site)
+        self.deform_targets, self.limits, self.cgy_per_mu = deform_targets, own.limits(), own.cgy_per_mu
 
     def _changes(self, data: Mapping, key: str) -> Data:
         if "treatment" not in data:
@@ -92,9 +108,12 @@ class EstimateDosed(CaseTransform):
         from cbct2ct.dose.estimate.changes import assess_day  # Loads numba.
 
         treatment, planning = data["treatment"], data["planning"]
-        seen, targets = to_image(data["cbct_frame_source"]) == FROM_CBCT, self.deform_targets
+        masks: Data = {"seen": to_image(data["cbct_frame_source"]) == FROM_CBCT, "no_data": _no_data(data)}
+        settings: Data = {"deform_targets": self.deform_targets, "cgy_per_mu": self.cgy_per_mu, **self.limits}
         structures, sct = data["structures"].structures, to_image(data[key])
-        day = assess_day(treatment, structures, planning, sct, seen=seen, deform_targets=targets, **self.limits)
+        day = assess_day(treatment, structures, planning, sct, **masks | settings)
+        if worst(day.checks) == "fail":  # No figure must stand, nor a word that the plan still fits.
+            return {"checks": [*(check for check in day.checks if check.name != PLAN_FITS.name), NO_ESTIMATE()]}
         dose_gy = moved(day.dose_gy, matrix_of(planning.rigid)) if data["facts"].get("frame") == "ct" else day.dose_gy
         record = {"estimate": True, "placed_by": treatment.placed_by, **self.limits}
         facts = {"dose": record | {"structures": [change.record() for change in day.changes]}}

@@ -3,17 +3,21 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import SimpleITK as sitk
 import torch
 from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.data.utils import affine_to_spacing
 
 from cbct2ct.checks.inputs import NO_PATIENT_IDS, SAME_PATIENT_ID
-from cbct2ct.core.grids import on_grid_of, ras_affine
-from cbct2ct.core.units import AIR_HU, NO_DATA, to_attenuation
+from cbct2ct.checks.registration import accepted
+from cbct2ct.core.findings import worst
+from cbct2ct.core.grids import Grid, axial_axis, on_grid_of, ras_affine
+from cbct2ct.core.units import AIR_HU, FROM_CBCT, NO_DATA, UNKNOWN, to_attenuation
 from cbct2ct.errors import InputError
 from cbct2ct.planning_ct.cache import PlanningCTCache
-from cbct2ct.planning_ct.extension import extend
+from cbct2ct.planning_ct.extension import cut_off, extend
 from cbct2ct.planning_ct.placement import Planning, place_ct
 from cbct2ct.planning_ct.shading import shading_gain
 from cbct2ct.transforms.keys import CaseTransform, Data, from_slices, on_input_grid, slices_of, to_image, to_meta_tensor
@@ -58,8 +62,9 @@ class PlacePlanningCTd(CaseTransform):
         cbct, fov_mask = (on_input_grid(data[each], data) for each in (key, "fov_mask"))
         case, moving = data["case"], ct.moving.result()
         fit = align_case(case, cbct, moving, fov_mask, deformable=self.deformable, device=self.device)
-        found = {"checks": fit.checks, "facts": {"registration": fit.facts}}
-        if fit.verdict == "fail":
+        checks = [*(map(accepted, ct.checks.result()) if case.accept else ct.checks.result()), *fit.checks]
+        found = {"checks": checks, "facts": {"registration": fit.facts}}
+        if worst(checks) == "fail":
             return found
         patient = ct.patient.result()
         placed = place_ct(patient, cbct, cbct_to_ct=fit.cbct_to_ct, rigid=fit.rigid, extend_mm=self.extend_mm)
@@ -97,12 +102,28 @@ class StackCBCTAndCTd(CaseTransform):
 
 
 class ExtendWithCTd(CaseTransform):
-    """Fills the synthetic CT with the planning CT outside the field of view. Adds `source`, and `<key>_in_fov`."""
+    """Fills the synthetic CT with the planning CT outside the field of view. Adds `source`, and `<key>_in_fov`.
+
+    If the body is cut off where no planning CT reaches, it adds `no_data`.
+    """
 
     def _changes(self, data: Mapping, key: str) -> Data:
-        if "planning" not in data:
-            return {f"{key}_in_fov": data[key]}
-        sct, cbct, fov_mask = (on_input_grid(data[each], data) for each in (key, "cbct", "full_fov_mask"))
-        placed = data["planning"].placed
-        whole, source = (from_slices(each, ras_affine(placed.grid)) for each in extend(sct, cbct, fov_mask, placed))
-        return {key: whole, "source": source, f"{key}_in_fov": data[key]}
+        body, fov_mask = (
+            on_input_grid(each, data) for each in (data.get("outline", data["full_body"]), data["full_fov_mask"])
+        )
+        found, in_body = {f"{key}_in_fov": data[key]}, sitk.GetArrayViewFromImage(body) > 0
+        if "planning" in data:
+            sct, cbct, placed = (
+                on_input_grid(data[key], data),
+                on_input_grid(data["cbct"], data),
+                data["planning"].placed,
+            )
+            grid, (whole, source, unknown) = placed.grid, extend(sct, cbct, fov_mask, placed)
+            no_data = cut_off(in_body, source == FROM_CBCT, unknown, grid, placed.cbct_box, axial_axis(body))
+            if no_data is not None:
+                source[no_data & unknown] = UNKNOWN
+            found |= {key: from_slices(whole, ras_affine(grid)), "source": from_slices(source, ras_affine(grid))}
+        else:
+            grid, seen = Grid.of(body), sitk.GetArrayViewFromImage(fov_mask) > 0
+            no_data = cut_off(in_body, seen, ~seen, grid, (slice(None),) * 3, axial_axis(body))
+        return found if no_data is None else found | {"no_data": from_slices(no_data.view(np.uint8), ras_affine(grid))}

@@ -49,6 +49,7 @@ class CaseData(TypedDict, total=False):
     cbct: MetaTensor  # Those two: `full_image`, on the grid that it was read on
     pred_in_fov: MetaTensor  # ExtendWithCTd: `pred` before it was filled in
     source: MetaTensor  # ExtendWithCTd: where each voxel came from
+    no_data: MetaTensor  # ExtendWithCTd, if the body is cut off where no CT reaches. It stays in the CBCT's frame
     cbct_frame_pred: MetaTensor  # ChooseFramed, which keeps each of its keys as it was in the CBCT's frame
     contours: list[Structure]  # CarryContoursd
     dose_estimate: MetaTensor  # EstimateDosed

@@ -15,7 +15,9 @@ from cbct2ct.checks.registration import accepted
 from cbct2ct.core.findings import worst
 from cbct2ct.errors import InputError
 from cbct2ct.io.itk_formats import read_transform
+from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.masks.implants import find_implants
+from cbct2ct.planning_ct.values import check_ct_values
 from cbct2ct.registration.alignment import Alignment, align
 from cbct2ct.registration.differences import differing_anatomy
 from cbct2ct.registration.resampling import resample_ct
@@ -61,7 +63,9 @@ class RegisterCTd(CaseTransform):
             raise InputError(
                 "The CT covers none of the CBCT. Check the pair, and its `aligned` or `transform` in the manifest."
             )
-        found = {"checks": fit.checks, "facts": {"registration": fit.facts}}
+        values, case = check_ct_values(ct, field_of_view(ct)), data.get("case")
+        values = [*map(accepted, values)] if case and case.accept else values
+        found = {"checks": [*values, *fit.checks], "facts": {"registration": fit.facts}}
         return found | {key: to_meta_tensor(ct_on_cbct), "covered": covered, "valid": covered}
 
 
@@ -82,7 +86,8 @@ class UseCTAsLabeld(CaseTransform):
     """Makes the scan its own `label`, for a case that is only a planning CT."""
 
     def _changes(self, data: Mapping, key: str) -> Data:
-        return {"label": data[key], "covered": data["fov_mask"], "valid": data["fov_mask"]}
+        checks = check_ct_values(to_image(data[key]), to_image(data["fov_mask"]))
+        return {"label": data[key], "covered": data["fov_mask"], "valid": data["fov_mask"], "checks": checks}
 
 
 class ReplaceImplantsd(CaseTransform):

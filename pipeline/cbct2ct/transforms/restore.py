@@ -12,7 +12,7 @@ from cbct2ct.core.grids import Grid, ras_affine
 from cbct2ct.core.units import AIR_HU, HU_PER_ATTENUATION
 from cbct2ct.errors import Cbct2ctError, InputError
 from cbct2ct.metrics.anatomy import check_against_cbct, check_values
-from cbct2ct.metrics.coverage import check_coverage, check_metal, depth_change
+from cbct2ct.metrics.coverage import check_coverage, check_metal, check_no_data, depth_change
 from cbct2ct.metrics.traits import check_familiar
 from cbct2ct.planning_ct.placement import in_ct_frame
 from cbct2ct.transforms.keys import CaseTransform, Data, from_slices, on_input_grid, slices_of, to_image, to_meta_tensor
@@ -78,15 +78,17 @@ class CheckResultd(CaseTransform):
         tensors = data.get(f"{key}_in_fov", data[key]), data["cbct"], data.get("outline", data["full_body"])
         sct, cbct, body, fov_mask = (on_input_grid(each, data) for each in (*tensors, data["full_fov_mask"]))
         checks = [check_familiar(data["facts"]["traits"], self.seen_ranges)] if self.seen_ranges else []
-        checks += [*check_coverage(body, fov_mask, filled=bool(planning := data.get("planning"))), check_metal(sct)]
+        whole = (to_image(data[key]), to_image(data["source"])) if (planning := data.get("planning")) else None
+        no_data = to_image(data["no_data"]) if "no_data" in data else None
+        ranges_mm, cuts = check_no_data(no_data, fov_mask, has_ct=bool(planning))
+        checks += [*check_coverage(body, fov_mask, whole=whole), *cuts, check_metal(sct)]
         checks += check_values(sct, planning.placed.on_cbct() if planning else None, body)
         checks += check_against_cbct(cbct, sct, fov_mask=fov_mask, body=body)
-        if not planning:
-            return {"checks": checks}
+        if not (planning and whole):
+            return {"checks": checks, "facts": {"no_data_z_mm": ranges_mm}}
         position = series.position if (series := data["case"].cbct.series) else ""
-        whole = to_image(data[key])
-        change, more = depth_change(whole, planning.ct, planning.rigid, fov_mask=fov_mask, position=position)
-        return {"checks": checks + more, "facts": {"depth_change": change}}
+        change, more = depth_change(whole[0], planning.ct, planning.rigid, fov_mask=fov_mask, position=position)
+        return {"checks": checks + more, "facts": {"depth_change": change, "no_data_z_mm": ranges_mm}}
 
 
 def _enlarged_hu(attenuation: torch.Tensor, data: Mapping) -> np.ndarray:

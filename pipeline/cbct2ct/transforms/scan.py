@@ -6,15 +6,15 @@ from typing import Any
 
 from monai.config import KeysCollection
 
-from cbct2ct.checks.images import AIR_OFFSET
+from cbct2ct.checks.images import AIR_OFFSET, RESCALED
 from cbct2ct.core.grids import Grid
 from cbct2ct.errors import InputError
 from cbct2ct.io.images import Scan, read_image, scan_checks
-from cbct2ct.masks.air_level import air_offset_hu
+from cbct2ct.masks.air_level import air_offset_hu, rescaled_to_hu
 from cbct2ct.masks.field_of_view import field_of_view, with_clean_air
+from cbct2ct.masks.surroundings import with_surroundings
 from cbct2ct.metrics.traits import scan_traits
 from cbct2ct.outlines import find_body, resolve_method
-from cbct2ct.planning_ct.patient import with_surroundings
 from cbct2ct.transforms.keys import CaseTransform, Data, to_image, to_meta_tensor
 
 
@@ -39,11 +39,14 @@ class AliasItemsd(CaseTransform):
 
 
 class FieldOfViewd(CaseTransform):
-    """Adds `fov_mask`: where the scan holds measurements."""
+    """Adds `fov_mask`: where the scan holds measurements. A scan on another scale is first put roughly in HU."""
 
     def _changes(self, data: Mapping, key: str) -> Data:
-        image = to_image(data[key])
-        return {"fov_mask": to_meta_tensor(with_clean_air(image, field_of_view(image)))}
+        image, found = to_image(data[key]), dict[str, Any]()
+        if rescaled := rescaled_to_hu(image, fov_mask := field_of_view(image)):
+            image, factor = rescaled
+            fov_mask, found = field_of_view(image), {key: to_meta_tensor(image), "checks": [RESCALED(factor)]}
+        return found | {"fov_mask": to_meta_tensor(with_clean_air(image, fov_mask))}
 
 
 class AirOffsetd(CaseTransform):

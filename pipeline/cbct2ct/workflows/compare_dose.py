@@ -2,16 +2,19 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import SimpleITK as sitk
 
+from cbct2ct.checks.dose import UNMATCHED_STRUCTURES
 from cbct2ct.core.process import job
 from cbct2ct.dose.analysis.dvh import CaseDoses, StructureDoses, dvh_of
 from cbct2ct.dose.analysis.gamma import Criterion, gamma_index
-from cbct2ct.dose.inputs import SAME_FRAME, check_overlap, read_pair, regions_for
+from cbct2ct.dose.analysis.matching import Landmark, matched
+from cbct2ct.dose.inputs import SAME_FRAME, Region, check_overlap, read_pair, regions_for
 from cbct2ct.errors import InputError, user_error
 from cbct2ct.io.atomic import atomic_folder, is_taken, write_text
 from cbct2ct.io.manifest import is_manifest, read_manifest, write_csv
@@ -141,14 +144,34 @@ def _compare(
         for one in criteria
     ]
     own_regions, own_checks = regions_for(today, files.sct_rtstruct) if files.sct_rtstruct else (iter(()), [])
-    own = {one.name.casefold(): dvh_of(today.image, one.mask) for one in own_regions}
-    (regions, region_checks), structures = regions_for(planned, files.rtstruct), []
+    own = [(_landmark(one, sitk.Transform()), dvh_of(today.image, one.mask)) for one in own_regions]
+    (regions, region_checks), structures, landmarks, unmatched = regions_for(planned, files.rtstruct), [], [], []
     for one in regions:
-        if after := own.get(one.name.casefold()) if own else dvh_of(today.image, one.mask, link):
-            structures.append(StructureDoses(one.name, one.is_target, dvh_of(planned.image, one.mask), after))
+        before = dvh_of(planned.image, one.mask)
+        structures.append(
+            StructureDoses(one.name, one.is_target, before, before if own else dvh_of(today.image, one.mask, link))
+        )
+        landmarks += [_landmark(one, link)] if own else []
+    if own:
+        pairs = matched(landmarks, [landmark for landmark, _ in own])
+        unmatched = [one.name for index, one in enumerate(structures) if index not in pairs]
+        checks += [UNMATCHED_STRUCTURES(len(unmatched))] * bool(unmatched)
+        unmatched += [landmark.name for index, (landmark, _) in enumerate(own) if index not in pairs.values()]
+        structures = [replace(structures[index], sct=own[pairs[index]][1]) for index in sorted(pairs)]
     if not structures:
         raise InputError("The two structure sets share no name. Give the set that was carried onto the synthetic CT.")
     checks += own_checks + region_checks + check_overlap([curve for one in structures for curve in (one.ct, one.sct)])
     records, highest_gy = [one.record() for one in gammas], gammas[0].normalisation_gy
-    comparison = CaseDoses(files.case, records, structures, highest_gy, list(dict.fromkeys(checks)))
+    comparison = CaseDoses(files.case, records, structures, highest_gy, list(dict.fromkeys(checks)), unmatched)
     return comparison, (planned.image, sitk.Resample(today.image, planned.image, link), gammas[0].image)
+
+
+def _landmark(region: Region, to_common: sitk.Transform) -> Landmark:
+    inside = sitk.GetArrayViewFromImage(region.mask)
+    middle = [
+        np.average(range(n), weights=inside.sum(axis=others) + 1e-9)
+        for n, others in zip(inside.shape, ((1, 2), (0, 2), (0, 1)), strict=True)
+    ]
+    return Landmark(
+        region.name, to_common.TransformPoint(region.mask.TransformContinuousIndexToPhysicalPoint(middle[::-1]))
+    )

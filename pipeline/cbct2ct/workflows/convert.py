@@ -41,6 +41,7 @@ def convert(
     rtstruct: Path | str | None = None,
     rtplan: Path | str | None = None,
     rtdose: Path | str | None = None,
+    reg: Path | str | None = None,
     isocentre: Sequence[float] | str | None = None,
     deform_targets: bool = False,
     site: Path | str | None = None,
@@ -55,6 +56,7 @@ def convert(
         out: the folder that gets a folder for each case. Finished cases are skipped, unless `overwrite` is set.
         bundle: a trained bundle, or several to average.
         ct, rtstruct, rtplan, rtdose: the planning CT and its RT files, if they do not lie with the CBCT.
+        reg: the treatment's DICOM registration, if it lies apart or is one of several.
         frame: write in the frame of the `cbct` or of the `ct`.
         mask: the method of the body mask, in place of the bundle's.
         insist: write DICOM even if the verdict is `fail`.
@@ -72,7 +74,13 @@ def convert(
     if isinstance(source, sitk.Image) or isinstance(ct, sitk.Image):
         raise InputError("`convert` takes paths. For SimpleITK images, use `cbct2ct.convert_image`.")
     settings: dict[str, Any] = {"dataset_dir": source, "output_dir": out, "ct": ct, "site": site}
-    settings |= {"rtstruct": rtstruct, "rtplan": rtplan, "rtdose": rtdose, "series": as_text(series) or None}
+    settings |= {
+        "rtstruct": rtstruct,
+        "rtplan": rtplan,
+        "rtdose": rtdose,
+        "reg": reg,
+        "series": as_text(series) or None,
+    }
     settings |= {"insist": insist or None, "dose": dose or None, "deform_targets": deform_targets or None}
     place = as_text(isocentre)[0] if isinstance(isocentre, str) else np.asarray(isocentre).tolist()
     config = _config(bundle, frame, mask, overrides, isocentre=place, overwrite=overwrite, **settings)

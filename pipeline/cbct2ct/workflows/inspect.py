@@ -3,7 +3,9 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +15,14 @@ from cbct2ct.cases import layout
 from cbct2ct.cases.case import Case
 from cbct2ct.cases.catalog import Catalog
 from cbct2ct.cases.find import search
+from cbct2ct.cases.pairs import linking_registrations
 from cbct2ct.cases.treatment import TreatmentChooser
 from cbct2ct.checks.dose import NO_CONTOURS, NO_TREATMENT
 from cbct2ct.core.findings import Check, Checked
 from cbct2ct.core.process import job
 from cbct2ct.errors import InputError
 from cbct2ct.io.contents import series_survey, usable_length_mm
-from cbct2ct.io.dicom.objects import NAMES
-from cbct2ct.io.dicom.series import Kind
+from cbct2ct.io.dicom.series import RT_KINDS, Kind, patient_labels
 from cbct2ct.io.files import File
 from cbct2ct.io.images import Scan, read_image
 from cbct2ct.io.manifest import write_csv
@@ -65,6 +67,7 @@ class ListedCase(Checked):
     problem: str | None
     inputs: list[dict[str, Any]]
     checks: Sequence[Check]
+    dose_problem: str | None = None  # Why `dose` would refuse a case that has a plan.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,15 +126,11 @@ def _with_rt_files(case: Case, chooser: TreatmentChooser) -> Case:
     """A case can be converted without them, so what would stop `dose` is a warning here."""
     if not case.ct or case.refusal:
         return case
-    try:
-        if chooser.files(case, "RTPLAN"):
-            return chooser.with_treatment(case)
-    except InputError as error:
-        case = case.with_checks(NO_TREATMENT(case.name, error))
-    try:
-        return chooser.with_structure_set(case)
-    except InputError as error:
-        return case.with_checks(NO_CONTOURS(error))
+    with suppress(InputError):  # The chooser says what is wrong with a path.
+        if not chooser.files(case, "RTPLAN"):
+            return chooser.with_structure_set(case, NO_CONTOURS)
+    case = chooser.with_treatment(case, partial(NO_TREATMENT, case.name))
+    return case if case.structure_set else chooser.with_structure_set(case, NO_CONTOURS)
 
 
 def _key(source: Scan | File) -> str:
@@ -139,7 +138,7 @@ def _key(source: Scan | File) -> str:
 
 
 def _list_series(catalog: Catalog, *, identify: bool) -> dict[str, Listed]:
-    listed = {}
+    listed, labels = {}, patient_labels(series for contents in catalog.read.values() for series in contents.series)
     for contents in catalog.read.values():
         surveys = series_survey(contents)
         for series in contents.series:
@@ -149,7 +148,7 @@ def _list_series(catalog: Catalog, *, identify: bool) -> dict[str, Listed]:
                 kind=series.kind,
                 path=str(series.path),
                 files=len(series.files),
-                patient=series.patient or None,
+                patient=labels.get(series.patient),
                 scanner=series.scanner,
                 date=series.date.isoformat() if series.date else None,
                 position=series.position or None,
@@ -198,7 +197,8 @@ def _pair(case: Case, listed: dict[str, Listed]) -> ListedCase:
     inputs = [{"role": role, "files": [*map(_key, its)], "why": case.why[role]} for role, its in case.inputs().items()]
     problem = case.refusal or next(filter(None, unreadable), None)
     scans = _key(case.cbct), _key(case.ct) if case.ct else None
-    return ListedCase(case.name, case.patient, *scans, days, link, case.split, problem, inputs, case.checks)
+    for_dose = next((check.message for check in case.checks if check.name == NO_TREATMENT.name), None)
+    return ListedCase(case.name, case.patient, *scans, days, link, case.split, problem, inputs, case.checks, for_dose)
 
 
 def _manifest_row(case: Case, pair: ListedCase, chooser: TreatmentChooser, folder: Path) -> dict[str, str]:
@@ -211,13 +211,13 @@ def _manifest_row(case: Case, pair: ListedCase, chooser: TreatmentChooser, folde
     row |= {f"{column}_series": scan.series.id for column, scan in scans.items() if scan and scan.series}
     if case.mask:
         row["mask"] = cell(case.mask.path)
-    if case.registration:
+    if case.rival_registrations:  # Writing down the latest would pass for the user's choice.
+        rivals = [one.file.path for one in linking_registrations(case, chooser.catalog).left]
+        row["reg"] = cell(Path(os.path.commonpath(rivals)))
+        row["note"] = f"{len(rivals)} registrations link the scans. For a dose, name the treatment's own under reg."
+    elif case.registration:
         row["reg"] = cell(Path(case.registration.path))
-    if case.rival_registrations:
-        row["note"] = (
-            f"This is the latest of {case.rival_registrations + 1} registrations. For a dose, name the treatment's own."
-        )
-    for modality in NAMES:  # Those that lie apart from the scans would be lost.
+    for modality in RT_KINDS:  # Those that lie apart from the scans would be lost.
         given = dict(case.rt_given).get(modality)
         paths = [given] if given else [Path(file.path) for file in chooser.files(case, modality)]
         is_apart = any(not any(path.is_relative_to(scan.path) for scan in scans.values() if scan) for path in paths)

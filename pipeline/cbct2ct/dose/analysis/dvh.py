@@ -116,6 +116,7 @@ class CaseDoses(Checked):
     structures: list[StructureDoses]
     highest_gy: float
     checks: Sequence[Check] = ()
+    unmatched: Sequence[str] = ()  # The names that only one of two structure sets has.
 
     def rows(self) -> list[dict[str, Any]]:
         """Give a row for each structure and figure, with the synthetic CT's dose less the planning CT's, in percent."""
@@ -134,4 +135,10 @@ class CaseDoses(Checked):
 
     def record(self) -> dict[str, Any]:
         """The case as JSON gives it."""
-        return {"case": self.case, "gamma": self.gammas, "structures": self.rows(), **self.findings()}
+        return {
+            "case": self.case,
+            "gamma": self.gammas,
+            "structures": self.rows(),
+            "unmatched": self.unmatched,
+            **self.findings(),
+        }

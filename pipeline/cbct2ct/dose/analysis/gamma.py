@@ -10,9 +10,10 @@ import numpy as np
 import SimpleITK as sitk
 from numba import njit
 
+from cbct2ct.checks import limits
 from cbct2ct.core.grids import applied, index_to_index, like
 from cbct2ct.core.process import timed
-from cbct2ct.errors import InputError
+from cbct2ct.errors import InputError, LimitError
 
 LARGEST_GAMMA = 2.0
 BELOW_CUTOFF = -1.0
@@ -73,6 +74,12 @@ def gamma_index(
     normalisation_gy = float(reference_gy.max()) if normalisation_gy is None else normalisation_gy
     if not (0 < criterion.percent <= 100 and 0 < criterion.distance_mm <= 20 and 0 <= cutoff_percent <= 100):
         raise InputError("A criterion takes up to 100% and 20 mm, both above 0, and the cut-off 0 to 100%.")
+    most = limits.MAX_GAMMA_VOXELS if evaluated.GetDepth() > 1 else limits.MAX_GAMMA_PIXELS
+    if criterion.distance_mm > most * (finest_mm := min(evaluated.GetSpacing())):
+        raise LimitError(
+            f"{criterion.distance_mm:g} mm is past the limit of {most} voxels of the evaluated dose, which has "
+            f"{finest_mm:.2g} mm. Resample it more coarsely, or take a shorter distance."
+        )
     chosen = np.flatnonzero((reference_gy >= cutoff_percent / 100 * normalisation_gy) & (reference_gy > 0))
     if not (chosen.size and 0 < normalisation_gy < np.inf):
         raise InputError("No point of the reference dose reaches the cut-off. Check the dose and its normalisation.")

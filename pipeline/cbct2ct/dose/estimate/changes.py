@@ -7,13 +7,26 @@ from typing import Any
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.checks.dose import BEAM_MODEL, NO_TARGET, PLAN_FITS, REPLAN, TARGETS_SEEN
+from cbct2ct.checks.dose import (
+    BEAM_MODEL,
+    DOSE_SCALE,
+    NO_TARGET,
+    PLAN_FITS,
+    REPLAN,
+    TARGET_IN_NO_DATA,
+    TARGETS_IN_GRID,
+    TARGETS_SEEN,
+    UNKNOWN_SCALE,
+    WEDGED_DOSE_SCALE,
+    of_targets,
+)
 from cbct2ct.core.findings import Check
 from cbct2ct.core.grids import Grid, axial_grid, matrix_of, moved
 from cbct2ct.core.radiotherapy import Structure, Treatment
 from cbct2ct.dose.analysis.dvh import DVH, dvh_of
 from cbct2ct.dose.carry import NOT_CARRIED
-from cbct2ct.dose.estimate.day import TreatmentDay, estimate_dose, place_plan
+from cbct2ct.dose.estimate.day import estimate_dose, place_plan
+from cbct2ct.dose.estimate.densities import TreatmentDay
 from cbct2ct.dose.regions import contour_region, share_inside, slice_spacing_mm, source_box_mm
 from cbct2ct.errors import InputError
 from cbct2ct.planning_ct.placement import Planning
@@ -58,17 +71,17 @@ def dvh_changes(
     structures: Sequence[Structure],
     day: TreatmentDay,
     *,
-    seen: sitk.Image,
     target_limit_percent: float,
     organ_limit_percent: float,
 ) -> list[Change]:
-    """Compare each structure's DVHs on one lattice, so that sampling adds no change. `seen` masks the CBCT's part."""
+    """Compare each structure's DVHs on one lattice, so that sampling adds no change."""
     to_cbct, highest_gy = day.rigid.GetInverse(), float(sitk.GetArrayViewFromImage(planned).max())
     slice_mm = slice_spacing_mm([one.contours_mm for one in structures]) or planned.GetSpacing()[2]
     changes = []
     for structure in (one for one in structures if one.interpreted_type not in _NOT_TISSUE):
         coarsest_mm = min(planned.GetSpacing()) / 2
-        moved = region = contour_region(structure.contours_mm, slice_mm=slice_mm, coarsest_mm=coarsest_mm)
+        sizes = {"slice_mm": structure.slab_mm or slice_mm, "coarsest_mm": coarsest_mm}
+        moved = region = contour_region(structure.contours_mm, **sizes, to_move=True)
         if (carrier := day.carrier(structure)) is not day.rigid:
             moved = _deformed_region(region, structure.contours_mm, sitk.CompositeTransform([carrier, to_cbct]))
         before, after = dvh_of(planned, region), dvh_of(today, moved, sitk.CompositeTransform([day.to_plan, to_cbct]))
@@ -79,7 +92,7 @@ def dvh_changes(
                 percents[key] = 100 * (is_gy - was_gy) / base_gy
         limit = target_limit_percent if structure.is_target else organ_limit_percent
         over = [key for key, percent in percents.items() if harms[key] * percent > limit]
-        in_cbct = share_inside(moved, seen, to_cbct)
+        in_cbct = 1.0 if day.seen is None else share_inside(moved, day.seen, to_cbct)
         changes.append(Change(structure.name, structure.is_target, before, after, in_cbct, percents, over))
     return sorted(changes, key=lambda change: not change.is_target)
 
@@ -118,16 +131,37 @@ def assess_day(
     sct: sitk.Image,
     *,
     seen: sitk.Image,
+    no_data: sitk.Image | None,
     deform_targets: bool,
+    cgy_per_mu: float,
     **limits: float,
 ) -> DayAssessment:
     """Place the plan on `sct`, estimate its dose there, and judge the changes by the `limits` of `dvh_changes`."""
     to_plan, placed = place_plan(treatment, planning.rigid)
-    day = TreatmentDay(sct, to_plan, planning.rigid, planning.cbct_to_ct, deform_targets)
+    day = TreatmentDay(sct, to_plan, planning.rigid, planning.cbct_to_ct, deform_targets, seen, no_data)
     estimate = estimate_dose(treatment.planned_gy, treatment.beams, structures, planning.ct, day)
-    if (model := BEAM_MODEL(estimate.model_error_percent)).verdict == "fail":
-        raise InputError(model.message)
-    changes = dvh_changes(treatment.planned_gy, estimate.dose, structures, day, seen=seen, **limits)
-    targets_seen = TARGETS_SEEN(float(np.min([1.0, *(one.in_cbct_share for one in changes if one.is_target)])))
-    dose_gy = moved(estimate.dose, np.linalg.inv(matrix_of(to_plan)))
-    return DayAssessment(dose_gy, changes, [replanning_check(changes), placed, model, targets_seen])
+    model = [BEAM_MODEL(estimate.model_error_percent), _scale_check(treatment, estimate.scale / cgy_per_mu)]
+    if failed := [check.message for check in model if check.verdict == "fail"]:
+        raise InputError(" ".join(failed))
+    changes = dvh_changes(treatment.planned_gy, estimate.dose, structures, day, **limits)
+    targets = [one for one in changes if one.is_target]
+    checks = [replanning_check(changes), placed, *model, *estimate.checks]
+    checks.append(of_targets(TARGETS_SEEN, [one.in_cbct_share for one in targets]))
+    checks.append(
+        of_targets(TARGETS_IN_GRID, [min(one.planned.in_grid_share, one.today.in_grid_share) for one in targets])
+    )
+    if no_data is not None and any(_reaches(one, no_data, planning.rigid) for one in structures if one.is_target):
+        checks.append(TARGET_IN_NO_DATA())
+    return DayAssessment(moved(estimate.dose, np.linalg.inv(matrix_of(to_plan))), changes, checks)
+
+
+def _scale_check(treatment: Treatment, scale: float) -> Check:
+    if not treatment.fractions_known:
+        return UNKNOWN_SCALE()
+    limit = WEDGED_DOSE_SCALE if any(beam.wedge for beam in treatment.beams) else DOSE_SCALE
+    return limit(max(scale, 1 / scale), scale)
+
+
+def _reaches(structure: Structure, mask: sitk.Image, rigid: sitk.Transform) -> bool:
+    region = contour_region(structure.contours_mm, slice_mm=3, coarsest_mm=3, samples=3e4)
+    return share_inside(region, mask, rigid.GetInverse()) > 0

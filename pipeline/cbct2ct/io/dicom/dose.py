@@ -1,19 +1,38 @@
 """RT Dose (DICOM PS3.3 C.8.8.3), in Gy on an even grid."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
 from pydicom import uid
 
-from cbct2ct.core.radiotherapy import Person
+from cbct2ct.core.findings import Check
+from cbct2ct.core.radiotherapy import Person, Source
 from cbct2ct.errors import InputError
-from cbct2ct.io.dicom.objects import items, person_of, read_object, referenced_uid, text
+from cbct2ct.io.dicom.objects import items, person_of, read_object, source_of, text
 from cbct2ct.io.files import File
 from cbct2ct.io.grid import checked_grid
 
 _EVEN_MM = 0.02
+
+
+@dataclass(frozen=True)
+class DoseLabel:
+    """What a dose file holds and belongs to. Its `source.label` is its Dose Summation Type."""
+
+    file: File
+    source: Source
+    plan_uids: tuple[str, ...]
+    group: int | None  # The number of its fraction group.
+    beams: tuple[int, ...]
+    effective: bool  # It is weighted for biological effect.
+    fault: str | None  # Why it cannot be used, though it may be a legal object.
+
+    @property
+    def summation(self) -> str:
+        """Its Dose Summation Type."""
+        return self.source.label
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,18 +43,9 @@ class Dose:
     file: File
     frame_uid: str | None = None
     person: Person = field(default_factory=Person)
-    plan_uid: str = ""
-    beams: tuple[int, ...] | None = None  # The numbers of its beams, unless it is a whole plan's.
-
-
-@dataclass(frozen=True)
-class DoseLabel:
-    """What a dose file belongs to."""
-
-    file: File
-    uid: str
-    plan_uid: str
-    beams: tuple[int, ...] | None
+    labels: tuple[DoseLabel, ...] = ()  # Of the files that it is the sum of.
+    part: str = ""  # The Dose Summation Type of a lone file that is not a whole plan's.
+    checks: tuple[Check, ...] = ()
 
 
 def read_dose_label(file: File) -> DoseLabel:
@@ -51,17 +61,24 @@ def read_dose_file(file: File) -> Dose:
 def _label(dataset: Any, file: File) -> DoseLabel:
     plans = items(dataset, "ReferencedRTPlanSequence")
     groups = [group for plan in plans for group in items(plan, "ReferencedFractionGroupSequence")]
-    beams = tuple(int(beam.ReferencedBeamNumber) for group in groups for beam in items(group, "ReferencedBeamSequence"))
-    is_part = text(dataset, "DoseSummationType").startswith(("BEAM", "CONTROL"))
-    plan_uid = referenced_uid(dataset, "ReferencedRTPlanSequence")
-    return DoseLabel(file, text(dataset, "SOPInstanceUID"), plan_uid, beams if is_part else None)
+    beams = [one.get("ReferencedBeamNumber") for group in groups for one in items(group, "ReferencedBeamSequence")]
+    numbers = [int(number) for group in groups if (number := group.get("ReferencedFractionGroupNumber")) is not None]
+    plan_uids = tuple(dict.fromkeys(filter(None, (text(plan, "ReferencedSOPInstanceUID") for plan in plans))))
+    summation = "MULTI_PLAN" if len(plan_uids) > 1 else text(dataset, "DoseSummationType").upper() or "PLAN"
+    fault, kind = None, text(dataset, "DoseType").upper()
+    if not dataset.get("Rows"):
+        fault = f"{file} holds no dose grid, only DVHs or points. Export it with the dose volume."
+    elif text(dataset, "DoseUnits").upper() != "GY" or kind not in ("", "PHYSICAL", "EFFECTIVE"):
+        units = f"{text(dataset, 'DoseUnits')[:16]} and the Dose Type {kind[:16]}"
+        fault = f"{file} has the Dose Units {units}. Export the physical dose in Gy."
+    source = replace(source_of(dataset, "", text(dataset, "ContentDate")), label=summation[:16])
+    own = tuple(int(number) for number in beams if number is not None)
+    return DoseLabel(file, source, plan_uids, numbers[0] if numbers else None, own, kind == "EFFECTIVE", fault)
 
 
 def _dose(dataset: Any, file: File) -> Dose:
-    if text(dataset, "DoseUnits").upper() != "GY" or text(dataset, "DoseType") == "ERROR":
-        raise InputError(f"{file} holds relative doses or differences. Export the dose in Gy.")
-    if not dataset.get("Rows"):
-        raise InputError(f"{file} holds no dose grid, only DVHs or points. Export it with the dose volume.")
+    if (label := _label(dataset, file)).fault:
+        raise InputError(label.fault)
     row, column = np.reshape(np.array(dataset.ImageOrientationPatient, float), (2, 3))
     origin_mm, normal = np.array(dataset.ImagePositionPatient, float), np.cross(row, column)
     offsets_mm = _frame_offsets_mm(dataset, origin_mm, normal, file)
@@ -85,9 +102,8 @@ def _dose(dataset: Any, file: File) -> Dose:
         places = np.interp(np.linspace(0, length_mm, count), np.r_[0, gaps_mm.cumsum()], range(len(gy)))
         below = np.minimum(places.astype(int), len(gy) - 2)
         gy = gy[below] + (gy[below + 1] - gy[below]) * (places - below).astype(np.float32)[:, None, None]
-    label = _label(dataset, file)
     frame_uid = text(dataset, "FrameOfReferenceUID") or None
-    return Dose(grid.image(gy), file, frame_uid, person_of(dataset), label.plan_uid, label.beams)
+    return Dose(grid.image(gy), file, frame_uid, person_of(dataset), (label,))
 
 
 def _frame_offsets_mm(dataset: Any, origin_mm: np.ndarray, normal: np.ndarray, file: File) -> np.ndarray:

@@ -30,7 +30,9 @@ class Labels(NamedTuple):
     PatientID: str = ""
     PatientName: str = ""
     PatientBirthDate: str = ""
+    PatientSex: str = ""
     PatientPosition: str = ""
+    AnatomicalOrientationType: str = ""
     StudyInstanceUID: str = ""
     SeriesInstanceUID: str = ""
     FrameOfReferenceUID: str = ""
@@ -47,11 +49,13 @@ class Labels(NamedTuple):
     ProtocolName: str = ""
     ImageComments: str = ""
     ScanOptions: str = ""
+    RescaleType: str = ""
+    LossyImageCompression: str = ""
 
     @property
     def person(self) -> Person:
         """Whom the file names."""
-        return Person.of(self.PatientID, self.PatientName, self.PatientBirthDate)
+        return Person.of(self.PatientID, self.PatientName, self.PatientBirthDate, self.PatientSex)
 
 
 class Storage(NamedTuple):
@@ -62,7 +66,7 @@ class Storage(NamedTuple):
     bits_allocated: int
     bits_stored: int
     signed: bool
-    padding: int | None
+    padding: tuple[int, int] | None  # The two ends of its range, as unsigned numbers.
     offset: int | None  # Of plain little-endian pixels in the file; None if they need a decoder.
 
 
@@ -87,6 +91,7 @@ class Header(NamedTuple):
     slices: tuple[Slice, ...] = ()  # Of a CT-like image only.
     fault: str | None = None
     cut_short: bool = False  # It ends within the header, so its labels may be incomplete.
+    uid: str = ""  # The SOP instance UID.
 
 
 def _tag(keyword: str) -> int:
@@ -98,13 +103,18 @@ _PLANE = ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing", "Re
 _PLANE_GROUPS = ("PlanePosition", "PlaneOrientation", "PixelMeasures", *["PixelValueTransformation"] * 2)
 _PLANE_TAGS = [_tag(keyword) for keyword in _PLANE]
 _STORAGE = "SamplesPerPixel Rows Columns BitsAllocated BitsStored PixelRepresentation PixelPaddingValue"
+_STORAGE += " PixelPaddingRangeLimit"
 _STORAGE_TAGS = [_tag(keyword) for keyword in _STORAGE.split()]
 _CHARSET, _FRAMES, _LUT = _tag("SpecificCharacterSet"), _tag("NumberOfFrames"), _tag("ModalityLUTSequence")
+_UID = _tag("SOPInstanceUID")
 _PER_FRAME, _SHARED = _tag("PerFrameFunctionalGroupsSequence"), _tag("SharedFunctionalGroupsSequence")
-_WANTED: list[Any] = [*_LABEL_TAGS, *_PLANE_TAGS, *_STORAGE_TAGS, _FRAMES, _LUT, _PER_FRAME, _SHARED]
+_WANTED: list[Any] = [*_LABEL_TAGS, *_PLANE_TAGS, *_STORAGE_TAGS, _FRAMES, _LUT, _PER_FRAME, _SHARED, _UID]
 # Where the bulk of a DICOMDIR, structure set or plan begins; parsing it can take seconds. A CT can have these too.
 _BULK = frozenset(map(_tag, ("DirectoryRecordSequence", "StructureSetLabel", "RTPlanLabel")))
 _USUAL_HEADER_BYTES = 16384
+# A copy that broke off can leave the rest of a file as zeros, which pydicom would parse as millions of elements.
+ZERO_FILL = bytes(1 << 18)
+_LOSSY_SYNTAXES = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLSNearLossless)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _DELIMITERS = set(b"\\^=")
 
@@ -114,13 +124,17 @@ def read_header(stream: IO[bytes], file: File) -> Header | None:
     start = stream.read(_USUAL_HEADER_BYTES)
     if not may_be_dicom(start):
         return None
-    header = Header(file, Labels(), cut_short=True)
-    # The start is parsed from memory, which spares a system call an element; a longer header, from the file.
-    for source, stop_at in ((io.BytesIO(start), _BULK), (stream, _BULK), (stream, frozenset[int]())):
+    header, content = Header(file, Labels(), cut_short=True), start
+    for attempt, stop_at in enumerate((_BULK, _BULK, frozenset[int]())):
+        if attempt == 1:
+            content += stream.read(limits.MAX_HEADER_BYTES)
+            content = content[: zeros + 16] if (zeros := content.find(ZERO_FILL)) >= 0 else content
         with contextlib.suppress(Exception):  # pydicom raises a dozen unrelated types on damaged bytes.
-            dataset, stopped_at, value = _read_until(source, stop_at)
+            dataset, stopped_at, value = _read_until(io.BytesIO(content), stop_at)
             header = _interpret(dataset, file, value if stopped_at == PIXEL_DATA else None)
-            if not header.cut_short and (stopped_at or source is stream):
+            if not header.cut_short and (stopped_at or attempt):
+                own_uid = dataset.get_item(_UID).value if _UID in dataset else None
+                header = header._replace(uid=(own_uid or b"").strip(b"\0 ").decode("latin-1"))
                 break
     return header if has_dicom_marker(start) or header.labels.SOPClassUID or header.labels.Modality else None
 
@@ -150,7 +164,7 @@ def _interpret(dataset: Any, file: File, pixels: range | None) -> Header:
         maybe_ct = labels.Modality in ("", "C") and uid.CTImageStorage.startswith(labels.SOPClassUID)
         return Header(file, labels, cut_short=is_ct or maybe_ct)
     byte_order: Any = "little" if dataset.original_encoding[1] else "big"
-    samples, rows, columns, allocated, stored, signed, padding = (
+    samples, rows, columns, allocated, stored, signed, padding, padding_limit = (
         int.from_bytes(value[:2], byte_order) if (value := raw.get(tag)) else None for tag in _STORAGE_TAGS
     )
     if not is_ct or "LOCALIZER" in labels.ImageType.upper() or (samples or 1) > 1:
@@ -158,12 +172,18 @@ def _interpret(dataset: Any, file: File, pixels: range | None) -> Header:
     if not (rows and columns and allocated in (8, 16, 32)) or raw.get(_LUT):
         return Header(file, labels, fault="does not store its pixels as CT images do")
 
-    is_plain = byte_order == "little" and (dataset.file_meta.get("TransferSyntaxUID") or None) in _PLAIN_SYNTAXES
+    if (syntax := dataset.file_meta.get("TransferSyntaxUID") or None) in _LOSSY_SYNTAXES:
+        labels = labels._replace(LossyImageCompression="01")
+    is_plain = byte_order == "little" and syntax in _PLAIN_SYNTAXES
+    padded = None if padding is None else (padding, padding if padding_limit is None else padding_limit)
     pixels = pixels if is_plain and len(pixels) != UNDEFINED_LENGTH else None
     offset = None if pixels is None else pixels.start
-    storage = Storage(rows, columns, allocated, min(stored or allocated, allocated), bool(signed), padding, offset)
+    storage = Storage(rows, columns, allocated, min(stored or allocated, allocated), bool(signed), padded, offset)
     try:
-        planes = _enhanced_planes(dataset) if _PER_FRAME in raw else [[raw.get(tag) for tag in _PLANE_TAGS]]
+        planes = [[raw.get(tag) for tag in _PLANE_TAGS]]
+        if _PER_FRAME in raw:
+            planes, units = _enhanced_planes(dataset), _enhanced_units(dataset)
+            labels = labels._replace(RescaleType=units or labels.RescaleType)
         slices = tuple(_slice(file, frame, storage, plane) for frame, plane in enumerate(planes))
         if not slices or len(slices) != int((raw.get(_FRAMES) or b"").strip(b"\0 ") or 1):
             raise ValueError
@@ -196,6 +216,12 @@ def _enhanced_planes(dataset: Dataset) -> list[list[bytes | None]]:
         [find(frame, group, tag) for group, tag in zip(_PLANE_GROUPS, _PLANE_TAGS, strict=True)]
         for frame in dataset.PerFrameFunctionalGroupsSequence
     ]
+
+
+def _enhanced_units(dataset: Dataset) -> str:
+    groups = [*dataset.PerFrameFunctionalGroupsSequence, *(dataset.get("SharedFunctionalGroupsSequence") or [])]
+    units = {one.get("RescaleType") for group in groups for one in group.get("PixelValueTransformationSequence") or []}
+    return min(map(str, units - {"HU", "", None}), default="")
 
 
 @lru_cache(maxsize=64)

@@ -11,10 +11,13 @@ from pathlib import Path
 from cbct2ct.checks.inputs import REPEATED_SLICES, UNREAD_FILES
 from cbct2ct.errors import InputError, LimitError
 from cbct2ct.io.dicom.header import Header, Labels, read_header
+from cbct2ct.io.dicom.objects import date_of
 from cbct2ct.io.dicom.registration import Registration, read_registration
 from cbct2ct.io.dicom.series import REGISTRATION, Series, other_kind, volume_kind
 from cbct2ct.io.dicom.stack import Stack, stack_slices
 from cbct2ct.io.files import READ_ERRORS, File, Noticed, Opener, short_digest
+
+_HU = re.compile(r"|hu|hou?nd?sfield.*", re.IGNORECASE)
 
 
 @dataclass
@@ -108,12 +111,8 @@ def _group(headers: Iterable[Header]) -> Iterator[tuple[str, list[Header]]]:
 
 
 def _date(labels: Labels) -> datetime.date | None:
-    for text in (labels.AcquisitionDate, labels.SeriesDate, labels.ContentDate, labels.StudyDate):
-        try:
-            return datetime.date.fromisoformat(text.replace(".", ""))
-        except ValueError:
-            continue
-    return None
+    texts = labels.AcquisitionDate, labels.SeriesDate, labels.ContentDate, labels.StudyDate
+    return next(filter(None, map(date_of, texts)), None)
 
 
 def _describe(identifier: str, group: list[Header]) -> Series:
@@ -136,6 +135,9 @@ def _describe(identifier: str, group: list[Header]) -> Series:
         time=labels.SeriesTime,
         position=labels.PatientPosition,
         single_slice=len(group) == 1 and len(group[0].slices) == 1,
+        instance_uids=frozenset(header.uid for header in group) - {""},
+        lossy=any(header.labels.LossyImageCompression == "01" for header in group),
+        units=min((units for header in group if not _HU.fullmatch(units := header.labels.RescaleType)), default=""),
     )
 
 
@@ -165,6 +167,8 @@ def _require_whole(series: Series, group: list[Header], cut_short: list[Header],
             raise InputError(
                 f"{name} may lack a slice: {header.file} is truncated or damaged. Export it again, or remove that file."
             )
+    if any(header.labels.AnatomicalOrientationType == "QUADRUPED" for header in group):
+        raise InputError(f"{name} has the Anatomical Orientation Type QUADRUPED, whose axes are not a human's.")
     if len({header.labels.PatientID for header in group}) > 1:
         raise InputError(f"{name} has slices with different patient IDs. Export it again.")
     # A new frame UID in every file is an anonymiser's doing, and leaves the positions comparable.

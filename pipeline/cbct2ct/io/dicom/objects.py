@@ -1,17 +1,23 @@
 """Reading a whole RT object, with one kind of error for any damage."""
 
+import datetime
+import io
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pydicom
+from pydicom import uid
 
 from cbct2ct.checks import limits
-from cbct2ct.core.radiotherapy import Person
+from cbct2ct.core.radiotherapy import Person, Source, without_identities
 from cbct2ct.errors import InputError
-from cbct2ct.io.dicom.header import UNDEFINED_LENGTH
+from cbct2ct.io.dicom.header import UNDEFINED_LENGTH, ZERO_FILL
+from cbct2ct.io.dicom.series import RT_KINDS, Series
 from cbct2ct.io.files import File, Opener
 
-NAMES = {"RTSTRUCT": "structure set", "RTPLAN": "plan", "RTDOSE": "dose"}
+_PLAN_CLASSES = uid.RTPlanStorage, uid.RTIonPlanStorage, "1.2.246.352.70.1.70"  # The last is Varian's own.
+_PIXEL_DATA_TAGS = b"\xe0\x7f\x10\x00", b"\x7f\xe0\x00\x10"  # In either byte order.
 
 
 def read_object[Parsed](file: File, modality: str, parse: Callable[[Any, File], Parsed]) -> Parsed:
@@ -20,16 +26,19 @@ def read_object[Parsed](file: File, modality: str, parse: Callable[[Any, File], 
         raise InputError(f"{file} is past the limit of {limits.MAX_DICOM_FILE_BYTES / 1e9:g} GB a file. Check it.")
     try:
         with Opener() as opener, opener.open(file) as stream:
-            dataset = pydicom.dcmread(stream, force=True)  # type: ignore[arg-type]
+            content = stream.read()
+        if (zeros := content.find(ZERO_FILL)) >= 0 and not any(tag in content[:zeros] for tag in _PIXEL_DATA_TAGS):
+            raise EOFError
+        dataset = pydicom.dcmread(io.BytesIO(content), force=True)
         if modality in (dataset.get("Modality"), "REG"):  # A registration is known by its SOP class.
             _require_whole(dataset)
             return parse(dataset, file)
     except InputError:
         raise
     except Exception as error:  # pydicom raises a dozen unrelated types on damaged bytes.
-        name = NAMES.get(modality, "registration")
+        name = RT_KINDS.get(modality, "registration")
         raise InputError(f"The {name} {file} is truncated or damaged. Export it again.") from error
-    raise InputError(f"{file} is not a DICOM {NAMES[modality]}. Give the {modality} file.")
+    raise InputError(f"{file} is not a DICOM {RT_KINDS[modality]}. Give the {modality} file.")
 
 
 def _require_whole(dataset: Any) -> None:
@@ -54,6 +63,35 @@ def referenced_uid(dataset: Any, keyword: str) -> str:
     return next((text(item, "ReferencedSOPInstanceUID") for item in items(dataset, keyword)), "")
 
 
+def referenced_uids(dataset: Any, keyword: str) -> frozenset[str]:
+    """The SOP instance UIDs that a sequence refers to."""
+    return frozenset(text(item, "ReferencedSOPInstanceUID") for item in items(dataset, keyword)) - {""}
+
+
 def person_of(dataset: Any) -> Person:
     """Whom the object names."""
-    return Person.of(*(text(dataset, keyword) for keyword in ("PatientID", "PatientName", "PatientBirthDate")))
+    return Person.of(*(text(dataset, f"Patient{keyword}") for keyword in ("ID", "Name", "BirthDate", "Sex")))
+
+
+def date_of(value: str) -> datetime.date | None:
+    """The date that a DICOM value gives, if it is one."""
+    try:
+        return datetime.date.fromisoformat(value.replace(".", ""))
+    except ValueError:
+        return None
+
+
+def source_of(dataset: Any, label: str, date: str) -> Source:
+    """How a result names the object."""
+    made, shown = date_of(date), without_identities(label, [person_of(dataset)])
+    return Source(text(dataset, "SOPInstanceUID"), shown, str(made or ""), text(dataset, "SOPClassUID"))
+
+
+def plans_named_by(series: Series) -> frozenset[str]:
+    """The UIDs of the plans that a scan refers to, as a linac's CBCT may."""
+    keywords = ["ReferencedInstanceSequence", "ReferencedRTPlanSequence"]
+    with suppress(Exception), Opener() as opener, opener.open(series.files[0]) as stream:  # Reading it will say why.
+        dataset = pydicom.dcmread(stream, force=True, stop_before_pixels=True, specific_tags=keywords)  # type: ignore[arg-type]
+        named = [one for one in items(dataset, keywords[0]) if text(one, "ReferencedSOPClassUID") in _PLAN_CLASSES]
+        return frozenset(text(one, "ReferencedSOPInstanceUID") for one in (*named, *items(dataset, keywords[1]))) - {""}
+    return frozenset()

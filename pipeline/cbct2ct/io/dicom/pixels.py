@@ -15,7 +15,7 @@ from cbct2ct.io.dicom.header import Slice
 from cbct2ct.io.dicom.stack import conflict
 from cbct2ct.io.files import READ_ERRORS, File, Opener
 
-# Padding below air is left for the field-of-view search. Padding this far above bone would be taken for metal.
+# No tissue or metal is this bright, so such padding counts wherever it lies.
 _BRIGHT_PADDING_HU = 10_000
 
 
@@ -40,9 +40,7 @@ class PixelReader(Opener):
         else:
             hu[...] = stored * one.slope + one.intercept
         if one.storage.padding is not None:
-            padding = np.array(one.storage.padding).astype(stored.dtype)
-            if padding * one.slope + one.intercept > _BRIGHT_PADDING_HU:
-                hu[stored == padding] = AIR_HU
+            _fill_padding(hu, stored, one)
         return hu
 
     def read_plane(self, plane: Sequence[Slice], out: np.ndarray | None = None, *, name: str) -> np.ndarray:
@@ -71,6 +69,20 @@ class PixelReader(Opener):
             stored = stored << unused
             stored >>= unused
         return stored.reshape(-1, storage.rows, storage.columns)
+
+
+def _fill_padding(hu: np.ndarray, stored: np.ndarray, one: Slice) -> None:
+    """Give declared padding one value, no higher than air's, which the search for the field of view then finds."""
+    ends = np.sort(np.array(one.storage.padding).astype(stored.dtype))
+    low_hu, high_hu = np.sort(ends * one.slope + one.intercept)
+    if low_hu == high_hu <= AIR_HU or not (padded := (stored >= ends[0]) & (stored <= ends[1])).any():
+        return
+    if high_hu > AIR_HU and low_hu < _BRIGHT_PADDING_HU:
+        from cbct2ct.core.morphology import convex_hulls, opened  # Loads scipy.
+
+        # Some scanners declare a value that tissue has too. Stray pixels of it inside the field are tissue.
+        padded &= (~convex_hulls(~padded[None]) | opened(padded[None], 3, (1, 1, 1)))[0]
+    hu[padded] = min(low_hu, AIR_HU)
 
 
 def _decode(content: bytes, one: Slice) -> np.ndarray:

@@ -3,7 +3,7 @@
 import datetime
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -53,10 +53,13 @@ class Series:
     oversized: bool = False  # That is its fault.
     unevenness: str | None = None  # Gaps or tilt, which `resample` mends.
     resample: bool = False
+    instance_uids: frozenset[str] = field(default=frozenset(), repr=False)
+    lossy: bool = False
+    units: str = ""  # Its Rescale Type, unless that is HU.
 
     @cached_property
     def patient(self) -> str:
-        """A digest of the patient's ID, or else of the name, that a log may show; empty if the files name nobody."""
+        """What one patient's series share; empty if the files name nobody. It gives the ID away: never show it."""
         named = self.person.id or (self.person.name and f"name {self.person.name}")
         return named and f"p-{short_digest(named, length=12)}"
 
@@ -73,6 +76,9 @@ class Series:
     @property
     def problem(self) -> str | None:
         """Why the series cannot be read."""
+        if self.units and not self.fault:
+            remedy = f" If it is an uncalibrated CBCT, say so with --series cbct={self.id}." * (self.units == "US")
+            return f"Series {self.id} has the Rescale Type {self.units[:16]}, not HU. Export it in HU.{remedy}"
         if self.fault or self.resample or not self.unevenness:
             return self.fault
         return (
@@ -81,17 +87,32 @@ class Series:
         )
 
 
-def series_table(series: Iterable[Series]) -> str:
+def patient_labels(series: Iterable[Series]) -> dict[str, str]:
+    """A label to show for each `Series.patient`. It comes from their first series' UID, so no ID can be guessed."""
+    latest_first = sorted(series, key=lambda one: (one.kind != Kind.CT, one.date or datetime.date.max, one.id))[::-1]
+    return {one.patient: f"p-{short_digest(one.id, length=12)}" for one in latest_first if one.patient}
+
+
+def series_table(series: Sequence[Series]) -> str:
     """List series as plain text, for an error. Descriptions are left out, as people type names into them."""
-    table, text = Table("series", "patient", "kind", "date", "scanner", "grid", "files", box=None), io.StringIO()
+    labels, rows = patient_labels(series), []
     for one in series:
         size = "x".join(map(str, one.grid.size)) if one.grid else ""
-        table.add_row(one.id, one.patient, one.kind, str(one.date or ""), one.scanner, size, str(len(one.files)))
+        rows.append((one.id, labels.get(one.patient), one.kind, one.date, one.scanner, size, len(one.files)))
+    return text_table(("series", "patient", "kind", "date", "scanner", "grid", "files"), rows)
+
+
+def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """A table as plain text, for an error."""
+    table, text = Table(*header, box=None), io.StringIO()
+    for row in rows:
+        table.add_row(*(str(cell or "") for cell in row))
     Console(file=text, width=1000, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
-    return text.getvalue().rstrip()
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 REGISTRATION = "registration"
+RT_KINDS = {"RTSTRUCT": "structure set", "RTPLAN": "plan", "RTDOSE": "dose"}
 
 
 def _words(pattern: str) -> re.Pattern[str]:
@@ -116,10 +137,10 @@ _SYNTHETIC = _words("synthetic[ _]?ct|sct|pseudo[ _-]?ct")
 _OTHER_KINDS = {
     uid.SpatialRegistrationStorage: REGISTRATION,
     uid.DeformableSpatialRegistrationStorage: "deformable registration",
-    uid.RTStructureSetStorage: "structure set",
-    uid.RTPlanStorage: "plan",
-    uid.RTIonPlanStorage: "plan",
-    uid.RTDoseStorage: "dose",
+    uid.RTStructureSetStorage: RT_KINDS["RTSTRUCT"],
+    uid.RTPlanStorage: RT_KINDS["RTPLAN"],
+    uid.RTIonPlanStorage: RT_KINDS["RTPLAN"],
+    uid.RTDoseStorage: RT_KINDS["RTDOSE"],
     uid.RTImageStorage: "RT image",
     uid.MediaStorageDirectoryStorage: "DICOMDIR",
 }
@@ -149,6 +170,8 @@ def other_kind(labels: Labels) -> str:
     """Name a series that is no volume by its SOP class. The modality misleads: XVI labels its raw data REG."""
     if labels.SOPClassUID in _OTHER_KINDS:
         return _OTHER_KINDS[uid.UID(labels.SOPClassUID)]
+    if labels.Modality in RT_KINDS and not labels.SOPClassUID.startswith("1.2.840.10008."):
+        return RT_KINDS[labels.Modality]  # Halcyon's and Ethos's plans have a private class.
     if labels.Modality == "REG":
         from_xvi = re.search("elekta|xvi", f"{labels.Manufacturer} {labels.ManufacturerModelName}", re.IGNORECASE)
         return XVI_RAW if from_xvi else "private raw data"

@@ -4,7 +4,7 @@ import copy
 import datetime
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +21,10 @@ from pydicom.valuerep import format_number_as_ds, validate_value
 
 from cbct2ct import __version__
 from cbct2ct.checks.inputs import EMPTIED_ATTRIBUTE, MADE_AXIAL, NO_POSITION, SUBSTITUTE_UID
-from cbct2ct.core.findings import Check
+from cbct2ct.core.findings import Check, worst
 from cbct2ct.core.grids import is_tilted, to_axial
 from cbct2ct.core.process import timed
+from cbct2ct.core.radiotherapy import Source
 from cbct2ct.errors import Cbct2ctError, InputError
 from cbct2ct.io.atomic import atomic_folder
 from cbct2ct.io.dicom.series import Series
@@ -54,11 +55,14 @@ def write_ct_series(
     weights_sha256: str,
     site: Site,
     frame_of: Scan | None = None,
-    failed: bool = False,
+    checks: Sequence[Check] = (),
+    ct: Series | None = None,
+    used: Mapping[str, Sequence[Source]] | None = None,
 ) -> WrittenSeries:
     """Write `image`, in HU, into `folder`, which is absent or empty, for the patient of the DICOM scan `source`.
 
-    It lies in the frame of `source`, or else in that of `frame_of`. A series that `failed` its checks says so.
+    It lies in the frame of `source`, or else in that of `frame_of`. It shows the verdict of its `checks`, and
+    refers to the planning `ct` and to the other inputs that were `used`.
     """
     if frame_of and not frame_of.frame_uid:
         raise InputError(f"{frame_of} has no DICOM frame of reference to write in. Use the CBCT's frame.")
@@ -71,12 +75,10 @@ def write_ct_series(
     axial = to_axial(image)
     inherited = inherited_attributes(source.series)[0]
     dataset = Dataset(dict(inherited))
-    provenance = _provenance(source.series, dataset.StudyInstanceUID, weights_sha256)
+    provenance = _provenance(source.series, ct, used or {}, weights_sha256) | _verdict(source.series, checks)
     dataset.update(item(**_series_attributes(site), **provenance, **_pixel_attributes(axial)))
     if frame_of and frame_of.series:
         dataset["FrameOfReferenceUID"] = inherited_attributes(frame_of.series)[0]["FrameOfReferenceUID"]
-    if failed:
-        dataset.SeriesDescription = f"FAILED CHECKS {dataset.SeriesDescription}"
     return WrittenSeries(inherited, dataset, axial, _write_slices(dataset, axial, folder))
 
 
@@ -145,20 +147,63 @@ def _series_attributes(site: Site) -> dict[str, Any]:
     return made | scanner | {"KVP": decimals([site.kvp]) if site.kvp else None, "Laterality": None}
 
 
-def _provenance(source: Series, study_uid: str, weights_sha256: str) -> dict[str, Any]:
-    source_uid, software = usable_uid(source.uid, source), f"cbct2ct {__version__}"
-    origin = f"Synthetic CT from CBCT series {ascii(source.uid or source_uid)[1:-1][:128]}"
-    related = item(StudyInstanceUID=study_uid, SeriesInstanceUID=source_uid, PurposeOfReferenceCodeSequence=[])
-    purpose = item(CodeValue="109102", CodingSchemeDesignator="DCM", CodeMeaning="Processing Equipment")
-    equipment = item(Manufacturer="cbct2ct", SoftwareVersions=__version__, PurposeOfReferenceCodeSequence=[purpose])
-    return {
-        "SeriesDescription": f"Synthetic CT {source.date or ''}".strip() + ", research only",
-        "ImageComments": "Synthetic CT. Made by research software, not a medical device.",
+def _provenance(
+    cbct: Series, ct: Series | None, used: Mapping[str, Sequence[Source]], weights_sha256: str
+) -> dict[str, Any]:
+    software, scans = f"cbct2ct {__version__}", [cbct, ct] if ct else [cbct]
+    origin = f"Synthetic CT from CBCT series {_plain(cbct.uid or usable_uid('', cbct))[:128]}"
+    origin += f" and planning CT series {_plain(ct.uid)[:128]}" if ct else ""
+    # A plan's dose can come in dozens of files, which the sequence lists and the description cannot.
+    others = [
+        f" {role.replace('_', ' ').capitalize()}: {_plain(str(own[0]))[:110]}."
+        for role, own in used.items()
+        if own[0].sop_class
+    ]
+    objects = [one for own in used.values() for one in own if one.sop_class and usable_uid(one.uid, cbct) == one.uid]
+    equipment = item(Manufacturer="cbct2ct", SoftwareVersions=__version__)
+    equipment.PurposeOfReferenceCodeSequence = [_code("109102", "Processing Equipment")]
+    found = {
         "SoftwareVersions": software,
-        "DerivationDescription": f"{origin}, by {software}, with weights of SHA-256 {weights_sha256}",
-        "RelatedSeriesSequence": [related],
+        "SyntheticData": "YES",
+        "DerivationDescription": f"{origin}, by {software}, with weights of SHA-256 {weights_sha256}.{''.join(others)}"[
+            :1024
+        ],
+        "RelatedSeriesSequence": [*map(_related, scans)],
         "ContributingEquipmentSequence": [equipment],
     }
+    if objects:
+        found["SourceInstanceSequence"] = [
+            item(ReferencedSOPClassUID=one.sop_class, ReferencedSOPInstanceUID=one.uid) for one in objects
+        ]
+    return found | ({"LossyImageCompression": "01"} if any(series.lossy for series in scans) else {})
+
+
+def _related(series: Series) -> Dataset:
+    study_uid = usable_uid(series.study_uid or f"StudyInstanceUID {series.id}", series)
+    purposes = [_code("121323", "Source series for image processing operation")]
+    return item(
+        StudyInstanceUID=study_uid,
+        SeriesInstanceUID=usable_uid(series.uid, series),
+        PurposeOfReferenceCodeSequence=purposes,
+    )
+
+
+def _code(value: str, meaning: str) -> Dataset:
+    return item(CodeValue=value, CodingSchemeDesignator="DCM", CodeMeaning=meaning)
+
+
+def _verdict(cbct: Series, checks: Sequence[Check]) -> dict[str, str]:
+    """In the description, which is what a planning system's list of series shows; and the reasons in the comments."""
+    flag = {"pass": "", "warn": "WARNINGS ", "fail": "FAILED CHECKS "}[verdict := worst(checks)]
+    reasons = " ".join(check.message for check in checks if check.verdict != "pass")
+    comments = f"Synthetic CT. Made by research software, not a medical device. Verdict: {verdict}. {_plain(reasons)}"
+    description = f"{flag}Synthetic CT {cbct.date or ''}".strip() + ", research only"
+    return {"SeriesDescription": description, "ImageComments": comments.strip()[:4000]}
+
+
+def _plain(text: str) -> str:
+    """Printable ASCII, which every character set has."""
+    return re.sub(r"[^ -~]|\\", "?", " ".join(text.split()))
 
 
 def _pixel_attributes(axial: sitk.Image) -> dict[str, Any]:
@@ -174,7 +219,8 @@ _UNCHANGED = ("PatientName", "PatientID")
 REQUIRED_ATTRIBUTES = ["PatientBirthDate", "PatientSex", "PatientPosition", "PositionReferenceIndicator"]
 REQUIRED_ATTRIBUTES += ["StudyDate", "StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName"]
 _OPTIONAL = ["IssuerOfPatientID", "PatientAge", "PatientSize", "PatientWeight"]
-_OPTIONAL += ["StudyDescription", "AcquisitionDate", "AcquisitionTime"]
+_OPTIONAL += ["StudyDescription", "AcquisitionDate", "AcquisitionTime", "LongitudinalTemporalInformationModified"]
+_OPTIONAL += ["PatientIdentityRemoved"]
 
 
 def inherited_attributes(series: Series) -> tuple[Dataset, list[Check]]:
@@ -199,6 +245,10 @@ def inherited_attributes(series: Series) -> tuple[Dataset, list[Check]]:
             checks.append(EMPTIED_ATTRIBUTE(keyword))
         if value or keyword in REQUIRED_ATTRIBUTES:
             setattr(dataset, keyword, value)
+    for keyword in ("DeidentificationMethod", "DeidentificationMethodCodeSequence"):
+        if source.get(keyword):
+            dataset[keyword] = source[keyword]
+    dataset.remove_private_tags()
     if not dataset.PatientPosition:
         checks.append(NO_POSITION(series.id))
     for keyword, value in (("StudyInstanceUID", series.study_uid), ("FrameOfReferenceUID", series.frame_uid or "")):

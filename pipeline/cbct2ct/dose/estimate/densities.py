@@ -1,0 +1,171 @@
+"""The densities that the engine sees on the planning day and today, with the plan's overrides."""
+
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, replace
+
+import numpy as np
+import SimpleITK as sitk
+from scipy import ndimage
+
+from cbct2ct.checks.dose import BOLUS_ABSENT, OVERRIDE_HIDES
+from cbct2ct.core.axial import index_ranges
+from cbct2ct.core.findings import Check
+from cbct2ct.core.grids import axial_grid, corners_mm, like
+from cbct2ct.core.radiotherapy import Beam, Structure
+from cbct2ct.core.units import AIR_HU, DENSITY_TABLE
+from cbct2ct.dose.carry import moves_rigidly
+from cbct2ct.dose.regions import contour_region
+from cbct2ct.errors import InputError
+from cbct2ct.masks.contours import rasterise
+
+_VOXELS, _FINEST_MM, _MARGIN_MM = 12e6, 0.5, 30.0
+TISSUE_DENSITY = 0.5
+# Smaller parts of an override cannot be compared, as a millimetre's misfit would decide.
+_LEAST_COMPARED_MM3, _LEAST_BOLUS_SHARE, _MOST_HIDDEN_DENSITY, _DENSEST = 2000.0, 0.7, 0.25, 1.2
+
+
+@dataclass(frozen=True)
+class TreatmentDay:
+    """The patient of one day: the synthetic CT, and three transforms from the CBCT's points."""
+
+    sct: sitk.Image
+    to_plan: sitk.Transform  # To the plan's frame, as the patient lay under the beams.
+    rigid: sitk.Transform  # To the same bones in the planning CT.
+    to_ct: sitk.Transform  # To the same tissue in the planning CT.
+    deform_targets: bool = False
+    seen: sitk.Image | None = None  # The part of `sct` that is from the CBCT; by default, all of it.
+    no_data: sitk.Image | None = None  # Where the body goes on, but neither scan shows it.
+
+    def carrier(self, structure: Structure) -> sitk.Transform:
+        """The transform that this structure follows."""
+        return self.rigid if moves_rigidly(structure, deform_targets=self.deform_targets) else self.to_ct
+
+    def seen_on(self, grid: sitk.Image, to_cbct: sitk.Transform) -> np.ndarray:
+        """Which voxels of `grid` the CBCT shows."""
+        seen = self.sct > -np.inf if self.seen is None else self.seen
+        return sitk.GetArrayFromImage(sitk.Resample(seen, grid, to_cbct, sitk.sitkNearestNeighbor)) > 0
+
+
+def overrides_in_use(structures: Sequence[Structure], beams: Sequence[Beam]) -> list[Structure]:
+    """List the structures that override the density, the largest first. A bolus counts only if a beam uses it."""
+    boluses = frozenset[int]().union(*(beam.boluses for beam in beams))
+    if lacking := boluses - {one.number for one in structures}:
+        raise InputError(
+            f"The dose cannot be estimated: the plan's bolus, structure number {min(lacking)}, has no contours. Export "
+            "the plan's own structure set."
+        )
+    used = [_as_bolus(one) for one in structures if one.number in boluses]
+    dense = [one for one in structures if one.relative_electron_density is not None and one.number not in boluses]
+    used += [one for one in dense if one.interpreted_type != "BOLUS"]
+    return sorted(used, key=lambda one: (one.interpreted_type != "EXTERNAL", -_volume_mm3(_coarse_region(one))))
+
+
+def _as_bolus(structure: Structure) -> Structure:
+    density = 1.0 if structure.relative_electron_density is None else structure.relative_electron_density
+    return replace(structure, interpreted_type="BOLUS", physical_properties={"REL_ELEC_DENSITY": density})
+
+
+def _coarse_region(structure: Structure) -> sitk.Image:
+    return contour_region(structure.contours_mm, slice_mm=3, coarsest_mm=5, samples=1e5)
+
+
+def _volume_mm3(region: sitk.Image) -> float:
+    return float(np.count_nonzero(sitk.GetArrayViewFromImage(region)) * np.prod(region.GetSpacing()))
+
+
+def compare_overrides(overrides: Sequence[Structure], ct: sitk.Image, day: TreatmentDay) -> dict[int, Check]:
+    """A check, by its number, for each override that the day's image does not bear out."""
+    checks, to_cbct = {}, day.rigid.GetInverse()
+    for structure in (one for one in overrides if one.interpreted_type != "SUPPORT"):
+        region = _coarse_region(structure)
+        inside = (sitk.GetArrayViewFromImage(region) > 0) & day.seen_on(region, to_cbct)
+        if inside.sum() * np.prod(region.GetSpacing()) < _LEAST_COMPARED_MM3:
+            continue
+        scans = (ct, sitk.Transform()), (day.sct, to_cbct)
+        planned, today = (np.nan_to_num(densities_on(region, *scan)[inside]).clip(max=_DENSEST) for scan in scans)
+        density = min(structure.relative_electron_density or 0, _DENSEST)
+        if structure.interpreted_type == "BOLUS":
+            if (share := float(np.mean(today >= density / 2))) < _LEAST_BOLUS_SHARE:
+                checks[structure.number] = BOLUS_ABSENT(structure.number, share, value=round(share, 3))
+        elif np.abs(today - density).mean() > np.abs(planned - density).mean() + _MOST_HIDDEN_DENSITY:
+            checks[structure.number] = OVERRIDE_HIDES(structure.number, planned.mean(), today.mean())
+    return checks
+
+
+def density_grid(ct: sitk.Image, overrides: Sequence[Structure]) -> sitk.Image:
+    """Make a grid round the patient and the overrides, with room for the day's shift."""
+    points_mm = [contour for structure in overrides for contour in structure.contours_mm]
+    if (matter := sitk.GetArrayViewFromImage(ct) > AIR_HU).any() or not points_mm:
+        ranges = index_ranges(matter if matter.any() else ~matter)[::-1]
+        points_mm.append(corners_mm(ct[tuple(slice(int(first), int(last) + 1) for first, last in ranges)]))
+    every_mm = np.concatenate(points_mm)
+    low_mm, high_mm = every_mm.min(axis=0) - _MARGIN_MM, every_mm.max(axis=0) + _MARGIN_MM
+    voxel_mm = max(((high_mm - low_mm).prod() / _VOXELS) ** (1 / 3), _FINEST_MM)
+    return axial_grid(low_mm, np.ceil((high_mm - low_mm) / voxel_mm) + 1, np.full(3, voxel_mm))
+
+
+def densities_on(grid: sitk.Image, scan: sitk.Image, to_scan: sitk.Transform) -> np.ndarray:
+    """A scan's relative electron densities on `grid`; NaN where it does not reach."""
+    hu = sitk.Resample(scan, grid, to_scan, sitk.sitkLinear, np.nan, sitk.sitkFloat32)
+    return np.interp(sitk.GetArrayViewFromImage(hu), *DENSITY_TABLE).astype(np.float32)
+
+
+def planned_density(ct: sitk.Image, overrides: Sequence[Structure], grid: sitk.Image) -> sitk.Image:
+    """The relative electron densities of the planning day, on `grid`."""
+    densities = np.nan_to_num(densities_on(grid, ct, sitk.Transform()))
+    outside = densities < TISSUE_DENSITY
+    for structure in overrides:
+        _override(densities, outside, structure, sitk.GetArrayFromImage(rasterise(structure.contours_mm, grid)))
+    return like(densities, grid)
+
+
+def todays_density(
+    ct: sitk.Image,
+    overrides: Sequence[Structure],
+    grid: sitk.Image,
+    day: TreatmentDay,
+    *,
+    worn: Set[int],
+    absent: Set[int],
+) -> sitk.Image:
+    """Today's densities for beams with the boluses that are `worn`. For one that is `absent`, the CBCT is believed."""
+    to_cbct = day.to_plan.GetInverse()
+    densities = densities_on(grid, day.sct, to_cbct)
+    planned = np.nan_to_num(densities_on(grid, ct, sitk.CompositeTransform([day.rigid, to_cbct])))
+    np.copyto(densities, planned, where=np.isnan(densities))
+    outside = densities < TISSUE_DENSITY
+    for structure in overrides:
+        if structure.interpreted_type == "EXTERNAL":
+            share = filled(densities)
+        else:
+            mask = rasterise(structure.contours_mm, grid)
+            if structure.interpreted_type != "SUPPORT":  # The couch stays where the plan has it.
+                to_ct = sitk.CompositeTransform([day.carrier(structure), to_cbct])
+                mask = sitk.Resample(mask, to_ct, sitk.sitkLinear, 0, sitk.sitkFloat32)
+            share = sitk.GetArrayFromImage(mask)
+        is_bolus = structure.interpreted_type == "BOLUS"
+        if is_bolus and structure.number in absent:
+            share = share * ~day.seen_on(grid, to_cbct)
+        if is_bolus and structure.number not in worn:  # It is taken off for these beams.
+            densities += (planned - densities) * share
+        else:
+            _override(densities, outside, structure, share)
+    return like(densities, grid)
+
+
+def _override(densities: np.ndarray, outside: np.ndarray, structure: Structure, share: np.ndarray) -> None:
+    """Give a structure its density, in place, by each voxel's `share` in it. A couch stays `outside` the patient."""
+    if structure.interpreted_type == "SUPPORT":
+        share = share * outside
+    densities += (np.float32(structure.relative_electron_density) - densities) * share
+    if structure.interpreted_type != "SUPPORT":
+        outside &= (share == 0) | (densities < TISSUE_DENSITY)
+
+
+def filled(densities: np.ndarray) -> np.ndarray:
+    """Tissue, with the gas and lungs that it encloses in each axial slice."""
+    solid = np.empty(densities.shape, bool)
+    for index, plane in enumerate(densities):
+        air = ndimage.label(plane < TISSUE_DENSITY)[0]
+        solid[index] = air != air[0, 0]
+    return solid

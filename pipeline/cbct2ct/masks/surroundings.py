@@ -1,0 +1,63 @@
+"""What lies on the patient and stays in the image: a bolus, and an immobilisation shell. The couch does not."""
+
+import numpy as np
+import SimpleITK as sitk
+
+from cbct2ct.core.axial import AxialStack, block_mean, block_shape, enlarged, whole_blocks
+from cbct2ct.core.morphology import Regions, dilate
+from cbct2ct.masks.air_level import measure_levels
+from cbct2ct.masks.field_of_view import CERTAIN_FILL_HU
+
+SHELL_REACH_MM, SKIN_BLUR_MM = 10.0, 2.0
+# The patient sinks this far into the couch, or is joined to this much of its top.
+COUCH_TOP_MM = 8.0
+COUCH_DEPTH_MM, COUCH_ABOVE_HU = 60.0, -700.0
+# A bolus is nearly as dense as tissue and thicker than a shell. It comes this near the skin, and bridges wider gaps.
+BOLUS_INTENSITY, BOLUS_GAP_MM, BOLUS_REACH_MM, _WORKING_MM = 0.6, 15.0, 50.0, 2.0
+_LEAST_BOLUS_MM = 20.0
+
+
+def couch_rows(values: np.ndarray, inside: np.ndarray, spacing_mm: np.ndarray) -> slice:
+    """The rows of a (z, y, x) stack from the couch's top downwards, on whichever side of the body `inside` it is."""
+    rows = inside.max(axis=2)
+    if not len(rows := rows[rows.any(axis=1)]):
+        return slice(0)
+    front = int(np.percentile(rows.argmax(axis=1), 10))
+    back = rows.shape[1] - int(np.percentile(rows[:, ::-1].argmax(axis=1), 10))
+    top, depth = (round(mm / spacing_mm[1]) for mm in (COUCH_TOP_MM, COUCH_DEPTH_MM))
+    matter = (values[::4] > COUCH_ABOVE_HU) & ~inside[::4]
+    dense = matter.sum(axis=(0, 2))
+    lies_prone = dense[max(front - depth, 0) : front].sum() > 2 * dense[back : back + depth].sum()
+    return slice(front + top) if lies_prone else slice(max(back - top, 0), None)
+
+
+def with_bolus(image: sitk.Image, body: sitk.Image) -> sitk.Image:
+    """`body`, with any bolus that lies on it, even where that stands off the skin."""
+    stack = AxialStack.of(image)
+    values, inside = stack.values, stack.read(body) > 0
+    block = (1, *block_shape(stack.spacing_mm[1:], _WORKING_MM))
+    coarse, spacing_mm, clear = block_mean(values, block), stack.spacing_mm * block, whole_blocks(~inside, block)
+    levels = measure_levels(coarse, coarse > CERTAIN_FILL_HU, spacing_mm).widened()
+    matter = clear & (coarse > levels.air + BOLUS_INTENSITY * levels.contrast)
+    matter[:, couch_rows(coarse, ~clear, spacing_mm)] = False
+    if not matter.any():
+        return body
+    parts = Regions(
+        matter & ~dilate(~clear, spacing_mm[1:].max(), spacing_mm) & dilate(~clear, BOLUS_REACH_MM, spacing_mm)
+    )
+    is_bolus = (parts.lengths_mm(spacing_mm) > _LEAST_BOLUS_MM) & (
+        parts.share(dilate(~clear, BOLUS_GAP_MM, spacing_mm)) > 0
+    )
+    if not is_bolus.any():
+        return body
+    bolus = dilate(parts.select(is_bolus), 2 * spacing_mm[1:].max(), spacing_mm)
+    return stack.to_mask(inside | enlarged(bolus, block, inside.shape) & (values > levels.air + levels.contrast / 2))
+
+
+def with_surroundings(image: sitk.Image, body: sitk.Image) -> sitk.Image:
+    """`body`, widened to hold an immobilisation shell, but not downwards into the couch."""
+    stack = AxialStack.of(image)
+    inside, spacing_mm = stack.read(body) > 0, stack.spacing_mm
+    near = dilate(inside, SHELL_REACH_MM, spacing_mm)
+    near[:, couch_rows(stack.values, inside, spacing_mm)] = False
+    return stack.to_mask(near | dilate(inside, SKIN_BLUR_MM, spacing_mm))
