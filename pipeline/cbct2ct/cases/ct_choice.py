@@ -20,8 +20,12 @@ _LATEST = "It is the latest with a plan approved before the CBCT"
 
 def with_ct(catalog: Catalog, case: Case, candidates: Sequence[Series], *, beside: Collection[Series] = ()) -> Case:
     """Choose the case's planning CT. Those `beside` it are the ones that its folder's name points to."""
-    rules = _ct_rules(catalog, case.cbct.series, dict(case.rt_given) | catalog.given, len(candidates) > 1)
-    left, why, is_open = narrowed(candidates, *rules, Rule("Its folder's name says so", beside.__contains__, True))
+    given = dict(case.rt_given) | catalog.given
+    # Among CTs with plans, a name would choose the plan: `ct/` beside `ct_replan/` is the old one.
+    by_name = Rule("Its folder's name says so", lambda ct: ct in beside and not catalog.rt.plans_on(ct, given), True)
+    left, why, is_open = narrowed(
+        candidates, *_ct_rules(catalog, case.cbct.series, given, len(candidates) > 1), by_name
+    )
     case = case.leaving_open("ct") if is_open else case
     if len(left) > 1:
         of_cbct = f" of CBCT {case.cbct.series.id}" if case.cbct.series else ""

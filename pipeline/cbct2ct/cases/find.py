@@ -15,7 +15,6 @@ from cbct2ct.cases.folders import FolderCases, series_name
 from cbct2ct.cases.manifests import manifest_cases
 from cbct2ct.cases.pairs import checked_pair
 from cbct2ct.cases.patients import group_by_patient
-from cbct2ct.cases.references import NAMED
 from cbct2ct.cases.treatment import TreatmentChooser
 from cbct2ct.checks.dose import NO_CONTOURS
 from cbct2ct.checks.inputs import REFUSED, UNREAD_FILES
@@ -59,7 +58,7 @@ def conversion_cases(
     catalog = Catalog(need_ct=find_ct or dose, series=series, guided=bool(ct or find_ct or dose), given=given)
     cases = _required(Path(str(source)), catalog, Path(str(ct)) if ct else None)
     if reg and not any(
-        case.why.get("registration") == NAMED or case.refusal or case.rival_registrations for case in cases
+        case.refusal or case.registration in [one.file for one in catalog.named_registrations(given)] for case in cases
     ):
         raise InputError(catalog.masked(f"{reg} links no CBCT of the input to its planning CT. Check --reg."))
     if given.keys() - {"REG"} and len({case.ct for case in cases if case.ct}) > 1:

@@ -135,7 +135,7 @@ class FolderCases:
         held = [series for series in held if series.kind == Kind.CT] or held
         if cbct.series and (own := self._ct_candidates(cbct.series)):  # The objects know better than the names.
             is_meant = any(ct.id in self.catalog.choices.named or self.catalog.linked(cbct.series, ct) for ct in own)
-            if is_meant or not (files or held) or {ct.id for ct in own} & {ct.id for ct in held}:
+            if is_meant or not files:
                 return self._with_found_ct(case, own, beside=held)
         if files and len(cts) > 1:
             doubt = f"Both {cts[0]} and {cts[1]} could be the CT. Remove one, or write a manifest."

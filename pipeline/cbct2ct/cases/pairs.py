@@ -71,7 +71,9 @@ def linking_registrations(case: Case, catalog: Catalog) -> Narrowed[Registration
     # Of those with one matrix the earliest stands for all, so that a later copy changes nothing.
     latest_first = sorted(linking, key=lambda one: (one.made, one.source.uid), reverse=True)
     by_matrix = {(np.round(np.array(one.between_scans(cbct, ct)), 3) + 0.0).tobytes(): one for one in latest_first}
-    by_images = Rule("It refers to the CBCT's images", lambda one: one.refers_to(cbct))
+    # In a frame of its own, a REG that names only the frame is as much the CBCT's as one that names its images.
+    is_shared = bool(_sharing_frame(cbct, catalog)) or len(by_matrix) == 1
+    by_images = Rule("It refers to the CBCT's images", lambda one: is_shared and one.refers_to(cbct))
     found = narrowed(list(by_matrix.values()), *first, by_images, Rule("It links the scans' frames", bool))
     return found._replace(is_open=found.is_open or len(linking) > len(by_matrix))
 

@@ -23,6 +23,12 @@ JACOBIAN = Limit("jacobian", warn=0.2, fail=1e-6).saying(
     "The deformation's least Jacobian in the body is {:.2f}.",
     "It crushes or folds tissue. Look at the pictures, or register rigidly.",
 )
+UNCLEAR_LEVEL = Finding(
+    "level",
+    "fail",
+    "The fit may be a vertebra off: another level fits as well, or would lie beyond the planning CT's end. Export the "
+    "whole planning CT, and the treatment's REG.",
+)
 CT_NOT_USED = Finding("planning_ct", "warn", "The planning CT was not used, so this is the CBCT alone, for inspection.")
 PAIR_LEFT_OUT = Finding("cohort", "warn", "The pair is left out.")
 # A body is nearly symmetric, so a mirrored scan fits fairly well. Its own mirror image then fits better by this much.

@@ -7,7 +7,7 @@ import numpy as np
 import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
-from cbct2ct.checks.registration import GIVEN_ALIGNMENT, JACOBIAN, STORED_ALIGNMENT, check_fit
+from cbct2ct.checks.registration import GIVEN_ALIGNMENT, JACOBIAN, STORED_ALIGNMENT, UNCLEAR_LEVEL, check_fit
 from cbct2ct.core.findings import Check, Checked, at_most_warning, worst
 from cbct2ct.core.grids import Grid
 from cbct2ct.core.process import timed
@@ -52,7 +52,11 @@ def align(
         body = body_mask(cbct, fov_mask)
         fit = register_rigid(cbct, ct, fov_mask=fov_mask, start=_nearest_rigid(given, body), search=False)
         rigid, checks = given if given.IsLinear() else fit.cbct_to_ct, [GIVEN_ALIGNMENT(fit.moved_mm or 0)]
-    checks = check_fit(fit.similarity, fit.mirror_similarity, fit.overlap) + checks
+    checks = (
+        check_fit(fit.similarity, fit.mirror_similarity, fit.overlap)
+        + checks
+        + [UNCLEAR_LEVEL()] * fit.level_is_unclear
+    )
     facts: dict[str, Any] = {"kind": "rigid", "start": fit.origin if given is None else "user"}
     facts |= {name: round(getattr(fit, name), 4) for name in ("similarity", "mirror_similarity", "overlap")}
     if given is not None and not given.IsLinear():

@@ -1,6 +1,7 @@
 """A rigid pose by the correlation of two volumes' structure: every translation at once, then Gauss-Newton steps."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import fft, ndimage
@@ -75,21 +76,27 @@ class Matcher:
         """Improve a pose on all the tissue."""
         return self._pose(self._indices, self._descend(self._indices, cbct_to_ct))
 
-    def refine_on_bone(self, cbct_to_ct: np.ndarray) -> Pose:
+    def refine_on_bone(self, cbct_to_ct: np.ndarray, *, fewest: int = FEWEST_BONE_POINTS) -> Pose:
         """Improve a pose on the skeleton, which does not move between the days and tells one patient from another."""
-        intensity = self._ct.intensity
-        near_bone = grown_in_3d(intensity > BONE_INTENSITY) & ~grown_in_3d(intensity < MATTER_INTENSITY)
-        chosen = self._candidates[self._sample(near_bone.astype(np.float32), self._candidates, cbct_to_ct) > 0.5]
-        indices = _thin_out(chosen, self._points) if len(chosen) >= FEWEST_BONE_POINTS else self._indices
+        chosen = self._candidates[self._sample(self._near_bone, self._candidates, cbct_to_ct) > 0.5]
+        indices = _thin_out(chosen, self._points) if len(chosen) >= fewest else self._indices
         return self._pose(indices, self._descend(indices, cbct_to_ct))
+
+    def overlap(self, cbct_to_ct: np.ndarray) -> float:
+        """The share of the CBCT's tissue that the CT covers."""
+        return float(np.isfinite(self._sample(self._moving, self._indices, cbct_to_ct)).mean())
+
+    @cached_property
+    def _near_bone(self) -> np.ndarray:
+        intensity = self._ct.intensity
+        return (grown_in_3d(intensity > BONE_INTENSITY) & ~grown_in_3d(intensity < MATTER_INTENSITY)).astype(np.float32)
 
     def _pose(self, indices: np.ndarray, cbct_to_ct: np.ndarray) -> Pose:
         moving = self._sample(self._moving, indices, cbct_to_ct)
         seen = np.isfinite(moving)
         if seen.sum() < FEWEST_POINTS:
             return Pose(cbct_to_ct, similarity=0.0, overlap=0.0)
-        covered = np.isfinite(self._sample(self._moving, self._indices, cbct_to_ct))
-        return Pose(cbct_to_ct, _correlation(self._fixed[*indices[seen].T], moving[seen]), float(covered.mean()))
+        return Pose(cbct_to_ct, _correlation(self._fixed[*indices[seen].T], moving[seen]), self.overlap(cbct_to_ct))
 
     def _sample(self, of_ct: np.ndarray, indices: np.ndarray, cbct_to_ct: np.ndarray) -> np.ndarray:
         points_mm = cbct_to_ct[:3, :3] @ (indices * self._cbct.step_mm + self._cbct.origin_mm).T + cbct_to_ct[:3, 3:]

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -22,6 +23,9 @@ COARSE_POINTS, FINE_POINTS = 10_000, 30_000
 RIM_MM = 9.0
 PEAKS, MIRROR_PEAKS = 5, 2
 CLEARLY_BETTER = 1.1
+# One vertebra on the next gives a similarity of up to 0.87, so a fit below this is tried at other levels.
+SURE_SIMILARITY, LEVEL_LEAD = 0.9, 0.05
+VERTEBRA_MM, LEVEL_STEP_MM, ONE_VERTEBRA_POINTS = 36.0, 12.0, 300
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class RigidFit:
     `similarity` is the correlation of the scans' fine structure round the bones (1 at best), `mirror_similarity` that
     of the CT's mirror image, and `overlap` the share of the CBCT's tissue that the CT covers. `origin` says whether
     the fit grew from the start or the search, and `moved_mm` how far it took the CBCT's tissue from the start.
+    `level_is_unclear` if another level of the spine fits as well, or would lie beyond the CT's end.
     """
 
     cbct_to_ct: sitk.Transform
@@ -39,6 +44,7 @@ class RigidFit:
     overlap: float
     origin: Origin
     moved_mm: float | None
+    level_is_unclear: bool = False
 
 
 class _Fitter:
@@ -50,9 +56,29 @@ class _Fitter:
         shifts_mm = [np.zeros(3), *best_translations_mm(*self._coarse_volumes, count=peaks)]
         return max((self.coarse.refine(_translation(shift_mm)) for shift_mm in shifts_mm), key=lambda pose: pose.score)
 
+    @cached_property
+    def fine(self) -> Matcher:
+        return Matcher(self.fixed, self.moving, points=FINE_POINTS)
+
     def finish(self, rough: Pose) -> Pose:
-        fine = Matcher(self.fixed, self.moving, points=FINE_POINTS)
-        return fine.refine_on_bone(fine.refine(rough.cbct_to_ct).cbct_to_ct)
+        return self.fine.refine_on_bone(self.fine.refine(rough.cbct_to_ct).cbct_to_ct)
+
+    def levels(self, pose: Pose) -> list[Pose]:
+        """The fits of the bones up to two vertebrae to either side, the best first."""
+        shifts_mm = np.arange(-2 * VERTEBRA_MM, 2 * VERTEBRA_MM + 1, LEVEL_STEP_MM)
+        poses = [self.fine.refine_on_bone(_lengthways(pose, mm), fewest=ONE_VERTEBRA_POINTS) for mm in shifts_mm]
+        return sorted(poses, key=lambda one: -one.similarity)
+
+    def is_unclear(self, pose: Pose, levels: list[Pose]) -> bool:
+        others = [one for one in levels if _distance_mm(self.fixed, one.cbct_to_ct, pose.cbct_to_ct) > LEVEL_STEP_MM]
+        reach_mm = VERTEBRA_MM * (1 if SIMILARITY(pose.similarity).verdict == "pass" else 2)
+        beyond = min(self.fine.overlap(_lengthways(pose, mm)) for mm in (-reach_mm, reach_mm))
+        has_rival = any(one.similarity > pose.similarity - LEVEL_LEAD and one.overlap > OVERLAP.fail for one in others)
+        return has_rival or beyond < OVERLAP.fail
+
+
+def _lengthways(pose: Pose, shift_mm: float) -> np.ndarray:
+    return _translation(np.array([0, 0, shift_mm])) @ pose.cbct_to_ct
 
 
 def register_rigid(
@@ -79,13 +105,22 @@ def register_rigid(
     moving, coarse_fixed = MovingCT.of(ct).for_rigid, fixed.halved()
     mirror = _Fitter(fixed, coarse_fixed, moving.mirrored())
     with ThreadPoolExecutor(1) as beside:
-        mirror_similarity = beside.submit(lambda: mirror.finish(mirror.search(MIRROR_PEAKS)).similarity)
-        pose, origin = _best_pose(_Fitter(fixed, coarse_fixed, moving), given, search)
+        mirrored = beside.submit(lambda: mirror.finish(mirror.search(MIRROR_PEAKS)))
+        pose, origin = _best_pose(fitter := _Fitter(fixed, coarse_fixed, moving), given, search)
+    mirror_similarity, is_unclear = mirrored.result().similarity, False
+    if search and pose.similarity < SURE_SIMILARITY:
+        if (levels := fitter.levels(pose))[0].similarity >= SURE_SIMILARITY:
+            # So few bones may decide here that a mirrored scan could fit, so its mirror image gets the same chance.
+            mirror_similarity = max(mirror_similarity, mirror.levels(mirrored.result())[0].similarity)
+            is_moved = _distance_mm(coarse_fixed, pose.cbct_to_ct, levels[0].cbct_to_ct) > LEVEL_STEP_MM
+            pose, origin = levels[0], "search" if is_moved else origin
+        elif given is None or _distance_mm(coarse_fixed, given, pose.cbct_to_ct) > LEVEL_STEP_MM:
+            is_unclear = SIMILARITY(pose.similarity).verdict != "fail" and fitter.is_unclear(pose, levels)
     transform = sitk.Euler3DTransform()
     transform.SetMatrix(pose.cbct_to_ct[:3, :3].ravel().tolist(), 1e-6)
     transform.SetTranslation(pose.cbct_to_ct[:3, 3].tolist())
     moved_mm = None if given is None else _distance_mm(coarse_fixed, given, pose.cbct_to_ct)
-    return RigidFit(transform, pose.similarity, mirror_similarity.result(), pose.overlap, origin, moved_mm)
+    return RigidFit(transform, pose.similarity, mirror_similarity, pose.overlap, origin, moved_mm, is_unclear)
 
 
 def _best_pose(fitter: _Fitter, given: np.ndarray | None, search: bool) -> tuple[Pose, Origin]:

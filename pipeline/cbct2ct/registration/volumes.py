@@ -12,7 +12,7 @@ from cbct2ct.core.grids import Grid, as_float
 from cbct2ct.core.morphology import erode
 from cbct2ct.errors import InputError
 from cbct2ct.masks.air_level import measure_levels
-from cbct2ct.masks.field_of_view import field_of_view
+from cbct2ct.masks.field_of_view import field_of_view, with_clean_air
 
 # Intensities run from 0 for air to 1 for soft tissue. Clipping keeps metal from outweighing bone.
 HIGHEST_INTENSITY = 2.2
@@ -100,7 +100,9 @@ class MovingCT:
         """Make a CT ready, unless it is so already. `fov_mask` is its field of view, if that is known."""
         if isinstance(ct, MovingCT):
             return ct
-        volume = Volume.of(ct, field_of_view(ct) if fov_mask is None else fov_mask, step_mm=RIGID_MM)
+        # Flat air is no fill: without it, the CT would lack the skin that the CBCT shows.
+        fov_mask = with_clean_air(ct, field_of_view(ct) if fov_mask is None else fov_mask)
+        volume = Volume.of(ct, fov_mask, step_mm=RIGID_MM)
         _ = volume.structure
         return cls(volume, shrunk(ct))
 
