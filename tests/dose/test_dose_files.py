@@ -30,7 +30,7 @@ def test_beams_are_summed_and_never_added_to_their_plan(tmp_path):
     for number, share in (1, 0.25), (2, 0.75):
         rt.saved(rt.dose(SLOPES * share, name=f"beam{number}", beam=number), tmp_path / f"{number}.dcm")
     rt.saved(rt.dose(SLOPES * 0.25, name="beam1", beam=1), tmp_path / "copy.dcm")
-    assert largest_error_gy(read_dose(tmp_path)) < 1e-4 and read_dose(tmp_path).beams == (1, 2)
+    assert largest_error_gy(read_dose(tmp_path)) < 1e-4 and "sum of 2 beams" in read_dose(tmp_path).checks[0].message
     rt.saved(rt.dose(SLOPES[1:], name="beam3", beam=3), tmp_path / "3.dcm")
     with pytest.raises(InputError, match="grid of its own"):
         read_dose(tmp_path)
@@ -41,10 +41,93 @@ def test_beams_are_summed_and_never_added_to_their_plan(tmp_path):
         read_dose(tmp_path)
 
 
+def two_groups(folder):
+    """Beams 1 and 2 twenty times, and beam 3 five times."""
+    plan = rt.plan([rt.beam(angle) for angle in (0, 90, 180)])
+    shares = list(plan.FractionGroupSequence[0].ReferencedBeamSequence)
+    plan.FractionGroupSequence = [
+        item(FractionGroupNumber=number, NumberOfFractionsPlanned=count, ReferencedBeamSequence=own)
+        for number, count, own in ((1, 20, shares[:2]), (2, 5, shares[2:]))
+    ]
+    rt.saved(plan, folder / "rp")
+
+
+def save_parts(folder, parts):
+    for number, (summation, group, beam, share) in enumerate(parts):
+        dataset = rt.dose(SLOPES * share, name=number, DoseSummationType=summation)
+        beams = [item(ReferencedBeamNumber=beam)] if beam else []
+        reference = item(ReferencedFractionGroupNumber=group, ReferencedBeamSequence=beams)
+        dataset.ReferencedRTPlanSequence[0].ReferencedFractionGroupSequence = [reference] if group else []
+        rt.saved(dataset, folder / f"rd{number}")
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [("FRACTION", 1, None, 0.8), ("FRACTION", 2, None, 0.2)],
+        [("FRACTION_SESSION", 1, None, 0.04), ("FRACTION_SESSION", 2, None, 0.04)],
+        [("BEAM_SESSION", 1, 1, 0.03), ("BEAM", 1, 2, 0.2), ("BEAM_SESSION", 2, 3, 0.04)],
+        [("FRACTION", 1, None, 0.8), ("BEAM", 1, 1, 0.6), ("BEAM", 2, 3, 0.2)],
+        [("PLAN", None, None, 1), ("FRACTION", 1, None, 0.8), ("MULTI_PLAN", None, None, 1.36)],
+    ],
+)
+def test_every_kind_of_part_adds_up_to_the_plans_dose(tmp_path, parts):
+    two_groups(tmp_path)
+    save_parts(tmp_path, parts)
+    assert largest_error_gy(dose := read_dose(tmp_path)) < 1e-4 and not dose.checks
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ([("FRACTION", 1, None, 0.8)], "lacks some beams of its plan: beam 3 of fraction group 2"),
+        ([("BEAM", 1, 1, 0.6), ("BEAM", 2, 3, 0.2)], "beam 2 of fraction group 1"),
+        ([("BEAM", 1, 1, 0.6), ("BEAM", 1, 1, 0.5)], "2 doses could be meant"),
+        *(
+            ([(summation, 1, 1, 0.5), (summation, 1, 2, 0.5)], f"Dose Summation Type {summation}")
+            for summation in (
+                "MULTI_PLAN",
+                "PLAN_OVERVIEW",
+                "CONTROL_POINT",
+                "BRACHY",
+                "BRACHY_SESSION",
+                "RECORD",
+                "NEW",
+            )
+        ),
+    ],
+)
+def test_parts_that_make_no_plans_dose_are_refused_by_name(tmp_path, parts, message):
+    two_groups(tmp_path)
+    save_parts(tmp_path, parts)
+    with pytest.raises(InputError, match=message):
+        read_dose(tmp_path)
+
+
+def test_one_file_is_used_as_it_is_and_says_what_it_is(tmp_path):
+    for change, words in (
+        ({"DoseSummationType": "FRACTION_SESSION"}, "one session's"),
+        ({"DoseType": "EFFECTIVE"}, "EFF"),
+    ):
+        dose = read_dose(rt.saved(rt.dose(SLOPES, **change), tmp_path / "rd"))
+        assert largest_error_gy(dose) < 1e-4 and words in dose.checks[0].message
+    save_parts(tmp_path / "no plan", [("BEAM_SESSION", 1, 1, 0.1), ("BEAM_SESSION", 1, 2, 0.1)])
+    with pytest.raises(InputError, match="Number of Fractions Planned is not known"):
+        read_dose(tmp_path / "no plan")
+
+
+def test_a_dose_of_dvhs_alone_does_not_hide_the_real_one(tmp_path):
+    rt.saved(rt.dose(SLOPES, name="dvh", Rows=None), tmp_path / "dvh")
+    rt.saved(rt.dose(SLOPES), tmp_path / "rd")
+    assert largest_error_gy(dose := read_dose(tmp_path)) < 1e-4 and not dose.checks
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"DoseUnits": "RELATIVE"}, "dose in Gy"),
+        ({"DoseType": "ERROR"}, "Dose Type ERROR"),
+        ({"PixelSpacing": [0.05, 0.05]}, "past the limit"),
         ({"Rows": None}, "no dose grid"),
         ({"GridFrameOffsetVector": list(range(5, 22))}, "neither at 0"),
         ({"GridFrameOffsetVector": [0, *range(16)]}, "two frames"),
@@ -116,7 +199,11 @@ def test_a_sliding_window_gives_each_place_its_share(tmp_path):
     ("beam", "options", "named"),
     [
         ({"RadiationType": "ELECTRON"}, {}, "beam 1 has the radiation type ELECTRON"),
-        ({"WedgeSequence": [item(WedgeNumber=1)]}, {}, "a wedge"),
+        ({"WedgeSequence": [item(WedgeNumber=1)]}, {}, "a wedge without a Wedge Angle"),
+        ({"WedgeSequence": [item(WedgeNumber=1)] * 2}, {}, "several wedges"),
+        ({"PrimaryDosimeterUnit": "MINUTE"}, {}, "in minutes"),
+        ({"first": {"CumulativeMetersetWeight": 2}}, {}, "do not rise"),
+        ({}, {"RTPlanGeometry": "TREATMENT_DEVICE"}, "TREATMENT_DEVICE"),
         ({"BlockSequence": [item(BlockNumber=1)]}, {}, "a block"),
         ({"first": {"TableTopPitchAngle": 3.0}}, {}, "tilted couch"),
         ({"first": {"IsocenterPosition": None}}, {}, "no energy or isocentre"),
@@ -140,3 +227,45 @@ def test_a_beam_that_travels_or_changes_its_energy_is_named(tmp_path, later, nam
     beam = rt.beam()
     beam.ControlPointSequence[1].update(item(**later))
     assert named in plan_of(tmp_path, beam).unmodelled
+
+
+def test_a_field_of_no_monitor_units_is_left_out(tmp_path):
+    plan = rt.plan([rt.beam(0), rt.beam(90, RadiationType="")])
+    plan.FractionGroupSequence[0].ReferencedBeamSequence[1].BeamMeterset = 0
+    assert [beam.number for beam in read_plan(File(str(rt.saved(plan, tmp_path / "rp")), 0)).beams] == [1]
+
+
+def with_enhanced_devices(beam, *, angle_deg=0, code="130331", offset_mm=(0, 0)):
+    """The beam's leaves alone, as Ethos writes them."""
+    boundaries = item(ParallelRTBeamDelimiterBoundaries=[float(mm) for mm in rt.LEAF_BOUNDARIES_MM])
+    device = item(DeviceIndex=1, DeviceTypeCodeSequence=[item(CodeValue=code)], BeamModifierOrientationAngle=angle_deg)
+    device.ParallelRTBeamDelimiterDeviceSequence = [boundaries]
+    del beam.BeamLimitingDeviceSequence
+    beam.EnhancedRTBeamLimitingDeviceSequence = [device]
+    for point in beam.ControlPointSequence:
+        positions = [float(mm) for mm in point.BeamLimitingDevicePositionSequence[-1].LeafJawPositions]
+        del point.BeamLimitingDevicePositionSequence
+        opening = item(ReferencedDeviceIndex=1, ParallelRTBeamDelimiterPositions=positions)
+        opening.RTBeamLimitingDeviceOffset = list(offset_mm)
+        point.EnhancedRTBeamLimitingOpeningSequence = [opening]
+    return beam
+
+
+def test_leaves_in_the_enhanced_sequences_give_the_same_fluence(tmp_path):
+    def beam(**options):
+        ragged = [(np.linspace(-40, 0, 40), 10), (5, np.linspace(20, 60, 40))]
+        return rt.beam(leaves=ragged, x=(-210, 210), y=(-210, 210), **options)
+
+    def fluence(one):
+        return next(directions(*plan_of(tmp_path, one).beams)).fluence(2.5)[0]
+
+    plain = fluence(beam())
+    assert plain.max() > 50 and fluence(with_enhanced_devices(beam())) == pytest.approx(plain)
+    # Turned from X towards Y, and the rows are Y.
+    assert fluence(with_enhanced_devices(beam(), angle_deg=90)) == pytest.approx(np.rot90(plain, -1), abs=1e-3)
+    for options, named in (
+        ({"angle_deg": 45}, "45 deg"),
+        ({"code": "130332"}, "circular"),
+        ({"offset_mm": (3, 0)}, "Offset"),
+    ):
+        assert named in plan_of(tmp_path, with_enhanced_devices(beam(), **options)).unmodelled

@@ -146,3 +146,28 @@ def test_one_patient_with_the_synthetic_cts_own_structures(cli, files, tmp_path)
     for rows, message in (["a,rd,rd,"], "needs a case name"), (["a,rd,x,rs", "b,rd,y,rs"], "No case could"):
         (tmp_path / "m.csv").write_text("\n".join(["case,ct_dose,sct_dose,rtstruct", *rows]))
         assert message in cli("compare-dose", tmp_path / "m.csv").err
+
+
+def test_structures_are_matched_one_to_one_whatever_an_import_did_to_their_names(cli, files, tmp_path):
+    def saved(name, titles):
+        boxes = [[square(z, low, low + 8) for z in (-2, 0, 2)] for low in (-30, -10, 10, 20, 30)]
+        drawn = [(title, "ORGAN", box) for title, box in zip(titles, boxes, strict=False)][:: 1 if name == "a" else -1]
+        return rt.saved(structure_set(drawn, frame="ct"), tmp_path / name)
+
+    planned = saved("a", ["Node", "Node", "Femoral head, left side", "PTV 60", "Lost"])
+    own = saved("b", ["Node", "Node (1)", "Femoral head, le", "ptv_60"])
+    result = cli("compare-dose", files[0], files[0], planned, "--sct-rtstruct", own, "--json")
+    (case,) = json.loads(result.out)["cases"]
+    assert len({row["ct_gy"] for row in case["structures"]}) >= 4 and "Lost" in case["unmatched"]
+    assert all(row["sct_gy"] == pytest.approx(row["ct_gy"]) for row in case["structures"])
+
+
+def test_one_odd_structure_never_stops_the_others(cli, files, tmp_path):
+    def bent(mm):
+        return [square(z, -10, 10) + np.array([[0, 0, mm * (z == 0)], *[[0, 0, 0]] * 3]) for z in (-4, -2, 0, 2, 4)]
+
+    drawn = [("flat", "", bent(0)), ("bent", "", bent(1)), ("crumpled", "", bent(9)), ("far", "", [square(0, 0, 1e12)])]
+    path = rt.saved(structure_set(drawn, frame="ct"), tmp_path / "odd")
+    found, said = figures(cli, files[0], path), cli("dvh", files[0], path).err
+    assert found.keys() == {"flat", "bent"} and found["bent"] == found["flat"] | {"name": "bent"}
+    assert "number 7 is left out" in said and "number 8 is left out" in said

@@ -8,10 +8,12 @@ import rt_files as rt
 from cbct2ct.core.radiotherapy import Structure, Treatment
 from cbct2ct.dose.engine.kernel import beam_quality
 from cbct2ct.dose.engine.pencil_beam import calculate_doses
-from cbct2ct.dose.estimate.day import TreatmentDay, estimate_dose, overrides_in_use, place_plan
+from cbct2ct.dose.estimate.day import estimate_dose, place_plan
+from cbct2ct.dose.estimate.densities import TreatmentDay, density_grid, overrides_in_use, planned_density
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.plan import read_plan
 from cbct2ct.io.files import File
+from dicom_files import item
 from structure_files import ellipse
 
 
@@ -85,11 +87,16 @@ def patient(radius_mm, core_hu=0):
     )
 
 
-def ratio_at_isocentre(field, ct, sct, structures=(), shift_mm=(0, 0, 0)):
+def estimate(field, ct, sct, structures=(), shift_mm=(0, 0, 0), **day):
     """The planned dose is of another engine, as far as the estimate can tell."""
     planned, same = volume(lambda x, y, z: 50 * np.exp(-(x**2 + z**2) / 3000 - y / 200), 8.0), sitk.Transform()
-    day = TreatmentDay(sct, sitk.TranslationTransform(3, shift_mm), same, same)
-    return at(estimate_dose(planned, field, structures, ct, day).dose, 0, 0, 0) / at(planned, 0, 0, 0)
+    day = TreatmentDay(sct, sitk.TranslationTransform(3, shift_mm), same, same, **day)
+    found = estimate_dose(planned, field, structures, ct, day)
+    return at(found.dose, 0, 0, 0) / at(planned, 0, 0, 0), {check.name: check.verdict for check in found.checks}
+
+
+def ratio_at_isocentre(*arguments, **options):
+    return estimate(*arguments, **options)[0]
 
 
 def test_the_estimate_follows_weight_loss_and_set_up_error_and_nothing_else(beams):
@@ -107,13 +114,55 @@ def test_overrides_hold_on_both_days(beams):
     assert ratio_at_isocentre(field, contrast, patient(90, core_hu=-900), water) == pytest.approx(1.037, abs=0.012)
 
 
-def test_a_bolus_counts_only_if_all_beams_use_it(beams):
-    (beam,), bolus = beams(rt.beam()), cylinder(5, "BOLUS", 1.0, number=7)
-    with_bolus = replace(beam, boluses=frozenset([7]))
-    assert overrides_in_use([bolus], [beam]) == [] and overrides_in_use([bolus], [with_bolus]) == [bolus]
-    for structures, some in ([bolus], [beam, with_bolus]), ([], [with_bolus]):
-        with pytest.raises(InputError, match="bolus"):
-            overrides_in_use(structures, some)
+def test_a_bolus_counts_for_its_own_beams_and_only_if_the_cbct_shows_it(beams):
+    slab = tuple(np.array([(-50, -120, z), (50, -120, z), (50, -100, z), (-50, -100, z)]) for z in range(-100, 101, 10))
+    bolus, bare = replace(cylinder(1, "BOLUS", 1.0, number=7), contours_mm=slab), patient(100)
+    covered = sitk.Maximum(bare, volume(lambda x, y, z: 1000 * ((abs(x) < 50) & (abs(y + 110) < 10)) - 1000, 2.0))
+    (plain,) = beams(rt.beam())
+    worn = replace(plain, boluses=frozenset([7]))
+    for field, sct, ratio, checks in [
+        ([worn], covered, 1, {}),
+        ([worn, plain], covered, 1, {}),
+        ([worn], bare, 1.075, {"overrides": "warn"}),  # 20 mm less water.
+        ([worn, plain], bare, 1.036, {"overrides": "warn"}),
+        ([plain], bare, 1, {}),
+    ]:
+        assert estimate(field, bare, sct, [bolus]) == (pytest.approx(ratio, abs=0.012), checks)
+    with pytest.raises(InputError, match="bolus, structure number 7, has no contours"):
+        overrides_in_use([], [worn])
+
+
+def test_an_override_that_hides_a_change_is_a_finding(beams):
+    core = [cylinder(20, "ORGAN", 1.0, centre=(0, -50))]
+    assert estimate(beams(rt.beam()), patient(100), patient(100, core_hu=-1000), core)[1] == {"overrides": "warn"}
+    assert estimate(beams(rt.beam()), patient(100, core_hu=-1000), patient(100), core)[1] == {}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_couchs_core_wins_over_its_shell(order):
+    couch = [cylinder(15, "SUPPORT", 0.7, centre=(0, 130)), cylinder(13, "SUPPORT", 0.05, number=2, centre=(0, 130))]
+    overrides = overrides_in_use(couch[::order], [])
+    density = planned_density(patient(100), overrides, density_grid(patient(100), overrides))
+    water_mm = sum(at(density, 0, y, 0) for y in np.arange(108.5, 152))
+    assert water_mm == pytest.approx(4 * 0.7 + 26 * 0.05, abs=0.6)
+
+
+@pytest.mark.parametrize(("x_mm", "verdict"), [(0, "fail"), (52, "warn"), (90, "pass")])
+def test_a_beam_through_what_neither_scan_shows_fails(beams, x_mm, verdict):
+    no_data = volume(lambda x, y, z: np.hypot(x - x_mm, y) < 6, 2.0) > 0
+    assert estimate(beams(rt.beam()), patient(100), patient(100), no_data=no_data)[1] == {"no_data": verdict}
+
+
+@pytest.mark.parametrize("kind", ["STANDARD", "MOTORIZED", "DYNAMIC"])
+@pytest.mark.parametrize(("orientation", "thin_end"), [(0, (0, 0, 1)), (90, (-1, 0, 0)), (180, (0, 0, -1))])
+def test_a_wedge_tilts_the_isodoses_by_its_angle_towards_its_thin_end(beams, kind, orientation, thin_end):
+    wedge = item(WedgeType=kind, WedgeAngle=45, WedgeOrientation=orientation)
+    field = beams(rt.beam(x=(-60, 60), y=(-60, 60), WedgeSequence=[wedge]))
+    (dose,) = calculate_doses(
+        field, [volume(lambda x, y, z: y > -100, 5.0)], rt.dose_image(lambda *_: 0, size=(25,) * 3)
+    )
+    across, down = (at(dose, *way) - at(dose, *-way) for way in 15 * np.array([thin_end, (0, -1, 0)]))
+    assert np.degrees(np.arctan2(across, down)) == pytest.approx(45, abs=5)
 
 
 def test_energies_beyond_the_model_and_impossible_places_are_refused(beams):

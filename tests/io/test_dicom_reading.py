@@ -144,6 +144,35 @@ def test_padding_that_would_look_like_metal_is_air(tmp_path):
     assert set(sitk.GetArrayFromImage(read(slices, tmp_path)).ravel()) == {-1000, 0}
 
 
+@pytest.mark.parametrize(("value", "limit"), [(1024, None), (3000, None), (900, 1100), (-2000, -1500)])
+def test_declared_padding_is_no_tissue_whatever_its_value(tmp_path, value, limit):
+    outside = np.hypot(*(np.indices((40, 40)) - 19.5)) > 18
+    stored = np.where(outside, value if limit is None else np.resize([value, limit], outside.shape), 1200)
+    stored[20, 20], slices = 1024, ct_slices(marker_image(size=(40, 40, 3)))
+    for one in slices:
+        set_pixels(one, stored.astype(np.int16))
+        one.add_new("PixelPaddingValue", "SS", value)
+        one.add_new("PixelPaddingRangeLimit", "SS", limit)
+    hu = sitk.GetArrayFromImage(read(slices, tmp_path))[0]
+    assert np.ptp(hu[outside]) == 0 and hu[outside].max() <= -1000
+    assert np.array_equal(hu[~outside], stored[~outside] - 1024)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"RescaleType": "ED"}, "Rescale Type ED"),
+        ({"RescaleType": "US"}, "Rescale Type US"),
+        ({"AnatomicalOrientationType": "QUADRUPED"}, "QUADRUPED"),
+    ],
+)
+def test_values_that_are_not_hu_and_axes_that_are_not_a_humans_are_refused(tmp_path, attributes, message):
+    with pytest.raises(InputError, match=message):
+        read(ct_slices(**attributes), tmp_path)
+    (case,) = find_cases(tmp_path, need_ct=False, series=f"cbct={uid_of('ID-4711', 'cbct', 'series')}")
+    assert (case.refusal is None) == (attributes == {"RescaleType": "US"})
+
+
 def test_files_without_preamble_meta_or_extension_and_with_long_decimals(tmp_path, monkeypatch):
     monkeypatch.setattr(pydicom.config.settings, "writing_validation_mode", pydicom.config.IGNORE)
     monkeypatch.setattr(pydicom.config.settings, "reading_validation_mode", pydicom.config.IGNORE)

@@ -72,6 +72,13 @@ def test_it_is_a_new_derived_series_of_the_same_patient_study_and_frame(tmp_path
     assert len(find_cases(tmp_path, need_ct=False)) == 1, "the result is not taken for another CBCT"
 
 
+def test_it_says_that_it_is_synthetic_and_keeps_what_the_source_says_of_itself(tmp_path, tool):
+    said = {"PatientIdentityRemoved": "YES", "DeidentificationMethod": "PS3.15 basic", "LossyImageCompression": "01"}
+    one = export(tmp_path, slices=ct_slices(**said))[0]
+    assert {keyword: one.get(keyword) for keyword in said} == said and one.SyntheticData == "YES"
+    assert errors(tool, tmp_path / "out") == []
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_the_source_s_flaws_are_not_passed_on(tmp_path, tool, monkeypatch):
     monkeypatch.setattr(pydicom.config.settings, "writing_validation_mode", pydicom.config.IGNORE)

@@ -20,6 +20,7 @@ from dicom_files import assert_same_image, marker_image
 
 FORMATS = [".nii", ".nii.gz", ".mha", ".nrrd"]
 VOXELS = np.arange(4 * 5 * 6, dtype=np.int16).reshape(4, 5, 6)
+TURN = Rotation.from_euler("z", 28, degrees=True).as_matrix()
 AFFINE = np.array([[-1.5, 0, 0, 10], [0, 2, 0, -20], [0, 0, 3, 30], [0, 0, 0, 1.0]])
 
 
@@ -117,6 +118,7 @@ def test_a_shifted_qform_is_reported_and_the_sform_used(tmp_path):
     [
         ({"sform": skewed(0.5)}, r"sheared: its axes are 9\.46 degrees"),
         ({"qform": np.diag([-1, 1, 1, 1]) @ AFFINE}, "qform and an sform in conflict"),
+        ({"qform": nibabel.affines.from_matvec(TURN) @ AFFINE}, "qform and an sform in conflict"),
         ({"sform": None}, "no orientation"),
         ({"sform": np.diag([1, 0, 1, 1])}, "voxel size or position that is zero"),
         ({"sform": np.diag([1, 1, 3000, 1])}, "18,000 mm across, past the limit"),
@@ -150,12 +152,32 @@ def test_other_formats_get_the_same_checks(tmp_path, suffix):
             read_image(path)
 
 
-def test_nrrd_without_directions_is_refused(tmp_path):
-    (tmp_path / "a.nrrd").write_bytes(
-        b"NRRD0004\ntype: uint8\ndimension: 3\nsizes: 2 2 2\nencoding: raw\n\n" + bytes(8)
-    )
-    with pytest.raises(InputError, match="no orientation"):
-        read_image(tmp_path / "a.nrrd")
+NRRD = "NRRD0004\ntype: uint8\ndimension: 3\nsizes: 2 2 2\nencoding: raw\n{}\n"
+META = "NDims = 3\nDimSize = 2 2 2\nElementType = MET_UCHAR\n{}ElementDataFile = LOCAL\n"
+AXES, MATRIX = "space directions: (1,0,0) (0,1,0) (0,0,1)\n", "TransformMatrix = 1 0 0 0 1 0 0 0 1\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "expected"),
+    [
+        ("a.nrrd", NRRD.format(""), "no orientation"),
+        ("a.nrrd", NRRD.format(f"space: scanner-xyz\n{AXES}"), "no orientation"),
+        ("a.nrrd", NRRD.format(f"space dimension: 3\n{AXES}"), "no orientation"),
+        ("a.nrrd", NRRD.format(f'space: LPS\n{AXES}space units: "in" "in" "in"\n'), "units of length"),
+        ("a.nrrd", NRRD.format(f'space: RAS\n{AXES}space units: "cm" "cm" "cm"\n'), (-10, -10, 10)),
+        ("a.mha", META.format(""), "no orientation"),
+        ("a.mha", META.format(f"{MATRIX}AnatomicalOrientation = ???\n"), "no orientation"),
+        ("a.mha", META.format(f"{MATRIX}AnatomicalOrientation = LPI\n"), "no orientation"),
+        ("a.mha", META.format(f"{MATRIX}DistanceUnits = cm\n"), (10, 10, 10)),
+    ],
+)
+def test_a_space_that_is_not_lps_in_mm_is_read_rightly_or_refused(tmp_path, name, header, expected):
+    (tmp_path / name).write_bytes(header.encode() + bytes(8))
+    if isinstance(expected, tuple):
+        assert read_image(tmp_path / name).TransformIndexToPhysicalPoint((1, 1, 1)) == expected
+    else:
+        with pytest.raises(InputError, match=expected):
+            read_image(tmp_path / name)
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
@@ -228,6 +250,7 @@ def test_big_endian_voxels_keep_their_values(tmp_path, suffix, compressed):
     if suffix == ".mha":
         content = zlib.compress(values.tobytes()) if compressed else values.tobytes()
         header = "ObjectType = Image\nNDims = 3\nDimSize = 4 3 2\nElementType = MET_SHORT\nElementByteOrderMSB = True\n"
+        header += "AnatomicalOrientation = RAI\n"
         header += f"CompressedData = {compressed}\nCompressedDataSize = {len(content)}\nElementDataFile = LOCAL\n"
     else:
         content = gzip.compress(values.tobytes()) if compressed else values.tobytes()

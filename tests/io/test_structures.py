@@ -55,12 +55,21 @@ def test_a_truncated_file_is_refused(tmp_path, kept, delimited):
         read(path)
 
 
-@pytest.mark.parametrize("text", [b"     nan", b"12.3\\567", b"12,34567"])
-def test_damaged_coordinates_are_refused(tmp_path, text):
-    path = write(tmp_path, [("Body", "", [[(12.34567, 0, 0), (0, 1, 0), (1, 1, 0)]])])
+@pytest.mark.parametrize("text", [b"     nan", b"12.3\\567", b"12,34567", b"    1e12", b"    3500"])
+def test_a_structure_with_damaged_coordinates_is_left_out_and_named(tmp_path, text):
+    path = write(tmp_path, [("Odd", "", [[(12.34567, 0, 0), (0, 1, 0), (1, 1, 0)]]), *BODY])
     path.write_bytes(path.read_bytes().replace(b"12.34567", text))
-    with pytest.raises(InputError, match="truncated or damaged"):
-        read(path)
+    found = read(path)
+    assert [one.name for one in (*found.structures, *found.unusable)] == ["Outer wall", "Odd"]
+    assert found.checks[0].verdict == "warn" and "number 5 is left out" in found.checks[0].message
+
+
+def test_a_contours_offset_and_thickness_are_honoured(tmp_path):
+    dataset = structure_set(BODY)
+    for contour in dataset.ROIContourSequence[0].ContourSequence:
+        contour.ContourOffsetVector, contour.ContourSlabThickness = [0, 0, 1.5], 7
+    (body,) = read(save([dataset], tmp_path)[0]).structures
+    assert body.slab_mm == 7 and np.allclose(body.contours_mm, np.add(RING, (0, 0, 1.5)))
 
 
 def test_another_object_is_told_from_a_structure_set(tmp_path):
