@@ -2,18 +2,36 @@
 
 import numpy as np
 import SimpleITK as sitk
+from scipy.special import ndtr
 
 import dicom_files
 import rt_files as rt
 from cbct2ct.core.grids import matrix_of
-from cbct2ct.dose.engine.pencil_beam import calculate_doses
-from cbct2ct.dose.estimate.day import density_grid, planned_density
-from cbct2ct.io.dicom.plan import read_plan
-from cbct2ct.io.files import File
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
 from small_jobs import lopsided
 from structure_files import ellipse, structure_set
+
+UNITS = 2000
+# Usual for 6 MV and a field of 6 cm: the tissue-maximum ratio by depth in mm, and the Gy of a monitor unit.
+TMR, GY_PER_UNIT = ([0, 5, 15, 50, 100, 150, 200, 300], [0.45, 0.85, 1, 0.91, 0.75, 0.6, 0.48, 0.29]), 0.0096
+
+
+def box_dose(ct, isocentre, grid):
+    """Four square fields by a hand calculation, which owes nothing to the product's engine."""
+    hu = sitk.GetArrayFromImage(ct)
+    density = np.interp(hu, [-1000, 0, 1000], [0, 1, 1.55])
+    mm = np.meshgrid(*(ct.GetOrigin()[n] + ct.GetSpacing()[n] * np.arange(ct.GetSize()[n]) - isocentre[n] for n in (2, 1, 0)), indexing="ij")
+    gy = np.zeros(hu.shape)
+    for axis, way in (1, 1), (1, -1), (2, 1), (2, -1):
+        along = np.s_[:, ::way] if axis == 1 else np.s_[:, :, ::way]
+        depth_mm = (density[along].cumsum(axis)[along] - density / 2) * ct.GetSpacing()[2 - axis]
+        widening = 1 + way * mm[axis] / 1000
+        field = np.prod([ndtr((30 - np.abs(mm[other]) / widening) / 3) for other in (0, 3 - axis)], axis=0)
+        gy += UNITS * GY_PER_UNIT * np.interp(depth_mm, *TMR) * (0.02 + 0.98 * field) / widening**2
+    image = sitk.GetImageFromArray((gy * (hu > -900)).astype(np.float32))
+    image.CopyInformation(ct)
+    return sitk.Resample(image, grid)
 
 
 class Export:
@@ -33,9 +51,9 @@ class Export:
         self.structures += [("Couch", "SUPPORT", self.ball((0, 150, 0), 9))]
         self.save_structures("rs")
         beams = [rt.beam(angle, isocentre=self.isocentre, x=(-30, 30), y=(-30, 30)) for angle in (0, 90, 180, 270)]
-        plan = read_plan(File(str(rt.saved(rt.plan(beams, units=2000), folder / "rt" / "rp")), 0))
+        rt.saved(rt.plan(beams, units=UNITS), folder / "rt" / "rp")
         grid = rt.dose_image(lambda *_: 0, size=(70, 50, 25), spacing=(4, 4, 4), centre=self.isocentre)
-        (self.dose,) = calculate_doses(plan.beams, [planned_density(self.ct, [], density_grid(self.ct, []))], grid)
+        self.dose = box_dose(self.ct, self.isocentre, grid)
         rt.saved(rt.dose(self.dose), folder / "rt" / "rd")
 
     def ball(self, offset_mm, radius_mm):

@@ -14,6 +14,8 @@ from cbct2ct.simulation.phantoms import generate_patient
 from cbct2ct.workflows.prepare import prepare
 from cbct2ct.workflows.train import train
 from small_jobs import COARSE, TINY, constant_bundle
+import shutil
+import subprocess
 
 
 @pytest.fixture(scope="session")
@@ -80,3 +82,15 @@ def logged(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("cbct2ct"), "propagate", True)
     caplog.set_level(logging.INFO, "cbct2ct")
     return caplog
+
+
+@pytest.fixture
+def tool():
+    """Run an outside program. Without it the test is skipped, except in CI, where it must be there."""
+
+    def run(name, *arguments):
+        if not shutil.which(name):
+            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{name} is not installed")
+        return subprocess.run([name, *map(str, arguments)], capture_output=True, text=True, errors="replace")
+
+    return run

@@ -16,6 +16,7 @@ import dicom_files
 from cbct2ct.core.findings import Checked, CheckedList, Finding, Limit
 from cbct2ct.core.radiotherapy import Person
 from small_jobs import marked_scan, with_ball
+from cbct2ct.checks import dose, images, inputs, registration
 
 PACKAGE = Path(cbct2ct.__file__).parent
 
@@ -151,13 +152,25 @@ def test_every_check_is_in_the_manual():
     [
         ({"warn": 1, "fail": 3}, "pass pass warn warn fail fail"),
         ({"warn": 3, "fail": 1}, "fail warn warn pass pass fail"),
-        ({"warn": 1}, "pass pass warn warn warn warn"),
     ],
 )
 def test_a_limit_judges_both_ways_and_takes_nan_for_the_worst(limits, verdicts):
     checks = [*map(Limit("size", **limits).saying("It is {:g}.", "Look."), [0, 1, 2, 3, 4, float("nan")])]
     assert [check.verdict for check in checks] == verdicts.split() and checks[-1].value is None
     assert all(check.message.endswith("Look.") == (check.verdict != "pass") for check in checks)
+
+
+LIMITS = {
+    name: rule for module in (dose, images, inputs, registration) for name, rule in vars(module).items() if isinstance(rule, Limit)
+}
+
+
+@pytest.mark.parametrize("limit", LIMITS.values(), ids=LIMITS)
+def test_every_limit_fails_past_a_finite_value_and_says_what_to_do(limit):
+    step = -1e-7 if limit.fail < limit.warn else 1e-7
+    good, bad = (limit(value, 1, 2) for value in (limit.warn - step, limit.fail + step))
+    assert (good.verdict, bad.verdict) == ("pass", "fail") and len(bad.message) > len(good.message) + 10
+    assert limit.fail + step > 0  # No measurement is negative.
 
 
 def test_the_worst_check_is_the_verdict_and_the_first_reason():

@@ -15,9 +15,10 @@ import rt_files as rt
 from cbct2ct.cases.find import conversion_cases
 from cbct2ct.cases.treatment import read_planning_structures, read_treatment
 from cbct2ct.errors import InputError
-from clinic_export import Export
+from clinic_export import UNITS, Export
 from small_jobs import ball
 from structure_files import ellipse, structure_set
+from cbct2ct.simulation.pairs import simulate_pair
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +53,7 @@ def dice(one, other):
 
 
 @pytest.mark.parametrize("frame", ["cbct", "ct"])
-def test_contours_are_carried_into_a_valid_structure_set(cli, export, tmp_path, frame):
+def test_contours_are_carried_into_a_valid_structure_set(cli, tool, export, tmp_path, frame):
     assert cli("convert", export.folder, "--out", tmp_path, "--frame", frame).status == 0
     folder, record = only_case(tmp_path)
     written, sct = pydicom.dcmread(folder / "rtstruct.dcm"), sitk.ReadImage(folder / "sct.nii.gz")
@@ -80,9 +81,8 @@ def test_contours_are_carried_into_a_valid_structure_set(cli, export, tmp_path, 
     moved = {one["name"]: one["moved"] for one in record["contours"]["carried"]}
     assert (moved["PTV"], moved["<b>ring"], record["contours"]["left_out"]) == ("rigidly", "deformed", ["Couch"])
     assert "<b>ring" not in (folder / "report.html").read_text()
-    if shutil.which("dciodvfy"):
-        verdict = subprocess.run(["dciodvfy", folder / "rtstruct.dcm"], capture_output=True, errors="replace").stderr
-        assert "RTStructureSet" in verdict and "Error" not in verdict, verdict
+    verdict = tool("dciodvfy", folder / "rtstruct.dcm").stderr
+    assert "RTStructureSet" in verdict and "Error" not in verdict, verdict
 
 
 def test_the_treatments_registration_shows_the_set_up_error_that_our_fit_hides(cli, export, copy, tmp_path):
@@ -113,10 +113,13 @@ def chosen(source, **options):
 
 
 def test_the_isocentre_comes_from_the_best_source(export, copy):
-    points = [("Laser", "INITLASERISO", [np.ones((1, 3))]), ("Acq", "ACQ_ISOCENTER", [np.array([[3.0, 4, 5]])])]
-    rt.saved(structure_set(points, name="own"), copy / "own")
-    treatment = read_treatment(chosen(copy, dose=True))
-    assert treatment.placed_by == "cbct_isocentre" and treatment.place.tolist() == [3, 4, 5]
+    points = []
+    for x, kind in enumerate(["ACQ_ISOCENTER", "INITLASERISO", "INITMATCHISO"]):
+        points.append((f"Point {x}", kind, [np.array([[30.0 * x, 4, 5]])]))
+        rt.saved(structure_set(points, name="own"), copy / "own")
+        treatment = read_treatment(case := chosen(copy, dose=True))
+        assert treatment.placed_by == "cbct_isocentre" and treatment.place.tolist() == [30 * x, 4, 5]
+        assert [one.value for one in case.checks if one.name == "isocentre"] == [30 * x][: bool(x)]
     assert chosen(copy).structure_set.path.endswith("rs")
     rt.saved(export.registration(), copy / "reg")
     assert read_treatment(chosen(copy, dose=True)).placed_by == "registration"
@@ -139,12 +142,12 @@ def test_two_structure_sets_need_a_plan_or_a_choice(cli, export, copy, tmp_path)
     (copy / "rt" / "rp").unlink()
     result = cli("convert", copy, "--out", tmp_path / "out")
     assert (
-        result.status == 0 and "Choose with --rtstruct" in result.err and not list(tmp_path.glob("out/*/rtstruct.dcm"))
+        result.status == 0 and "Choose with --rtstruct" in result.err and "contours" not in only_case(tmp_path / "out")[1]
     )
     warped = [("warped", "ORGAN", [ellipse(0, 20) + np.linspace(0, 1, 90)[:, None] ** 4 * (0, 0, 9)])]
     rt.saved(structure_set(warped, frame="ct"), second)
     result = cli("convert", copy, "--out", tmp_path / "out", "--rtstruct", second)
-    assert result.status == 0 and "number 5 was not carried" in result.err
+    assert result.status == 0 and "number 5 is left out" in result.err
     assert list(tmp_path.glob("out/*/rtstruct.dcm"))
 
 
@@ -155,7 +158,7 @@ def test_what_cannot_be_estimated_is_refused_by_name(cli, export, copy, tmp_path
         result = cli("dose", copy, "--out", tmp_path / "out", *options, *named)
         assert result.status == 2 and message in result.err and not list(tmp_path.glob("out/*/result.json")), result.err
 
-    refused("beam 1 has a wedge", rtplan=rt.plan([rt.beam(WedgeSequence=[dicom_files.item(WedgeNumber=1)])]))
+    refused("beam 1 has a block", rtplan=rt.plan([rt.beam(BlockSequence=[dicom_files.item(BlockNumber=1)])]))
     refused("different patient IDs", rtplan=rt.plan([rt.beam()], patient="B"))
     refused("not in the planning CT's frame", rtdose=rt.dose(export.dose, frame="other"))
     refused("No dose belongs", rtdose=rt.dose(export.dose, plan="other"))
@@ -164,7 +167,6 @@ def test_what_cannot_be_estimated_is_refused_by_name(cli, export, copy, tmp_path
     refused("holds no contours", rtstruct=structure_set([("iso", "ISOCENTER", [np.zeros((1, 3))])]))
     refused("X,Y,Z", "--isocentre", "1,2")
     refused("X,Y,Z", "--isocentre", "middle")
-    refused("differs from the plan's", rtplan=rt.plan([rt.beam(isocentre=np.add(export.isocentre, (40, 0, 45)))]))
     for number in (1, 2):
         rt.saved(export.registration(number, name=number), copy / f"reg{number}")
     refused("2 different registrations")
@@ -221,3 +223,61 @@ def test_inspect_gives_the_inputs_that_the_job_uses_and_only_those_count_for_a_r
     assert status() == "skipped"
     rt.saved(rt.dose(export.dose * 1.01), copy / "rt" / "rd")
     assert status() == "done"
+
+
+def estimated(source, out, *, status, cli, options=()):
+    result = cli("dose", source, "--out", out, *options)
+    folder, record = only_case(out)
+    assert result.status == status, result.err
+    assert ("dose" in record) == (folder / "dose_estimate.nii.gz").exists() == (status == 0)
+    assert status == 0 or "no reason to replan" not in result.out + (folder / "report.html").read_text()
+    return {check["name"]: check["verdict"] for check in record["checks"] if check["verdict"] != "pass"}
+
+
+def test_beams_that_are_turned_wrongly_fail(cli, export, copy, tmp_path):
+    beams = [rt.beam(angle, isocentre=export.isocentre, x=(-30, 30), y=(-30, 30)) for angle in (45, 135, 225, 315)]
+    rt.saved(rt.plan(beams[:2], units=2 * UNITS), copy / "rt" / "rp")
+    assert estimated(copy, tmp_path / "out", status=1, cli=cli)["beam_model"] == "fail"
+
+
+def test_a_dose_of_the_wrong_scale_fails_unless_the_site_calibrates_so(cli, export, copy, tmp_path):
+    rt.saved(rt.dose(export.dose * 1.4), copy / "rt" / "rd")
+    assert estimated(copy, tmp_path / "out", status=1, cli=cli)["dose_scale"] == "fail"
+    (tmp_path / "site.yaml").write_text("cgy_per_mu: 1.4")
+    assert "dose_scale" not in estimated(copy, tmp_path / "out", status=0, cli=cli, options=["--site", tmp_path / "site.yaml"])
+
+
+def test_a_target_that_the_dose_grid_cuts_is_a_finding(cli, export, copy, tmp_path):
+    rt.saved(rt.dose(export.dose[:, :, :15]), copy / "rt" / "rd")
+    assert estimated(copy, tmp_path / "out", status=0, cli=cli)["targets_in_grid"] == "warn"
+
+
+def test_a_plan_with_a_bolus_that_the_cbct_lacks_shows_the_change(cli, export, copy, tmp_path):
+    x, y, z = export.isocentre
+    column = sitk.GetArrayFromImage(export.ct)[:, :, export.ct.TransformPhysicalPointToIndex(export.isocentre)[0]]
+    skin_mm = export.ct.GetOrigin()[1] + 2.5 * (column[len(column) // 2] > -500).argmax()
+    planes = [contour[0, 2] for contour in export.ball((0, 0, 0), 30)]
+    dataset = structure_set(
+        [*export.structures, ("Bolus", "BOLUS", [ellipse(at, 45, 9, centre=(x, skin_mm - 11)) for at in planes])],
+        frame="ct",
+        drawn_on="ct",
+    )
+    dataset.SpecificCharacterSet = "ISO_IR 192"
+    rt.saved(dataset, copy / "rt" / "rs")
+    plan = pydicom.dcmread(copy / "rt" / "rp")
+    plan.BeamSequence[0].ReferencedBolusSequence = [dicom_files.item(ReferencedROINumber=10)]
+    rt.saved(plan, copy / "rt" / "rp")
+    assert estimated(copy, tmp_path / "out", status=0, cli=cli)["overrides"] == "warn"
+    # Without 16 mm of bolus, one beam of four gives 7% more.
+    assert 1 < only_case(tmp_path / "out")[1]["dose"]["structures"][0]["change_percent"]["d95_gy"] < 3.5
+
+
+def test_a_beam_through_a_part_without_data_fails(cli, export, copy, tmp_path):
+    narrow = simulate_pair(export.ct, 12, pixel_mm=2.5, length_mm=80, severity=0.4, field_radius_mm=120)
+    for name in ("cbct", "ct"):
+        shutil.rmtree(copy / name)
+    dicom_files.write_series(copy / "cbct", narrow.cbct)
+    end = export.ct.TransformPhysicalPointToIndex(export.isocentre)[2] + 6
+    dicom_files.write_series(copy / "ct", export.ct[:, :, :end], kind="ct")
+    rt.saved(export.registration(), copy / "reg")
+    assert estimated(copy, tmp_path / "out", status=1, cli=cli)["no_data"] == "fail"

@@ -123,7 +123,7 @@ def test_a_papers_bundle_is_extended_only_by_a_ct_that_is_given(narrow, ct, iden
     (found,) = convert(tmp_path / "patient" / "cbct.nii", bundle=identity, out=tmp_path / "alone")
     sizes = [sitk.ReadImage(outcome.folder / "sct.nii.gz").GetSize() for outcome in (given, found)]
     assert sizes[1] == narrow.cbct.GetSize() and sizes[0][0] > sizes[1][0] and sizes[0][2] == sizes[1][2]
-    assert "The rest is air" in found.message and not (found.folder / "source.nii.gz").exists()
+    assert found.verdict == "fail" and "has no data and is not air" in found.message and not (found.folder / "source.nii.gz").exists()
 
 
 def test_the_slanted_end_of_the_planning_ct_leaves_no_hole(narrow, ct, tmp_path):
@@ -156,7 +156,7 @@ def export_folder(narrow, ct, tmp_path):
 
 
 @pytest.mark.parametrize("frame", ["cbct", "ct"])
-def test_an_export_goes_from_dicom_to_dicom_in_either_frame(cli, export_folder, narrow, ct, tmp_path, frame):
+def test_an_export_goes_from_dicom_to_dicom_in_either_frame(cli, tool, export_folder, narrow, ct, tmp_path, frame):
     result = cli("convert", export_folder, "--out", tmp_path / "out", "--frame", frame)
     (folder,) = (tmp_path / "out").glob("*/dicom")
     written = sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder)), sitk.sitkFloat32)
@@ -166,10 +166,7 @@ def test_an_export_goes_from_dicom_to_dicom_in_either_frame(cli, export_folder, 
     to_ct = narrow.cbct_to_ct if frame == "cbct" else sitk.Transform()
     truth = sitk.GetArrayFromImage(sitk.Resample(ct, written, to_ct, sitk.sitkLinear, -1000))
     assert np.median(np.abs(sitk.GetArrayFromImage(written) - truth)[truth > 300]) < 60
-    if shutil.which("dciodvfy"):
-        assert (
-            "Error" not in subprocess.run(["dciodvfy", next(folder.iterdir())], capture_output=True, text=True).stderr
-        )
+    assert "Error" not in tool("dciodvfy", next(folder.iterdir())).stderr
 
 
 def test_a_mirrored_scan_fails_and_gets_dicom_only_if_the_user_insists(cli, narrow, ct, tmp_path):

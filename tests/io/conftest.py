@@ -8,18 +8,6 @@ import pytest
 
 
 @pytest.fixture
-def tool():
-    """Run an outside program. Without it the test is skipped, except in CI, where it must be there."""
-
-    def run(name, *arguments):
-        if not shutil.which(name):
-            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{name} is not installed")
-        return subprocess.run([name, *map(str, arguments)], capture_output=True, text=True, errors="replace")
-
-    return run
-
-
-@pytest.fixture
 def full_disk():
     """Within this context, writing fails once a file reaches `size` bytes."""
     resource = pytest.importorskip("resource")

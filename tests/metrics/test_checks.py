@@ -4,16 +4,18 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from cbct2ct.core.findings import Limit
+from cbct2ct.core.findings import Limit, worst
 from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.masks.surroundings import with_surroundings
 from cbct2ct.metrics.anatomy import check_against_cbct, check_values
-from cbct2ct.metrics.coverage import check_coverage, depth_change
+from cbct2ct.metrics.coverage import check_coverage, check_metal, depth_change
 from cbct2ct.metrics.traits import check_familiar, ranges_of, scan_traits
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
 from small_jobs import with_ball
+from cbct2ct.core.units import FROM_CBCT, FROM_CT
+from cbct2ct.planning_ct.values import check_ct_values
 
 
 @pytest.fixture(scope="module")
@@ -42,13 +44,29 @@ def flattened(sct):
         (lambda sct: with_ball(sct, (0, -125, 0), 45, to_hu=-1000), {"outline": "warn"}),
         (flattened, {"contrast_kept": "fail"}),
         (lambda sct: with_ball(flattened(sct), (0, -20, 0), 22, plus_hu=200), {"contrast_real": "fail"}),
+        (lambda sct: with_ball(sct, (0, -20, 0), 22, plus_hu=200), {"invented": "fail"}),
+        (lambda sct: with_ball(sct, (0, -20, 0), 14, plus_hu=200), {"invented": "warn"}),
+        (lambda sct: with_ball(sct, (0, -20, 0), 32, to_hu=800), {"bone": "fail"}),
     ],
 )
 def test_invented_and_erased_anatomy_is_caught(scans, spoil, expected):
     cbct, sct, fov_mask, body = scans
     found = tripped(check_against_cbct(cbct, spoil(sct), fov_mask=fov_mask, body=body))
-    assert expected.keys() <= found.keys() and bool(found) == bool(expected)
-    assert all(found[name] == verdict for name, verdict in expected.items() if name in ("gas", "bone"))
+    assert expected.items() <= found.items() and bool(found) == bool(expected)
+
+
+def test_a_mass_that_the_result_lacks_is_caught(scans):
+    cbct, sct, fov_mask, body = scans
+    found = check_against_cbct(with_ball(cbct, (0, -20, 0), 27, plus_hu=200), sct, fov_mask=fov_mask, body=body)
+    assert tripped(found)["erased"] == "fail"
+
+
+def test_tissue_that_our_own_mask_left_out_is_caught(scans):
+    cbct, sct, fov_mask, body = scans
+    part = sitk.Image(body)
+    part[: round(0.37 * body.GetWidth())] = 0
+    assert 0.2 < 1 - sitk.GetArrayFromImage(part).sum() / sitk.GetArrayFromImage(body).sum() < 0.35
+    assert tripped(check_against_cbct(cbct, sitk.Mask(sct, part, -1000), fov_mask=fov_mask, body=part))["outline"] == "fail"
 
 
 def test_values_are_compared_with_the_planning_ct_or_with_usual_tissue(scans):
@@ -57,16 +75,44 @@ def test_values_are_compared_with_the_planning_ct_or_with_usual_tissue(scans):
     assert tripped(check_values(sct + 40, sct, body)) == {"soft_tissue_hu": "warn"}
     assert tripped(check_values(sct - 150, sct, body)) == {"soft_tissue_hu": "fail", "bone_hu": "warn"}
     assert tripped(check_values(sct - 200, None, body)) == {"soft_tissue_hu": "warn"}
+    assert tripped(check_values(sct - 300, None, body)) == {"soft_tissue_hu": "fail"}
+    assert tripped(check_values(sitk.Minimum(sct, 150), sct, body)) == {"bone_hu": "fail"}
     short = sitk.Image(sct)
     short[:, :, :8] = np.nan
     assert tripped(check_values(sct, short, body)) == {"guided_share": "warn"}
+    short[:, :, :20] = np.nan
+    assert tripped(check_values(sct, short, body)) == {"guided_share": "fail"}
 
 
-def test_a_cut_off_body_and_a_short_scan_are_caught(scans):
+@pytest.mark.parametrize(("from_ct", "expected"), [(0, {}), (0.45, {"truncation": "warn"}), (0.8, {"truncation": "fail"})])
+def test_a_body_that_is_much_filled_in_is_caught(scans, from_ct, expected):
+    _, sct, fov_mask, body = scans
+    source = fov_mask * 0 + FROM_CBCT
+    source[: round(from_ct * sct.GetWidth()) + 1] = FROM_CT
+    assert tripped(check_coverage(body, fov_mask, whole=(sct, source))) == expected
+
+
+@pytest.mark.parametrize(("slices", "verdict"), [(8, "warn"), (4, "fail")])
+def test_a_short_scan_is_caught(scans, slices, verdict):
     _, _, fov_mask, body = scans
-    assert not tripped(check_coverage(body, fov_mask, filled=True))
-    assert tripped(check_coverage(body[50:], fov_mask[50:], filled=True)) == {"truncation": "warn"}
-    assert tripped(check_coverage(body[:, :, 8:16], fov_mask[:, :, 8:16], filled=False)) == {"usable_length": "warn"}
+    part = np.s_[:, :, 8 : 8 + slices]
+    assert tripped(check_coverage(body[part], fov_mask[part], whole=None)) == {"usable_length": verdict}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "fails"),
+    [
+        (lambda cbct, ct: ct, False),
+        (lambda cbct, ct: ct + 1024, False),
+        (lambda cbct, ct: ct * 0.8, True),
+        (lambda cbct, ct: (ct + 1000) * 0.8 - 1000, True),
+        (lambda cbct, ct: (ct + 1000) * 1.2 - 1000, True),
+        (lambda cbct, ct: cbct, True),
+    ],
+)
+def test_a_planning_ct_must_have_a_cts_values(scans, spoil, fails):
+    ct = spoil(scans[0], generate_patient("pelvis", 2, spacing_mm=(2, 2, 3), length_mm=60))
+    assert worst(check_ct_values(ct, field_of_view(ct))) == ("fail" if fails else "pass")
 
 
 def test_a_scan_unlike_the_training_data_is_named(scans):
@@ -89,6 +135,13 @@ def test_gantry_angles_follow_the_patient_position(scans, position, left_deg, fr
         None,
         [],
     )
+
+
+def test_a_gross_change_of_depth_and_a_body_of_metal_fail(scans):
+    _, sct, fov_mask, _ = scans
+    _, checks = depth_change(sct, sct, sitk.TranslationTransform(3, (75, 0, 0)), fov_mask=fov_mask, position="HFS")
+    assert tripped(checks) == {"outline_change": "fail", "depth_change": "fail"}
+    assert [check_metal(one).verdict for one in (sct, with_ball(sct, (0, 0, 0), 9, to_hu=5000), sct * 0 + 3000)] == ["pass", "warn", "fail"]
 
 
 @pytest.mark.parametrize("prone", [False, True])

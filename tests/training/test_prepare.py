@@ -19,6 +19,13 @@ from cbct2ct.transforms import CropAroundBodyd, ResampleSlicesd, Windowd
 from cbct2ct.transforms.keys import to_image, to_meta_tensor
 from cbct2ct.workflows.prepare import prepare
 from small_jobs import COARSE, as_options, marked_scan, voxels
+import shutil
+from cbct2ct.io.manifest import write_csv
+from cbct2ct.workflows.convert import convert
+from cbct2ct.workflows.evaluate import evaluate
+from cbct2ct.workflows.train import train
+from small_jobs import TINY
+from cbct2ct.errors import InputError
 
 
 def case(name, patient, scanner="A", split=None):
@@ -51,6 +58,46 @@ def test_a_patient_stays_in_one_split_and_a_given_split_wins():
         splits = split_by_patient(cases, seed)
         assert all(splits[f"c{n}"] == splits[f"c{n - n % 3}"] for n in range(30)) and splits["c2"] == "test"
     assert split_by_patient(cases[3:6], 0) == dict.fromkeys(["c3", "c4", "c5"], "train")
+
+
+def test_a_growing_cohort_keeps_its_splits_and_its_shares():
+    cases, earlier = [case(f"c{n}", f"p{n}") for n in range(40)], {}
+    for count in range(1, 41):
+        splits = {f"p{name[1:]}": split for name, split in split_by_patient(cases[:count], 0, earlier).items()}
+        assert earlier.items() < splits.items()
+        earlier = splits
+    assert Counter(earlier.values()) == {"train": 24, "val": 8, "test": 8}
+
+
+def cohort_of(manifest, folder, numbers, *, name="c", split=""):
+    scans = [[str(manifest.with_name(f"Secret{n}_{role}.nii")) for role in ("cbct", "ct")] for n in numbers]
+    rows = [{"case": f"{name}{n}", "cbct": cbct, "ct": ct, "aligned": "yes", "split": split} for n, (cbct, ct) in zip(numbers, scans, strict=True)]
+    write_csv(folder / "cohort.csv", rows)
+    return folder / "cohort.csv"
+
+
+def test_prepare_keeps_the_splits_of_earlier_patients_under_any_seed(manifest, tmp_path):
+    options = {"bundle": "cervical_pelvis", "out": tmp_path / "out"}
+    first = prepare(cohort_of(manifest, tmp_path, range(4)), **options, overrides=COARSE).splits
+    later = prepare(cohort_of(manifest, tmp_path, range(6)), **options, overrides=COARSE | {"seed": 5}).splits
+    assert set(first.values()) == {"train", "val", "test"} and first.items() < later.items()
+
+
+def test_evaluate_knows_which_patients_the_weights_saw_under_any_name(manifest, run, tmp_path):
+    cohort = cohort_of(manifest, tmp_path, [0, 2, 4], name="new", split="test")
+    convert(cohort, bundle=run, out=tmp_path / "out")
+    result = evaluate(tmp_path / "out", cohort)
+    assert sorted(result.skipped) == ["new0", "new2"] and result.summary()["mae_hu"].count == 1
+    assert "trained or validated on" in " ".join(result.reasons)
+
+
+def test_a_cohort_that_was_half_prepared_again_is_not_trained_on(manifest, prepared, tmp_path):
+    folder = shutil.copytree(prepared, tmp_path / "data")
+    overrides = COARSE | {"window_hu": [-1000, 100]}
+    prepare(manifest, bundle="cervical_pelvis", out=folder, overrides=overrides)
+    shutil.copy(prepared / "datalist.json", folder)  # It is written last, so Ctrl-C leaves the old one.
+    with pytest.raises(InputError, match="prepare"):
+        train("cervical_pelvis", data=folder, out=tmp_path / "run", preset="compact", overrides=TINY)
 
 
 def test_an_unaligned_pair_is_registered_masked_cropped_and_windowed(tmp_path):
