@@ -21,7 +21,10 @@ def box_dose(ct, isocentre, grid):
     """Four square fields by a hand calculation, which owes nothing to the product's engine."""
     hu = sitk.GetArrayFromImage(ct)
     density = np.interp(hu, [-1000, 0, 1000], [0, 1, 1.55])
-    mm = np.meshgrid(*(ct.GetOrigin()[n] + ct.GetSpacing()[n] * np.arange(ct.GetSize()[n]) - isocentre[n] for n in (2, 1, 0)), indexing="ij")
+    mm = np.meshgrid(
+        *(ct.GetOrigin()[n] + ct.GetSpacing()[n] * np.arange(ct.GetSize()[n]) - isocentre[n] for n in (2, 1, 0)),
+        indexing="ij",
+    )
     gy = np.zeros(hu.shape)
     for axis, way in (1, 1), (1, -1), (2, 1), (2, -1):
         along = np.s_[:, ::way] if axis == 1 else np.s_[:, :, ::way]

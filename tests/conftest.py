@@ -1,5 +1,7 @@
 import logging
 import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,8 +16,6 @@ from cbct2ct.simulation.phantoms import generate_patient
 from cbct2ct.workflows.prepare import prepare
 from cbct2ct.workflows.train import train
 from small_jobs import COARSE, TINY, constant_bundle
-import shutil
-import subprocess
 
 
 @pytest.fixture(scope="session")

@@ -13,10 +13,10 @@ import SimpleITK as sitk
 
 import cbct2ct
 import dicom_files
+from cbct2ct.checks import dose, images, inputs, registration
 from cbct2ct.core.findings import Checked, CheckedList, Finding, Limit
 from cbct2ct.core.radiotherapy import Person
 from small_jobs import marked_scan, with_ball
-from cbct2ct.checks import dose, images, inputs, registration
 
 PACKAGE = Path(cbct2ct.__file__).parent
 
@@ -161,7 +161,10 @@ def test_a_limit_judges_both_ways_and_takes_nan_for_the_worst(limits, verdicts):
 
 
 LIMITS = {
-    name: rule for module in (dose, images, inputs, registration) for name, rule in vars(module).items() if isinstance(rule, Limit)
+    name: rule
+    for module in (dose, images, inputs, registration)
+    for name, rule in vars(module).items()
+    if isinstance(rule, Limit)
 }
 
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 
 import numpy as np
 import pydicom
@@ -15,10 +14,10 @@ import rt_files as rt
 from cbct2ct.cases.find import conversion_cases
 from cbct2ct.cases.treatment import read_planning_structures, read_treatment
 from cbct2ct.errors import InputError
+from cbct2ct.simulation.pairs import simulate_pair
 from clinic_export import UNITS, Export
 from small_jobs import ball
 from structure_files import ellipse, structure_set
-from cbct2ct.simulation.pairs import simulate_pair
 
 
 @pytest.fixture(scope="module")
@@ -142,7 +141,9 @@ def test_two_structure_sets_need_a_plan_or_a_choice(cli, export, copy, tmp_path)
     (copy / "rt" / "rp").unlink()
     result = cli("convert", copy, "--out", tmp_path / "out")
     assert (
-        result.status == 0 and "Choose with --rtstruct" in result.err and "contours" not in only_case(tmp_path / "out")[1]
+        result.status == 0
+        and "Choose with --rtstruct" in result.err
+        and "contours" not in only_case(tmp_path / "out")[1]
     )
     warped = [("warped", "ORGAN", [ellipse(0, 20) + np.linspace(0, 1, 90)[:, None] ** 4 * (0, 0, 9)])]
     rt.saved(structure_set(warped, frame="ct"), second)
@@ -244,7 +245,9 @@ def test_a_dose_of_the_wrong_scale_fails_unless_the_site_calibrates_so(cli, expo
     rt.saved(rt.dose(export.dose * 1.4), copy / "rt" / "rd")
     assert estimated(copy, tmp_path / "out", status=1, cli=cli)["dose_scale"] == "fail"
     (tmp_path / "site.yaml").write_text("cgy_per_mu: 1.4")
-    assert "dose_scale" not in estimated(copy, tmp_path / "out", status=0, cli=cli, options=["--site", tmp_path / "site.yaml"])
+    assert "dose_scale" not in estimated(
+        copy, tmp_path / "out", status=0, cli=cli, options=["--site", tmp_path / "site.yaml"]
+    )
 
 
 def test_a_target_that_the_dose_grid_cuts_is_a_finding(cli, export, copy, tmp_path):
@@ -253,7 +256,7 @@ def test_a_target_that_the_dose_grid_cuts_is_a_finding(cli, export, copy, tmp_pa
 
 
 def test_a_plan_with_a_bolus_that_the_cbct_lacks_shows_the_change(cli, export, copy, tmp_path):
-    x, y, z = export.isocentre
+    x = export.isocentre[0]
     column = sitk.GetArrayFromImage(export.ct)[:, :, export.ct.TransformPhysicalPointToIndex(export.isocentre)[0]]
     skin_mm = export.ct.GetOrigin()[1] + 2.5 * (column[len(column) // 2] > -500).argmax()
     planes = [contour[0, 2] for contour in export.ball((0, 0, 0), 30)]

@@ -123,7 +123,11 @@ def test_a_papers_bundle_is_extended_only_by_a_ct_that_is_given(narrow, ct, iden
     (found,) = convert(tmp_path / "patient" / "cbct.nii", bundle=identity, out=tmp_path / "alone")
     sizes = [sitk.ReadImage(outcome.folder / "sct.nii.gz").GetSize() for outcome in (given, found)]
     assert sizes[1] == narrow.cbct.GetSize() and sizes[0][0] > sizes[1][0] and sizes[0][2] == sizes[1][2]
-    assert found.verdict == "fail" and "has no data and is not air" in found.message and not (found.folder / "source.nii.gz").exists()
+    assert (
+        found.verdict == "fail"
+        and "has no data and is not air" in found.message
+        and not (found.folder / "source.nii.gz").exists()
+    )
 
 
 def test_the_slanted_end_of_the_planning_ct_leaves_no_hole(narrow, ct, tmp_path):

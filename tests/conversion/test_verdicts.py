@@ -59,12 +59,16 @@ def test_the_shipped_weights_give_their_known_output(good, day):
     error = on_grid(good, day.ct) - truth
     body = ndimage.binary_erosion(truth > -300, iterations=3)
     parts = [error[body & (low < truth) & (truth < high)] for low, high in [(-150, -50), (0, 100), (200, 2000)]]
-    assert [float(each) for part in parts for each in (part.mean(), part.std())] == pytest.approx([0, 0, 0, 0, 0, 0], abs=0.5)
+    assert [float(each) for part in parts for each in (part.mean(), part.std())] == pytest.approx(
+        [0, 0, 0, 0, 0, 0], abs=0.5
+    )
 
 
 def test_a_scan_that_fills_16_bits_gets_the_same_values(good, day, ct, tmp_path):
     values, truth = sitk.GetArrayFromImage(day.cbct).astype(float), sitk.GetArrayFromImage(day.ct)
-    outcome = converted(tmp_path, like(((values - values.min()) / np.ptp(values) * 65535).astype(np.uint16), day.cbct), ct)
+    outcome = converted(
+        tmp_path, like(((values - values.min()) / np.ptp(values) * 65535).astype(np.uint16), day.cbct), ct
+    )
     difference = on_grid(outcome, day.ct) - on_grid(good, day.ct)
     assert outcome.verdict != "fail" and "not in HU" in outcome.message
     assert np.abs(difference[np.abs(truth) < 150]).mean() < 10 and abs(np.median(difference[truth > 200])) < 30
@@ -120,7 +124,10 @@ def test_the_written_series_shows_its_verdict_and_names_every_input(tool, tmp_pa
     written, page = pydicom.dcmread(path), (outcome.folder / "report.html").read_text()
     assert written.SeriesDescription.startswith("WARNINGS") and "from the alignment that" in written.ImageComments
     scans = [dicom_files.uid_of("ID-4711", name, "series") for name in ("cbct", "ct")]
-    objects = {dicom_files.uid_of("reg"), *(dicom_files.uid_of("ID-4711", one, "instance") for one in ("rs", "rp", "rd"))}
+    objects = {
+        dicom_files.uid_of("reg"),
+        *(dicom_files.uid_of("ID-4711", one, "instance") for one in ("rs", "rp", "rd")),
+    }
     assert [one.SeriesInstanceUID for one in written.RelatedSeriesSequence] == scans
     assert {one.ReferencedSOPInstanceUID for one in written.SourceInstanceSequence} == objects
     assert {one.uid for own in outcome.record.used.values() for one in own} == {*scans, *objects}
@@ -135,7 +142,9 @@ def spine(z_mm, seed, *, bone_hu=800):
     for at_x, at_y, radius in (70, 12, 12), (-62, 25, 9), (-25, -50, 8):
         hu[(np.hypot(x - at_x, y - at_y) < radius) & (z % 30 < 14)] = bone_hu
     hu[(np.hypot(x - 35, y + 35) < 16) & (np.abs(z) < 14)] = bone_hu
-    image = sitk.GetImageFromArray((hu + (hu > -1000) * np.random.default_rng(seed).normal(0, 12, hu.shape)).astype(np.float32))
+    image = sitk.GetImageFromArray(
+        (hu + (hu > -1000) * np.random.default_rng(seed).normal(0, 12, hu.shape)).astype(np.float32)
+    )
     image.SetSpacing((2.5, 2.5, 3))
     image.SetOrigin((-148.75, -148.75, float(z_mm[0])))
     return image
@@ -146,7 +155,9 @@ def test_an_aligned_phantom_on_flat_air_with_faint_bones_keeps_its_alignment(tmp
     dicom_files.write_series(tmp_path / "in", spine(np.arange(-60, 61, 3), 2, bone_hu=420), kind="ct")
     (outcome,) = cbct2ct.convert(tmp_path / "in", out=tmp_path / "out")
     checks = {check.name: check for check in outcome.checks}
-    assert checks["stored_alignment"].value < 1 and checks["mirroring"].verdict == checks["similarity"].verdict == "pass"
+    assert (
+        checks["stored_alignment"].value < 1 and checks["mirroring"].verdict == checks["similarity"].verdict == "pass"
+    )
 
 
 @pytest.mark.parametrize("ct_end_mm", [-18, -9, 0, 60])

@@ -1,7 +1,4 @@
-import os
-import shutil
 import signal
-import subprocess
 from contextlib import contextmanager
 
 import pytest

@@ -5,17 +5,17 @@ import pytest
 import SimpleITK as sitk
 
 from cbct2ct.core.findings import Limit, worst
+from cbct2ct.core.units import FROM_CBCT, FROM_CT
 from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.masks.surroundings import with_surroundings
 from cbct2ct.metrics.anatomy import check_against_cbct, check_values
 from cbct2ct.metrics.coverage import check_coverage, check_metal, depth_change
 from cbct2ct.metrics.traits import check_familiar, ranges_of, scan_traits
+from cbct2ct.planning_ct.values import check_ct_values
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
 from small_jobs import with_ball
-from cbct2ct.core.units import FROM_CBCT, FROM_CT
-from cbct2ct.planning_ct.values import check_ct_values
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,10 @@ def test_tissue_that_our_own_mask_left_out_is_caught(scans):
     part = sitk.Image(body)
     part[: round(0.37 * body.GetWidth())] = 0
     assert 0.2 < 1 - sitk.GetArrayFromImage(part).sum() / sitk.GetArrayFromImage(body).sum() < 0.35
-    assert tripped(check_against_cbct(cbct, sitk.Mask(sct, part, -1000), fov_mask=fov_mask, body=part))["outline"] == "fail"
+    assert (
+        tripped(check_against_cbct(cbct, sitk.Mask(sct, part, -1000), fov_mask=fov_mask, body=part))["outline"]
+        == "fail"
+    )
 
 
 def test_values_are_compared_with_the_planning_ct_or_with_usual_tissue(scans):
@@ -84,7 +87,9 @@ def test_values_are_compared_with_the_planning_ct_or_with_usual_tissue(scans):
     assert tripped(check_values(sct, short, body)) == {"guided_share": "fail"}
 
 
-@pytest.mark.parametrize(("from_ct", "expected"), [(0, {}), (0.45, {"truncation": "warn"}), (0.8, {"truncation": "fail"})])
+@pytest.mark.parametrize(
+    ("from_ct", "expected"), [(0, {}), (0.45, {"truncation": "warn"}), (0.8, {"truncation": "fail"})]
+)
 def test_a_body_that_is_much_filled_in_is_caught(scans, from_ct, expected):
     _, sct, fov_mask, body = scans
     source = fov_mask * 0 + FROM_CBCT
@@ -141,7 +146,11 @@ def test_a_gross_change_of_depth_and_a_body_of_metal_fail(scans):
     _, sct, fov_mask, _ = scans
     _, checks = depth_change(sct, sct, sitk.TranslationTransform(3, (75, 0, 0)), fov_mask=fov_mask, position="HFS")
     assert tripped(checks) == {"outline_change": "fail", "depth_change": "fail"}
-    assert [check_metal(one).verdict for one in (sct, with_ball(sct, (0, 0, 0), 9, to_hu=5000), sct * 0 + 3000)] == ["pass", "warn", "fail"]
+    assert [check_metal(one).verdict for one in (sct, with_ball(sct, (0, 0, 0), 9, to_hu=5000), sct * 0 + 3000)] == [
+        "pass",
+        "warn",
+        "fail",
+    ]
 
 
 @pytest.mark.parametrize("prone", [False, True])

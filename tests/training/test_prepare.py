@@ -12,20 +12,17 @@ from cbct2ct.cases.case import Case
 from cbct2ct.cases.find import find_cases
 from cbct2ct.errors import InputError
 from cbct2ct.io.images import Scan
+from cbct2ct.io.manifest import write_csv
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
 from cbct2ct.store.datalist import read_datalist, split_by_patient
 from cbct2ct.transforms import CropAroundBodyd, ResampleSlicesd, Windowd
 from cbct2ct.transforms.keys import to_image, to_meta_tensor
-from cbct2ct.workflows.prepare import prepare
-from small_jobs import COARSE, as_options, marked_scan, voxels
-import shutil
-from cbct2ct.io.manifest import write_csv
 from cbct2ct.workflows.convert import convert
 from cbct2ct.workflows.evaluate import evaluate
+from cbct2ct.workflows.prepare import prepare
 from cbct2ct.workflows.train import train
-from small_jobs import TINY
-from cbct2ct.errors import InputError
+from small_jobs import COARSE, TINY, as_options, marked_scan, voxels
 
 
 def case(name, patient, scanner="A", split=None):
@@ -71,7 +68,10 @@ def test_a_growing_cohort_keeps_its_splits_and_its_shares():
 
 def cohort_of(manifest, folder, numbers, *, name="c", split=""):
     scans = [[str(manifest.with_name(f"Secret{n}_{role}.nii")) for role in ("cbct", "ct")] for n in numbers]
-    rows = [{"case": f"{name}{n}", "cbct": cbct, "ct": ct, "aligned": "yes", "split": split} for n, (cbct, ct) in zip(numbers, scans, strict=True)]
+    rows = [
+        {"case": f"{name}{n}", "cbct": cbct, "ct": ct, "aligned": "yes", "split": split}
+        for n, (cbct, ct) in zip(numbers, scans, strict=True)
+    ]
     write_csv(folder / "cohort.csv", rows)
     return folder / "cohort.csv"
 
