@@ -52,7 +52,7 @@ def contour_region(
 
 def slice_spacing_mm(structures: Sequence[Sequence[np.ndarray]]) -> float | None:
     """The usual gap between neighbouring contour planes; None if each structure has one plane."""
-    gaps_mm = np.concatenate([np.diff(sorted(one[:, 2].mean() for one in contours)) for contours in structures])
+    gaps_mm = np.concatenate([[], *(np.diff(sorted(one[:, 2].mean() for one in own)) for own in structures)])
     gaps_mm = gaps_mm[gaps_mm > PLANE_TOLERANCE_MM]
     return float(np.quantile(gaps_mm, 0.5, method="lower")) if gaps_mm.size else None
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import SimpleITK as sitk
@@ -19,6 +20,7 @@ from cbct2ct.io.grid import checked_grid, require_finite, volume_size
 
 _META_SUFFIXES = (".mha", ".mhd")
 _MAX_HEADER_BYTES = 1 << 20
+_NOT_UTF8 = re.compile("[\ud800-\udfff]")
 _MM_PER_UNIT = {"um": 0.001, "mm": 1.0, "millimeter": 1.0, "cm": 10.0, "m": 1000.0}
 _PATIENT_SPACES = ("lps", "ras", "las", "leftposteriorsuperior", "rightanteriorsuperior", "leftanteriorsuperior")
 
@@ -49,17 +51,32 @@ def itk_grid(path: Path) -> Grid:
 
 
 @contextmanager
+def _for_itk(path: Path, *beside: Path) -> Iterator[str]:
+    """A name by which ITK can reach `path` and the files `beside` it. One that is not UTF-8 would abort the process."""
+    if not _NOT_UTF8.search(str(path)):
+        yield str(path)
+        return
+    with TemporaryDirectory() as folder:
+        link = Path(folder, _NOT_UTF8.sub("_", path.name))
+        link.symlink_to(path.absolute())
+        for name in {file.relative_to(path.parent).parts[0] for file in beside if file.is_relative_to(path.parent)}:
+            link.with_name(name).symlink_to(path.absolute().with_name(name))
+        yield str(link)
+
+
+@contextmanager
 def _opened(path: Path) -> Iterator[sitk.ImageFileReader]:
     is_meta = path.suffix.lower() in _META_SUFFIXES
     reader = sitk.ImageFileReader()
     reader.SetImageIO("MetaImageIO" if is_meta else "NrrdImageIO")
-    reader.SetFileName(str(path))
     reader.SetOutputPixelType(sitk.sitkFloat32)
     try:
         if is_meta and "elementdatafile" not in _header(path)[0]:
             raise EOFError  # On Windows, ITK can crash on a header that is cut short.
-        reader.ReadImageInformation()
-        yield reader
+        with _for_itk(path, *data_files(path)) as name:
+            reader.SetFileName(name)
+            reader.ReadImageInformation()
+            yield reader
     except (RuntimeError, ValueError, EOFError, DEFLATE_ERROR) as error:
         fault = f"is truncated or damaged, or is not a {'MetaImage' if is_meta else 'NRRD'} file"
         raise InputError(f"{path} {fault}. Copy or export it again.") from error
@@ -147,8 +164,9 @@ def _require_whole(path: Path, expected_bytes: int) -> None:
 def write_with_itk(image: sitk.Image, partial: Path, *, name: Path) -> None:
     """Write an image and read it back, since ITK's writers can return normally from a full disk."""
     try:
-        sitk.WriteImage(image, str(partial), useCompression=False)
-        written = sitk.ReadImage(str(partial))
+        with _for_itk(partial) as itk_name:
+            sitk.WriteImage(image, itk_name, useCompression=False)
+            written = sitk.ReadImage(itk_name)
         if written.GetSize() == image.GetSize() and sitk.Hash(written) == sitk.Hash(image):
             return
     except RuntimeError:
@@ -169,7 +187,8 @@ def read_transform(path: Path) -> sitk.Transform:
     require_exists(path)
     remedy = f"Give a 3D ITK transform ({', '.join(_TRANSFORM_SUFFIXES)}), as `cbct2ct register` or 3D Slicer saves it."
     try:
-        transform = sitk.ReadTransform(str(path)) if is_transform_file(path) else None
+        with _for_itk(path) as name:
+            transform = sitk.ReadTransform(name) if is_transform_file(path) else None
     except RuntimeError:
         transform = None
     if transform is None or transform.GetDimension() != 3:
@@ -180,6 +199,7 @@ def read_transform(path: Path) -> sitk.Transform:
 def write_transform(transform: sitk.Transform, path: Path) -> None:
     """Write an ITK transform, in the format that the name gives."""
     try:
-        sitk.WriteTransform(transform, str(path))
+        with _for_itk(path) as name:
+            sitk.WriteTransform(transform, name)
     except RuntimeError as error:
         raise Cbct2ctError(f"Could not write to {path.parent}. Check its permissions and free space.") from error

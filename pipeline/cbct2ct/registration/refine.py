@@ -82,6 +82,10 @@ class Matcher:
         indices = _thin_out(chosen, self._points) if len(chosen) >= fewest else self._indices
         return self._pose(indices, self._descend(indices, cbct_to_ct))
 
+    def tissue_similarity(self, cbct_to_ct: np.ndarray) -> float:
+        """How well all the tissue matches under a pose."""
+        return self._pose(self._indices, cbct_to_ct).similarity
+
     def overlap(self, cbct_to_ct: np.ndarray) -> float:
         """The share of the CBCT's tissue that the CT covers."""
         return float(np.isfinite(self._sample(self._moving, self._indices, cbct_to_ct)).mean())

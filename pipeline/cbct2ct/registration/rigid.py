@@ -25,6 +25,8 @@ PEAKS, MIRROR_PEAKS = 5, 2
 CLEARLY_BETTER = 1.1
 # One vertebra on the next gives a similarity of up to 0.87, so a fit below this is tried at other levels.
 SURE_SIMILARITY, LEVEL_LEAD = 0.9, 0.05
+# A few bones can fit anywhere, so the rest must bear them out. Moving gas alone takes its similarity down to 0.3.
+LEAST_TISSUE_SIMILARITY, TISSUE_KEPT = 0.1, 0.95
 VERTEBRA_MM, LEVEL_STEP_MM, ONE_VERTEBRA_POINTS = 36.0, 12.0, 300
 
 
@@ -69,10 +71,19 @@ class _Fitter:
         poses = [self.fine.refine_on_bone(_lengthways(pose, mm), fewest=ONE_VERTEBRA_POINTS) for mm in shifts_mm]
         return sorted(poses, key=lambda one: -one.similarity)
 
+    def is_borne_out(self, level: Pose, pose: Pose) -> bool:
+        """Whether the tissue fits at this level as well as under `pose`."""
+        at_level, before = (self.fine.tissue_similarity(one.cbct_to_ct) for one in (level, pose))
+        return at_level >= TISSUE_KEPT * before
+
     def is_unclear(self, pose: Pose, levels: list[Pose]) -> bool:
-        others = [one for one in levels if _distance_mm(self.fixed, one.cbct_to_ct, pose.cbct_to_ct) > LEVEL_STEP_MM]
+        """Whether the pose may be a vertebra off. One that is sure by its bones needs no other `levels`."""
         reach_mm = VERTEBRA_MM * (1 if SIMILARITY(pose.similarity).verdict == "pass" else 2)
         beyond = min(self.fine.overlap(_lengthways(pose, mm)) for mm in (-reach_mm, reach_mm))
+        if pose.similarity >= SURE_SIMILARITY:
+            shares_no_whole_vertebra = beyond == 0 and pose.overlap < OVERLAP.warn
+            return shares_no_whole_vertebra or self.fine.tissue_similarity(pose.cbct_to_ct) < LEAST_TISSUE_SIMILARITY
+        others = [one for one in levels if _distance_mm(self.fixed, one.cbct_to_ct, pose.cbct_to_ct) > LEVEL_STEP_MM]
         has_rival = any(one.similarity > pose.similarity - LEVEL_LEAD and one.overlap > OVERLAP.fail for one in others)
         return has_rival or beyond < OVERLAP.fail
 
@@ -107,15 +118,23 @@ def register_rigid(
     with ThreadPoolExecutor(1) as beside:
         mirrored = beside.submit(lambda: mirror.finish(mirror.search(MIRROR_PEAKS)))
         pose, origin = _best_pose(fitter := _Fitter(fixed, coarse_fixed, moving), given, search)
-    mirror_similarity, is_unclear = mirrored.result().similarity, False
-    if search and pose.similarity < SURE_SIMILARITY:
-        if (levels := fitter.levels(pose))[0].similarity >= SURE_SIMILARITY:
-            # So few bones may decide here that a mirrored scan could fit, so its mirror image gets the same chance.
-            mirror_similarity = max(mirror_similarity, mirror.levels(mirrored.result())[0].similarity)
-            is_moved = _distance_mm(coarse_fixed, pose.cbct_to_ct, levels[0].cbct_to_ct) > LEVEL_STEP_MM
-            pose, origin = levels[0], "search" if is_moved else origin
-        elif given is None or _distance_mm(coarse_fixed, given, pose.cbct_to_ct) > LEVEL_STEP_MM:
-            is_unclear = SIMILARITY(pose.similarity).verdict != "fail" and fitter.is_unclear(pose, levels)
+
+    def is_stored(pose: Pose) -> bool:
+        return given is not None and _distance_mm(coarse_fixed, given, pose.cbct_to_ct) <= LEVEL_STEP_MM
+
+    mirror_similarity = mirrored.result().similarity
+    levels = fitter.levels(pose) if search and pose.similarity < SURE_SIMILARITY else []
+    if (
+        levels
+        and (best := levels[0]).similarity >= SURE_SIMILARITY
+        and (is_stored(best) or fitter.is_borne_out(best, pose))
+    ):
+        # So few bones may decide here that a mirrored scan could fit, so its mirror image gets the same chance.
+        mirror_similarity = max(mirror_similarity, mirror.levels(mirrored.result())[0].similarity)
+        is_moved = _distance_mm(coarse_fixed, pose.cbct_to_ct, best.cbct_to_ct) > LEVEL_STEP_MM
+        pose, origin = best, "search" if is_moved else origin
+    is_open = search and not is_stored(pose) and SIMILARITY(pose.similarity).verdict != "fail"
+    is_unclear = is_open and fitter.is_unclear(pose, levels)
     transform = sitk.Euler3DTransform()
     transform.SetMatrix(pose.cbct_to_ct[:3, :3].ravel().tolist(), 1e-6)
     transform.SetTranslation(pose.cbct_to_ct[:3, 3].tolist())

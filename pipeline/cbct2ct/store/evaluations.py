@@ -228,7 +228,7 @@ def _was_seen(scts: Iterable[Path], hashes_of_reference: Callable[[], set[str]])
 def _seen_patients(cases: list[Case], chosen: list[Case], runs: Mapping[str, Path], reference: Path) -> set[str]:
     """Whatever the reference's splits say: it may have been prepared anew since the training."""
     prepared = read_datalist(reference).entries() if (reference / Datalist.FILE).is_file() else ()
-    known = {entry["case"]: scan_hashes(entry) for _, entry in prepared}
+    known = {entry["case"]: scan_hashes(entry) for _, entry in prepared if "sha256" in entry}
 
     @cache
     def hashes(patient: str) -> set[str]:
