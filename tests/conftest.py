@@ -94,3 +94,15 @@ def tool():
         return subprocess.run([name, *map(str, arguments)], capture_output=True, text=True, errors="replace")
 
     return run
+
+
+@pytest.fixture
+def dicom_errors(tool):
+    """What `dciodvfy` finds wrong with a file. Debian's is older than the attribute Synthetic Data."""
+
+    def run(path, iod="CTImage"):
+        report = tool("dciodvfy", path).stderr
+        assert iod in report
+        return [line for line in report.splitlines() if "Error" in line and "(0x0008,0x001c)" not in line]
+
+    return run

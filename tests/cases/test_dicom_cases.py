@@ -1,4 +1,5 @@
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -104,14 +105,15 @@ def test_unlabelled_series_stop_with_a_table_until_they_are_named(tmp_path):
     ):
         (case,) = find_cases(tmp_path, need_ct=True, **options)
         assert (case.cbct.path.name, case.ct.path.name) == ("b", "a")
-    with pytest.raises(InputError, match="which of these series is a planning CT"):
-        find_cases(tmp_path, need_ct=True, series=[series_uid("b")])
+    (case,) = find_cases(tmp_path, need_ct=True, series=[series_uid("b")])
+    assert "which of these series is a planning CT" in case.refusal
 
 
 def test_two_planning_cts_stop_only_a_job_that_needs_one(tmp_path):
     write_series(pair(tmp_path), kind="ct", name="replan")
-    with pytest.raises(InputError, match=r"(?s)2 series could be the planning CT.*--series ct=ID"):
-        find_cases(tmp_path, need_ct=True)
+    assert re.search(
+        "(?s)2 series could be the planning CT.*--series ct=ID", find_cases(tmp_path, need_ct=True)[0].refusal
+    )
     assert find_cases(tmp_path, need_ct=False)[0].ct is None
     assert "no planning CT is used" in said(find_cases(tmp_path, need_ct=False)[0])
     assert find_cases(tmp_path, need_ct=True, series=[series_uid("replan")])[0].ct.series.uid == series_uid("replan")
@@ -160,9 +162,10 @@ def test_case_folders_with_dicom(tmp_path):
     write_image(marker_image(), tmp_path / "C" / "cbct.nii.gz")
     write_series(tmp_path / "C" / "ct", kind="ct")
     cases = {case.name: case for case in find_cases(tmp_path, need_ct=True)}
-    assert {name: case.ct.path.parent.name for name, case in cases.items()} == {"A": "A", "B": "B", "C": "C"}
-    assert cases["A"].refusal is cases["C"].refusal is None
-    assert "swapped" in cases["B"].refusal
+    assert [cases.pop(name).ct.path.parent.name for name in "AC"] == ["A", "C"]
+    (by_headers,) = cases.values()  # They outrank the folders' names.
+    assert (by_headers.cbct.path, by_headers.ct.path) == (tmp_path / "B" / "CT", tmp_path / "B" / "CBCT")
+    assert not any(case.refusal for case in find_cases(tmp_path, need_ct=True))
 
 
 def test_a_ct_copied_into_two_case_folders_makes_them_one_patient(tmp_path):
@@ -241,8 +244,9 @@ def test_a_manifest_picks_from_a_mixed_folder_and_groups_by_dicom_patient(tmp_pa
     write_export(tmp_path / "e")
     manifest = tmp_path / "m.csv"
     manifest.write_text("case,cbct,ct\na,e,e")
-    with pytest.raises(InputError, match=r"(?s)which series .* is the CBCT.*cbct_series column"):
-        find_cases(manifest, need_ct=True)
+    assert re.search(
+        "(?s)which series .* is the CBCT.*cbct_series column", find_cases(manifest, need_ct=True)[0].refusal
+    )
     manifest.write_text(f"case,cbct,cbct_series\na,e,{series_uid('day 1')}\nb,e,{series_uid('day 2')}\nc,e,1.2")
     a, b, c = find_cases(manifest, need_ct=False)
     assert a.patient == b.patient and a.cbct != b.cbct

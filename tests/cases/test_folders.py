@@ -94,12 +94,16 @@ def test_a_given_ct_serves_one_patient_and_is_not_converted(tmp_path):
         ("A/ct.nii", "holds no CBCT, to judge by the names"),
         ("", "it holds nothing"),
         ("A/cbct.nii", "No CBCT in .* has a planning CT"),
-        ("A/cbct.nii A/ct.nii A/ct.mha", "could be the CT"),
     ],
 )
 def test_faults_of_the_whole_folder(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
         find_cases(touch(tmp_path, *files.split()), need_ct=True)
+
+
+def test_two_cts_stop_only_their_own_case(tmp_path):
+    a, b = find_cases(touch(tmp_path, "A/cbct.nii", "A/ct.nii", "A/ct.mha", "B/cbct.nii", "B/ct.nii"), need_ct=True)
+    assert "could be the CT" in a.refusal and not b.refusal
 
 
 def test_find_cts(tmp_path):

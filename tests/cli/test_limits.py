@@ -26,7 +26,7 @@ def fine_dose_grid(folder):
 
 def wide_gamma(folder):
     dose = rt.saved(rt.dose(rt.dose_image(lambda *_: 50)), folder / "rd")
-    return ["gamma", dose, dose, "--criteria", "3/90"], "past the limit"
+    return ["gamma", dose, dose, "--criteria", "3/45"], "past the limit"
 
 
 def structure_of(*contours):

@@ -52,7 +52,7 @@ def dice(one, other):
 
 
 @pytest.mark.parametrize("frame", ["cbct", "ct"])
-def test_contours_are_carried_into_a_valid_structure_set(cli, tool, export, tmp_path, frame):
+def test_contours_are_carried_into_a_valid_structure_set(cli, dicom_errors, export, tmp_path, frame):
     assert cli("convert", export.folder, "--out", tmp_path, "--frame", frame).status == 0
     folder, record = only_case(tmp_path)
     written, sct = pydicom.dcmread(folder / "rtstruct.dcm"), sitk.ReadImage(folder / "sct.nii.gz")
@@ -80,8 +80,7 @@ def test_contours_are_carried_into_a_valid_structure_set(cli, tool, export, tmp_
     moved = {one["name"]: one["moved"] for one in record["contours"]["carried"]}
     assert (moved["PTV"], moved["<b>ring"], record["contours"]["left_out"]) == ("rigidly", "deformed", ["Couch"])
     assert "<b>ring" not in (folder / "report.html").read_text()
-    verdict = tool("dciodvfy", folder / "rtstruct.dcm").stderr
-    assert "RTStructureSet" in verdict and "Error" not in verdict, verdict
+    assert dicom_errors(folder / "rtstruct.dcm", "RTStructureSet") == []
 
 
 def test_the_treatments_registration_shows_the_set_up_error_that_our_fit_hides(cli, export, copy, tmp_path):
@@ -232,18 +231,20 @@ def estimated(source, out, *, status, cli, options=()):
     assert result.status == status, result.err
     assert ("dose" in record) == (folder / "dose_estimate.nii.gz").exists() == (status == 0)
     assert status == 0 or "no reason to replan" not in result.out + (folder / "report.html").read_text()
-    return {check["name"]: check["verdict"] for check in record["checks"] if check["verdict"] != "pass"}
+    return {check["name"]: check["verdict"] for check in reversed(record["checks"]) if check["verdict"] != "pass"}
 
 
-def test_beams_that_are_turned_wrongly_fail(cli, export, copy, tmp_path):
+def test_beams_that_are_turned_wrongly_are_refused(cli, export, copy, tmp_path):
     beams = [rt.beam(angle, isocentre=export.isocentre, x=(-30, 30), y=(-30, 30)) for angle in (45, 135, 225, 315)]
-    rt.saved(rt.plan(beams[:2], units=2 * UNITS), copy / "rt" / "rp")
-    assert estimated(copy, tmp_path / "out", status=1, cli=cli)["beam_model"] == "fail"
+    rt.saved(rt.plan(beams, units=UNITS), copy / "rt" / "rp")
+    result = cli("dose", copy, "--out", tmp_path / "out")
+    assert result.status == 2 and "our dose differs from the plan's" in result.err
 
 
-def test_a_dose_of_the_wrong_scale_fails_unless_the_site_calibrates_so(cli, export, copy, tmp_path):
+def test_a_dose_of_the_wrong_scale_is_refused_unless_the_site_calibrates_so(cli, export, copy, tmp_path):
     rt.saved(rt.dose(export.dose * 1.4), copy / "rt" / "rd")
-    assert estimated(copy, tmp_path / "out", status=1, cli=cli)["dose_scale"] == "fail"
+    result = cli("dose", copy, "--out", tmp_path / "out")
+    assert result.status == 2 and "times what the plan's monitor units give" in result.err
     (tmp_path / "site.yaml").write_text("cgy_per_mu: 1.4")
     assert "dose_scale" not in estimated(
         copy, tmp_path / "out", status=0, cli=cli, options=["--site", tmp_path / "site.yaml"]

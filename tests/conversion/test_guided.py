@@ -160,7 +160,9 @@ def export_folder(narrow, ct, tmp_path):
 
 
 @pytest.mark.parametrize("frame", ["cbct", "ct"])
-def test_an_export_goes_from_dicom_to_dicom_in_either_frame(cli, tool, export_folder, narrow, ct, tmp_path, frame):
+def test_an_export_goes_from_dicom_to_dicom_in_either_frame(
+    cli, dicom_errors, export_folder, narrow, ct, tmp_path, frame
+):
     result = cli("convert", export_folder, "--out", tmp_path / "out", "--frame", frame)
     (folder,) = (tmp_path / "out").glob("*/dicom")
     written = sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder)), sitk.sitkFloat32)
@@ -170,7 +172,7 @@ def test_an_export_goes_from_dicom_to_dicom_in_either_frame(cli, tool, export_fo
     to_ct = narrow.cbct_to_ct if frame == "cbct" else sitk.Transform()
     truth = sitk.GetArrayFromImage(sitk.Resample(ct, written, to_ct, sitk.sitkLinear, -1000))
     assert np.median(np.abs(sitk.GetArrayFromImage(written) - truth)[truth > 300]) < 60
-    assert "Error" not in tool("dciodvfy", next(folder.iterdir())).stderr
+    assert dicom_errors(next(folder.iterdir())) == []
 
 
 def test_a_mirrored_scan_fails_and_gets_dicom_only_if_the_user_insists(cli, narrow, ct, tmp_path):

@@ -9,7 +9,7 @@ from scipy import ndimage
 import cbct2ct
 import dicom_files
 import rt_files as rt
-from cbct2ct.core.grids import like, matrix_of
+from cbct2ct.core.grids import like
 from cbct2ct.core.units import UNKNOWN
 from cbct2ct.registration.alignment import align
 from cbct2ct.simulation.pairs import simulate_pair
@@ -116,7 +116,7 @@ def test_what_neither_scan_shows_is_named_and_marked(ct, tmp_path):
     assert max(np.abs(heights_mm["sCT from CBCT"])) < 43
 
 
-def test_the_written_series_shows_its_verdict_and_names_every_input(tool, tmp_path):
+def test_the_written_series_shows_its_verdict_and_names_every_input(dicom_errors, tmp_path):
     export = Export(tmp_path / "in")
     rt.saved(export.registration(error_mm=8), tmp_path / "in" / "reg")
     (outcome,) = cbct2ct.convert(tmp_path / "in", out=tmp_path / "out", dose=True)
@@ -131,11 +131,11 @@ def test_the_written_series_shows_its_verdict_and_names_every_input(tool, tmp_pa
     assert [one.SeriesInstanceUID for one in written.RelatedSeriesSequence] == scans
     assert {one.ReferencedSOPInstanceUID for one in written.SourceInstanceSequence} == objects
     assert {one.uid for own in outcome.record.used.values() for one in own} == {*scans, *objects}
-    assert all(uid in page for uid in (*scans, *objects)) and "Error" not in tool("dciodvfy", path).stderr
+    assert all(uid in page for uid in (*scans, *objects)) and dicom_errors(path) == []
 
 
 def spine(z_mm, seed, *, bone_hu=800):
-    """A trunk on flat air, whose vertebrae are all alike but for one rib."""
+    """A trunk on flat air, with vertebrae and ribs."""
     z, y, x = np.meshgrid(z_mm, *[(np.arange(120) - 59.5) * 2.5] * 2, indexing="ij")
     hu = np.select([np.hypot(x / 105, y / 72) < 1, np.hypot((x - 6) / 125, y / 88) < 1], [40.0, -95.0], -1000)
     hu[(np.hypot(x - 4, y - 45) < 18) & (z % 30 > 7)] = bone_hu
@@ -160,9 +160,15 @@ def test_an_aligned_phantom_on_flat_air_with_faint_bones_keeps_its_alignment(tmp
     )
 
 
-@pytest.mark.parametrize("ct_end_mm", [-18, -9, 0, 60])
-def test_a_ct_that_ends_near_a_short_cbct_gives_the_right_level_or_fails(ct_end_mm):
-    fit = align(spine(np.arange(-18, 19, 3), 1), spine(np.arange(-150, ct_end_mm + 1, 3), 2), deformable=False)
-    is_right = np.abs(matrix_of(fit.rigid)[:3, 3]).max() < 2
-    assert is_right if ct_end_mm == 60 else is_right or fit.verdict == "fail"
-    assert ct_end_mm < 60 or fit.verdict == "pass"
+@pytest.mark.parametrize(("site", "seed", "first"), [("head", 2, 18), ("head", 2, 30), ("pelvis", 1, 13)])
+def test_a_ct_that_ends_near_a_short_cbct_gives_the_right_level_or_fails(site, seed, first):
+    ct = lopsided(generate_patient(site, seed, spacing_mm=(2, 2, 3), length_mm=300))
+    day = simulate_pair(ct, 3, pixel_mm=2.0, length_mm=150, severity=0.4)
+    cbct = day.cbct[:, :, first : first + (14 if site == "head" else 24)]
+    centre_mm = cbct.TransformContinuousIndexToPhysicalPoint([(count - 1) / 2 for count in cbct.GetSize()])
+    true_mm, verdicts = day.cbct_to_ct.TransformPoint(centre_mm), []
+    for beyond in (-9, -4, 0, 30):
+        fit = align(cbct, ct[:, :, : ct.TransformPhysicalPointToIndex(true_mm)[2] + beyond], deformable=False)
+        assert fit.verdict == "fail" or np.linalg.norm(np.subtract(fit.rigid.TransformPoint(centre_mm), true_mm)) < 3
+        verdicts.append(fit.verdict)
+    assert (verdicts[0], verdicts[-1]) == ("fail", "pass")

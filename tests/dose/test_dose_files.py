@@ -37,7 +37,7 @@ def test_beams_are_summed_and_never_added_to_their_plan(tmp_path):
     rt.saved(rt.dose(SLOPES), tmp_path / "plan.dcm")
     assert largest_error_gy(read_dose(tmp_path)) < 1e-4
     rt.saved(rt.dose(SLOPES, name="other", plan="other"), tmp_path / "other.dcm")
-    with pytest.raises(InputError, match="2 doses"):
+    with pytest.raises(InputError, match=r"(?s)doses could be meant.*other\.dcm"):
         read_dose(tmp_path)
 
 

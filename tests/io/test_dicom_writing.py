@@ -28,10 +28,8 @@ def read_with_itk(folder):
     return sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder)), sitk.sitkFloat32)
 
 
-def errors(tool, folder):
-    reports = [tool("dciodvfy", path).stderr for path in sorted(folder.iterdir())[:2]]
-    assert all("CTImage" in report for report in reports)
-    return [line for report in reports for line in report.splitlines() if "Error" in line]
+def errors(dicom_errors, folder):
+    return [line for path in sorted(folder.iterdir())[:2] for line in dicom_errors(path)]
 
 
 def awkward(position):
@@ -46,9 +44,9 @@ def test_simpleitk_reads_it_back(tmp_path, position):
 
 
 @pytest.mark.parametrize("position", ORIENTATIONS)
-def test_dcm2niix_reads_it_back_and_dciodvfy_finds_no_error(tmp_path, tool, position):
+def test_dcm2niix_reads_it_back_and_dciodvfy_finds_no_error(tmp_path, tool, dicom_errors, position):
     export(tmp_path, awkward(position), Site(kvp=120) if position == "HFS" else None)
-    assert errors(tool, tmp_path / "out") == []
+    assert errors(dicom_errors, tmp_path / "out") == []
     assert tool("dcm2niix", "-o", tmp_path, "-f", "back", tmp_path / "out").returncode == 0
     assert_same_image(read_image(tmp_path / "back.nii"), awkward(position), hu=0.5, mm=0.01)
 
@@ -72,11 +70,11 @@ def test_it_is_a_new_derived_series_of_the_same_patient_study_and_frame(tmp_path
     assert len(find_cases(tmp_path, need_ct=False)) == 1, "the result is not taken for another CBCT"
 
 
-def test_it_says_that_it_is_synthetic_and_keeps_what_the_source_says_of_itself(tmp_path, tool):
+def test_it_says_that_it_is_synthetic_and_keeps_what_the_source_says_of_itself(tmp_path, dicom_errors):
     said = {"PatientIdentityRemoved": "YES", "DeidentificationMethod": "PS3.15 basic", "LossyImageCompression": "01"}
     one = export(tmp_path, slices=ct_slices(**said))[0]
     assert {keyword: one.get(keyword) for keyword in said} == said and one.SyntheticData == "YES"
-    assert errors(tool, tmp_path / "out") == []
+    assert errors(dicom_errors, tmp_path / "out") == []
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -90,7 +88,7 @@ def test_the_source_s_flaws_are_not_passed_on(tmp_path, tool, monkeypatch):
     checks = series_checks(marker_image(), find_cases(tmp_path / "source", need_ct=False)[0].cbct.series, None)
     said = " ".join(check.message for check in checks)
     assert all(flaw in said for flaw in ("no valid StudyInstanceUID", "no patient position", "StudyID is not valid"))
-    assert errors(tool, tmp_path / "out") == []
+    assert errors(dicom_errors, tmp_path / "out") == []
 
 
 def test_values_are_rounded_then_clipped(tmp_path):

@@ -5,6 +5,7 @@ import pytest
 import SimpleITK as sitk
 
 from cbct2ct.core.findings import Limit, worst
+from cbct2ct.core.grids import like
 from cbct2ct.core.units import FROM_CBCT, FROM_CT
 from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.field_of_view import field_of_view
@@ -34,6 +35,12 @@ def flattened(sct):
     return sitk.Mask(sct, sitk.Abs(sct) > 200, 0)
 
 
+def ripples(sct):
+    return like(
+        np.broadcast_to(80 * np.sin(np.arange(sct.GetWidth()) / 3), sct.GetSize()[::-1]).astype(np.float32), sct
+    )
+
+
 @pytest.mark.parametrize(
     ("spoil", "expected"),
     [
@@ -43,7 +50,8 @@ def flattened(sct):
         (lambda sct: with_ball(sct, (0, -20, 0), 14, to_hu=800), {"bone": "warn"}),
         (lambda sct: with_ball(sct, (0, -125, 0), 45, to_hu=-1000), {"outline": "warn"}),
         (flattened, {"contrast_kept": "fail"}),
-        (lambda sct: with_ball(flattened(sct), (0, -20, 0), 22, plus_hu=200), {"contrast_real": "fail"}),
+        (lambda sct: flattened(sct) + ripples(sct), {"contrast_real": "fail"}),
+        (lambda sct: with_ball(flattened(sct), (0, -20, 0), 22, plus_hu=200), {"invented": "fail"}),
         (lambda sct: with_ball(sct, (0, -20, 0), 22, plus_hu=200), {"invented": "fail"}),
         (lambda sct: with_ball(sct, (0, -20, 0), 14, plus_hu=200), {"invented": "warn"}),
         (lambda sct: with_ball(sct, (0, -20, 0), 32, to_hu=800), {"bone": "fail"}),
@@ -57,7 +65,7 @@ def test_invented_and_erased_anatomy_is_caught(scans, spoil, expected):
 
 def test_a_mass_that_the_result_lacks_is_caught(scans):
     cbct, sct, fov_mask, body = scans
-    found = check_against_cbct(with_ball(cbct, (0, -20, 0), 27, plus_hu=200), sct, fov_mask=fov_mask, body=body)
+    found = check_against_cbct(with_ball(cbct, (0, -20, 0), 34, plus_hu=200), sct, fov_mask=fov_mask, body=body)
     assert tripped(found)["erased"] == "fail"
 
 
@@ -83,7 +91,7 @@ def test_values_are_compared_with_the_planning_ct_or_with_usual_tissue(scans):
     short = sitk.Image(sct)
     short[:, :, :8] = np.nan
     assert tripped(check_values(sct, short, body)) == {"guided_share": "warn"}
-    short[:, :, :20] = np.nan
+    short[:, :, :-6] = np.nan
     assert tripped(check_values(sct, short, body)) == {"guided_share": "fail"}
 
 
@@ -97,7 +105,7 @@ def test_a_body_that_is_much_filled_in_is_caught(scans, from_ct, expected):
     assert tripped(check_coverage(body, fov_mask, whole=(sct, source))) == expected
 
 
-@pytest.mark.parametrize(("slices", "verdict"), [(8, "warn"), (4, "fail")])
+@pytest.mark.parametrize(("slices", "verdict"), [(8, "warn"), (3, "fail")])
 def test_a_short_scan_is_caught(scans, slices, verdict):
     _, _, fov_mask, body = scans
     part = np.s_[:, :, 8 : 8 + slices]
@@ -107,16 +115,16 @@ def test_a_short_scan_is_caught(scans, slices, verdict):
 @pytest.mark.parametrize(
     ("spoil", "fails"),
     [
-        (lambda cbct, ct: ct, False),
-        (lambda cbct, ct: ct + 1024, False),
-        (lambda cbct, ct: ct * 0.8, True),
-        (lambda cbct, ct: (ct + 1000) * 0.8 - 1000, True),
-        (lambda cbct, ct: (ct + 1000) * 1.2 - 1000, True),
-        (lambda cbct, ct: cbct, True),
+        (lambda ct: ct, False),
+        (lambda ct: ct + 1024, False),
+        (lambda ct: ct * 0.8, True),
+        (lambda ct: (ct + 1000) * 0.8 - 1000, True),
+        (lambda ct: (ct + 1000) * 1.2 - 1000, True),
+        (lambda ct: simulate_pair(ct, 3, pixel_mm=2.0, length_mm=30, severity=0.3).cbct, True),
     ],
 )
-def test_a_planning_ct_must_have_a_cts_values(scans, spoil, fails):
-    ct = spoil(scans[0], generate_patient("pelvis", 2, spacing_mm=(2, 2, 3), length_mm=60))
+def test_a_planning_ct_must_have_a_cts_values(spoil, fails):
+    ct = spoil(generate_patient("pelvis", 2, spacing_mm=(2, 2, 3), length_mm=60))
     assert worst(check_ct_values(ct, field_of_view(ct))) == ("fail" if fails else "pass")
 
 

@@ -38,7 +38,7 @@ def test_bad_cases_fail_alone_with_clear_errors(cli, identity, tmp_path):
     (scans / "noise" / "cbct.nii.gz").write_bytes(np.random.default_rng(0).bytes(3000))
     result = cli("convert", scans, "--bundle", identity, "--out", tmp_path / "out")
     assert result.status == 1 and "4 of 6 cases failed" in result.err and "Unexpected" not in result.err
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"A", "Z", "summary.csv", ".refused"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"A", "Z", "summary.csv", ".refused", ".lock"}
     assert [name for name, status in summary(tmp_path / "out").items() if status == "done"] == ["A", "Z"]
     assert not np.array_equal(*(voxels(tmp_path / "out" / name / "sct.nii.gz") for name in "AZ"))
     lone = cli("convert", scans / "cut" / "cbct.nii.gz", "--bundle", identity, "--out", tmp_path / "out")
@@ -129,7 +129,7 @@ def test_a_failure_while_writing_leaves_nothing(cli, identity, tmp_path, monkeyp
     monkeypatch.setattr("cbct2ct.conversion.writer.write_text", fail)
     result = cli("convert", write_scans(tmp_path / "in", "A"), "--bundle", identity, "--out", tmp_path / "out")
     assert result.status == 1 and message in result.err
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["summary.csv"]
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {".lock", "summary.csv"}
 
 
 def test_the_next_case_loads_while_this_one_computes(tmp_path):
@@ -158,7 +158,7 @@ def test_a_killed_batch_leaves_only_whole_cases_and_the_rerun_finishes(identity,
     assert 2 <= len(whole) < len(names)
     outcomes = convert(tmp_path / "in", bundle=identity, out=out)
     assert [outcome.case for outcome in outcomes if outcome.status == "skipped"] == whole
-    assert sorted(path.name for path in out.iterdir()) == [*names, "summary.csv"]
+    assert sorted(path.name for path in out.iterdir()) == [".lock", *names, "summary.csv"]
 
 
 def test_torchrun_shards_prepare_and_convert(identity, manifest, prepared, tmp_path):

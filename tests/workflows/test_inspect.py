@@ -102,6 +102,6 @@ def test_real_varian_cbcts(unpack):
 
 def test_a_real_aria_registration(unpack):
     (found,) = read_contents(unpack("rt") / "varian_reg").registrations
-    fixed, moving = sorted(found.to_registered, key=lambda frame: abs(found.to_registered[frame][2, 3]))
-    shift_mm = np.array(found.matrix(from_uid=moving, to_uid=fixed))[:3, 3]
+    fixed, moving = (item.frame_uid for item in sorted(found.items, key=lambda item: abs(item.matrix[2, 3])))
+    shift_mm = np.array(found.between_frames(moving, fixed))[:3, 3]
     np.testing.assert_allclose(shift_mm, [-21.0254, 251.3487, 1022.1940], atol=1e-3)

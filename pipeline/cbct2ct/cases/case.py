@@ -51,7 +51,7 @@ class Case(Checked):
     cbct_to_ct: Matrix | None = None  # From CBCT points to CT points, by the registration or a shared frame.
     rival_registrations: int = 0  # Others that link the two scans differently.
     cbct_isocentre_mm: tuple[float, ...] | None = None
-    rt_given: tuple[tuple[str, Path], ...] = ()  # Where the user said to look, by modality.
+    rt_given: tuple[tuple[str, Path], ...] = field(default=(), compare=False)  # Where the user said to look.
     objects: Mapping[File, Source] = field(default_factory=dict, compare=False)  # How results name the files above.
     # The roles that the files leave open to doubt, and by UID all that could fill them. A finished case keeps its own.
     open_roles: frozenset[str] = frozenset()

@@ -54,7 +54,7 @@ CONE_ENDS = Finding("no_data", "note", f"The cone cuts off the body {_MARKED.rep
 TRUNCATION = Limit("truncation", warn=0.25, fail=0.75).saying(
     "Beside the CBCT, the planning CT fills in {:.0%} of the body, where a change is not seen.", "Scan a wider field."
 )
-USABLE_LENGTH = Limit("usable_length", warn=60, fail=15).saying(
+USABLE_LENGTH = Limit("usable_length", warn=60, fail=10).saying(
     "The CBCT's usable length is {:.0f} mm, without the slices that the cone cuts.", "Check that all were exported."
 )
 GUIDED_SHARE = Limit("guided_share", warn=0.9, fail=0.3).saying(

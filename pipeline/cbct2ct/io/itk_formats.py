@@ -105,7 +105,8 @@ def _nrrd_lack(entries: dict[str, str]) -> str | None:
     if "spacedirections" not in entries:
         return "no space directions"
     space = re.sub("[^a-z]|time$", "", entries.get("space", "").lower())
-    return None if space in _PATIENT_SPACES else "its space is not a patient's"
+    is_4d = entries.get("spacedimension") == "4"  # ITK can then name no space, and writes LPS.
+    return None if space in _PATIENT_SPACES or is_4d else "its space is not a patient's"
 
 
 def _meta_lack(entries: dict[str, str], direction: np.ndarray) -> str | None:
@@ -113,7 +114,7 @@ def _meta_lack(entries: dict[str, str], direction: np.ndarray) -> str | None:
     if entries.keys().isdisjoint(("transformmatrix", "rotation", "orientation")):
         return None if entries.get("anatomicalorientation") == "RAI" else "no TransformMatrix"
     letters = entries.get("anatomicalorientation", "RAI")
-    is_unsure = letters != "RAI" and np.allclose(direction, np.eye(3))
+    is_unsure = letters not in ("RAI", "????") and np.allclose(direction, np.eye(3))  # Four axes get no letters.
     return f"its AnatomicalOrientation is {letters[:3]}, which its TransformMatrix is not" if is_unsure else None
 
 
