@@ -25,8 +25,8 @@ def fine_dose_grid(folder):
 
 
 def wide_gamma(folder):
-    dose = rt.saved(rt.dose(rt.dose_image(lambda *_: 50)), folder / "rd")
-    return ["gamma", dose, dose, "--criteria", "3/45"], "past the limit"
+    dose = rt.saved(rt.dose(rt.dose_image(lambda *_: 50, spacing=(0.5,) * 3)), folder / "rd")
+    return ["gamma", dose, dose, "--criteria", "3/20"], "past the limit"
 
 
 def structure_of(*contours):

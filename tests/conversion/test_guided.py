@@ -22,7 +22,7 @@ from cbct2ct.workflows.convert import convert
 from cbct2ct.workflows.export import export
 from cbct2ct.workflows.prepare import prepare
 from cbct2ct.workflows.train import train
-from small_jobs import ball, constant_bundle, lopsided, mirrored, voxels, weights, with_ball
+from small_jobs import ball, constant_bundle, lopsided, mirrored, voxels, with_ball
 
 
 @pytest.fixture(scope="module")
@@ -248,9 +248,9 @@ def test_it_trains_on_planning_cts_alone_and_exports(cli, tmp_path):
     (tmp_path / "cts.csv").write_text("ct,split\nct0.nii,train\nct1.nii,train\nct2.nii,val\n")
     prepared = prepare(tmp_path / "cts.csv", bundle="ct_guided", out=tmp_path / "data", overrides={"pixel_mm": 4.0})
     assert sorted(prepared.splits.values()) == ["train", "train", "val"]
-    tiny = {"pixel_mm": 4.0, "patch_size": 32, "network_def::widths": [24, 24], "stage_epochs": [2], "epoch_steps": 15}
+    tiny = {"pixel_mm": 4.0, "patch_size": 32, "network_def::widths": [24, 24], "stage_epochs": [4], "epoch_steps": 50}
     record = train("ct_guided", data=prepared.folder, out=tmp_path / "run", overrides=tiny)
-    assert record["finished"] and record["best"]["mae_hu"] < 100 and weights(tmp_path / "run")["head.weight"].any()
+    assert record["finished"] and record["best"]["mae_hu"] < 0.95 * record["best"]["cbct_mae_hu"]
     folder = export(tmp_path / "run", out=tmp_path / "zoo").folder
     assert "N, 6, H, W" in (folder / "README.md").read_text()
     assert (

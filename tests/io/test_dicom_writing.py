@@ -78,7 +78,7 @@ def test_it_says_that_it_is_synthetic_and_keeps_what_the_source_says_of_itself(t
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_source_s_flaws_are_not_passed_on(tmp_path, tool, monkeypatch):
+def test_the_source_s_flaws_are_not_passed_on(tmp_path, dicom_errors, monkeypatch):
     monkeypatch.setattr(pydicom.config.settings, "writing_validation_mode", pydicom.config.IGNORE)
     monkeypatch.setattr(pydicom.config.settings, "reading_validation_mode", pydicom.config.IGNORE)
     flaws = {"PatientWeight": "70.123456789012345678", "PatientSex": "female", "PatientBirthDate": "1950-01-02"}

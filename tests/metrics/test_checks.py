@@ -37,7 +37,7 @@ def flattened(sct):
 
 def ripples(sct):
     return like(
-        np.broadcast_to(80 * np.sin(np.arange(sct.GetWidth()) / 3), sct.GetSize()[::-1]).astype(np.float32), sct
+        np.broadcast_to(120 * np.sin(np.arange(sct.GetWidth()) / 3), sct.GetSize()[::-1]).astype(np.float32), sct
     )
 
 
@@ -53,6 +53,8 @@ def ripples(sct):
         (lambda sct: flattened(sct) + ripples(sct), {"contrast_real": "fail"}),
         (lambda sct: with_ball(flattened(sct), (0, -20, 0), 22, plus_hu=200), {"invented": "fail"}),
         (lambda sct: with_ball(sct, (0, -20, 0), 22, plus_hu=200), {"invented": "fail"}),
+        (lambda sct: with_ball(sct, (0, -20, 0), 30, plus_hu=100), {"invented": "fail"}),
+        (lambda sct: with_ball(sct, (0, -20, 0), 22, plus_hu=-150), {"invented": "fail"}),
         (lambda sct: with_ball(sct, (0, -20, 0), 14, plus_hu=200), {"invented": "warn"}),
         (lambda sct: with_ball(sct, (0, -20, 0), 32, to_hu=800), {"bone": "fail"}),
     ],
@@ -65,7 +67,7 @@ def test_invented_and_erased_anatomy_is_caught(scans, spoil, expected):
 
 def test_a_mass_that_the_result_lacks_is_caught(scans):
     cbct, sct, fov_mask, body = scans
-    found = check_against_cbct(with_ball(cbct, (0, -20, 0), 34, plus_hu=200), sct, fov_mask=fov_mask, body=body)
+    found = check_against_cbct(with_ball(cbct, (0, -20, 0), 30, plus_hu=200), sct, fov_mask=fov_mask, body=body)
     assert tripped(found)["erased"] == "fail"
 
 

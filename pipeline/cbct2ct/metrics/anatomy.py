@@ -17,6 +17,7 @@ SKIN_LAYER_MM = 12.0
 DETAIL_MM, ORGAN_MM = 4.0, 14.0
 ORGAN_CONTRAST, LEAST_CLEAR_MM3 = 0.025, 5000.0
 MASS_MM, MASS_CONTRAST, CONFIRMED_SHARE, COUCH_RADIUS_MM = 24.0, 0.06, 0.4, 12.0
+SLOW_SHADING_MM = 30.0
 SOFT_HU, BONE_HU, USUAL_SOFT_HU = 150.0, 300.0, -25.0
 
 
@@ -65,7 +66,10 @@ def _soft_tissue(both: AnatomyComparison, deep: np.ndarray) -> list[Check]:
         clear = np.abs(here) > ORGAN_CONTRAST
         if np.count_nonzero(clear) * spacing_mm.prod() > LEAST_CLEAR_MM3:
             checks.append(limit(float(here[clear] @ there[clear] / (here[clear] @ here[clear]))))
-    return checks + _check_patches(cbct, sct, soft, spacing_mm)
+    # The shading was fitted to the result, and would lend the CBCT a large mass that only that has. Its slow part stays.
+    shading = block_mean(both.shading, every)
+    slow = ndimage.gaussian_filter(shading, SLOW_SHADING_MM / spacing_mm, truncate=2)
+    return checks + _check_patches(cbct * shading / slow, sct, soft, spacing_mm)
 
 
 def _check_patches(cbct: np.ndarray, sct: np.ndarray, soft: np.ndarray, spacing_mm: np.ndarray) -> list[Check]:

@@ -29,6 +29,7 @@ class AnatomyComparison:
     away_from_rim: np.ndarray
     spacing_mm: np.ndarray
     block: tuple[int, ...]
+    shading: np.ndarray  # What the CBCT was divided by.
 
     @classmethod
     def of(cls, cbct: sitk.Image, ct: sitk.Image, *, fov_mask: sitk.Image, where: sitk.Image) -> AnatomyComparison:
@@ -47,7 +48,9 @@ class AnatomyComparison:
         for axis, count in enumerate(cell):
             gain = ndimage.uniform_filter1d(gain.repeat(count, axis), count | 1, axis)
         gain = gain[tuple(slice(count) for count in today.shape)]
-        return cls(today / gain, planned, known, erode(inside, RIM_MM, spacing_mm, border=False), spacing_mm, block)
+        return cls(
+            today / gain, planned, known, erode(inside, RIM_MM, spacing_mm, border=False), spacing_mm, block, gain
+        )
 
     def air_against_tissue(self) -> np.ndarray:
         """Where one scan has air and the other tissue."""

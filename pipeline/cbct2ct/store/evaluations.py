@@ -218,11 +218,13 @@ def _hashes_of(scans: Iterable[Scan]) -> set[str]:
 
 def _was_seen(scts: Iterable[Path], hashes_of_reference: Callable[[], set[str]]) -> bool:
     """Whether the weights behind any of these images were trained or validated on its scans, or on the reference's."""
-    results = [result for sct in scts if (result := ConversionResult.beside(sct, SCT_FILE)) and result.weights_saw]
-    hashes = {sha256 for result in results for sha256 in result.sha256.values()} | (
-        hashes_of_reference() if results else set()
-    )
-    return any(not {one[:SEEN_DIGITS] for one in hashes}.isdisjoint(result.weights_saw or ()) for result in results)
+    for sct in scts:
+        with suppress(InputError):  # Scoring it will say that its record is damaged.
+            if (result := ConversionResult.beside(sct, SCT_FILE)) and result.weights_saw:
+                hashes = {*result.sha256.values(), *hashes_of_reference()}
+                if any(one[:SEEN_DIGITS] in result.weights_saw for one in hashes):
+                    return True
+    return False
 
 
 def _seen_patients(cases: list[Case], chosen: list[Case], runs: Mapping[str, Path], reference: Path) -> set[str]:
