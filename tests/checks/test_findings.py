@@ -123,9 +123,8 @@ def test_a_prepared_pairs_findings_reach_its_record_and_the_review_page(manifest
     cbct2ct.prepare(tmp_path / "pairs.csv", bundle="cervical_pelvis", out=tmp_path / "out", overrides=overrides)
     record = json.loads((tmp_path / "out" / "a" / "case.json").read_text())
     page = html.unescape((tmp_path / "out" / "review.html").read_text("utf-8"))
-    assert {check["name"] for check in record["checks"]} == {"air_offset", "crop", "ct_values"} and record[
-        "verdict"
-    ] == "warn"
+    assert {check["name"] for check in record["checks"]} == {"air_offset", "crop", "ct_values"}
+    assert record["verdict"] == "warn"
     assert all(check["message"] in page for check in record["checks"] if check["name"] != "ct_values")  # That passes.
 
 

@@ -8,6 +8,7 @@ import SimpleITK as sitk
 import rt_files as rt
 from cbct2ct.core.radiotherapy import is_target
 from cbct2ct.dose.analysis.dvh import metric_key
+from cbct2ct.dose.regions import contour_region
 from cbct2ct.errors import InputError
 from structure_files import ellipse, structure_set
 
@@ -171,3 +172,8 @@ def test_one_odd_structure_never_stops_the_others(cli, files, tmp_path):
     found, said = figures(cli, files[0], path), cli("dvh", files[0], path).err
     assert found.keys() == {"flat", "bent"} and found["bent"] == found["flat"] | {"name": "bent"}
     assert "number 7 is left out" in said and "number 8 is left out" in said
+
+
+def test_a_tiny_marker_takes_few_samples_with_room_to_move():
+    region = contour_region([ellipse(0, 0.5, points=8)], slice_mm=3, coarsest_mm=1, to_move=True)
+    assert np.prod((np.array([1, 1, 3]) + 12) / region.GetSpacing()) < 3e6  # Its box, with 6 mm on each side.

@@ -37,7 +37,7 @@ def flattened(sct):
 
 def ripples(sct):
     return like(
-        np.broadcast_to(120 * np.sin(np.arange(sct.GetWidth()) / 3), sct.GetSize()[::-1]).astype(np.float32), sct
+        np.broadcast_to(120 * np.sin(np.arange(sct.GetWidth()) / 2.5), sct.GetSize()[::-1]).astype(np.float32), sct
     )
 
 

@@ -66,7 +66,7 @@ def _soft_tissue(both: AnatomyComparison, deep: np.ndarray) -> list[Check]:
         clear = np.abs(here) > ORGAN_CONTRAST
         if np.count_nonzero(clear) * spacing_mm.prod() > LEAST_CLEAR_MM3:
             checks.append(limit(float(here[clear] @ there[clear] / (here[clear] @ here[clear]))))
-    # The shading was fitted to the result, and would lend the CBCT a large mass that only that has. Its slow part stays.
+    # Only the slow shading is taken out: as it was fitted to the result, it would lend the CBCT an invented mass.
     shading = block_mean(both.shading, every)
     slow = ndimage.gaussian_filter(shading, SLOW_SHADING_MM / spacing_mm, truncate=2)
     return checks + _check_patches(cbct * shading / slow, sct, soft, spacing_mm)

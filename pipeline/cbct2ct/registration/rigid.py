@@ -78,14 +78,16 @@ class _Fitter:
 
     def is_unclear(self, pose: Pose, levels: list[Pose]) -> bool:
         """Whether the pose may be a vertebra off. One that is sure by its bones needs no other `levels`."""
-        reach_mm = VERTEBRA_MM * (1 if SIMILARITY(pose.similarity).verdict == "pass" else 2)
-        beyond = min(self.fine.overlap(_lengthways(pose, mm)) for mm in (-reach_mm, reach_mm))
+
+        def overlap_beyond(vertebrae: float) -> float:
+            return min(self.fine.overlap(_lengthways(pose, way * vertebrae * VERTEBRA_MM)) for way in (-1, 1))
+
         if pose.similarity >= SURE_SIMILARITY:
-            shares_no_whole_vertebra = beyond == 0 and pose.overlap < OVERLAP.warn
-            return shares_no_whole_vertebra or self.fine.tissue_similarity(pose.cbct_to_ct) < LEAST_TISSUE_SIMILARITY
+            is_sliver = pose.overlap < OVERLAP.warn and overlap_beyond(0.5) == 0
+            return is_sliver or self.fine.tissue_similarity(pose.cbct_to_ct) < LEAST_TISSUE_SIMILARITY
         others = [one for one in levels if _distance_mm(self.fixed, one.cbct_to_ct, pose.cbct_to_ct) > LEVEL_STEP_MM]
         has_rival = any(one.similarity > pose.similarity - LEVEL_LEAD and one.overlap > OVERLAP.fail for one in others)
-        return has_rival or beyond < OVERLAP.fail
+        return has_rival or overlap_beyond(1 if SIMILARITY(pose.similarity).verdict == "pass" else 2) < OVERLAP.fail
 
 
 def _lengthways(pose: Pose, shift_mm: float) -> np.ndarray:
