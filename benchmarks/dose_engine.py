@@ -18,7 +18,7 @@ from cbct2ct.core.grids import axial_grid
 from cbct2ct.core.radiotherapy import Beam, Collimator
 from cbct2ct.dose.analysis.gamma import Criterion, gamma_index
 from cbct2ct.dose.engine.pencil_beam import calculate_doses
-from cbct2ct.dose.estimate.day import density_grid, overrides_in_use, planned_density
+from cbct2ct.dose.estimate.densities import density_grid, overrides_in_use, planned_density
 from cbct2ct.dose.inputs import read_dose
 from cbct2ct.io.dicom.plan import read_plan
 from cbct2ct.io.images import read_image

@@ -10,7 +10,7 @@ import SimpleITK as sitk
 
 from cbct2ct.core.grids import Grid, as_whole_numbers, like, matrix_of
 from cbct2ct.dose.engine.pencil_beam import calculate_doses
-from cbct2ct.dose.estimate.day import density_grid, planned_density
+from cbct2ct.dose.estimate.densities import density_grid, planned_density
 from cbct2ct.io.dicom.plan import read_plan
 from cbct2ct.io.files import File
 from cbct2ct.io.images import read_image
