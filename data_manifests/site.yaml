@@ -7,3 +7,5 @@ kvp: 120
 # Replanning deserves a look past these changes in dose.
 target_limit_percent: 3
 organ_limit_percent: 5
+# What a monitor unit gives at the dose maximum, at the isocentre of a 10 cm field.
+cgy_per_mu: 1

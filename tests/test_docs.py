@@ -1,6 +1,7 @@
 """Every command and Python example of the docs runs, page by page and in order, on small generated scans."""
 
 import doctest
+import json
 import os
 import re
 import shlex
@@ -9,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import SimpleITK as sitk
 
@@ -20,7 +22,7 @@ from cbct2ct.simulation.phantoms import generate_patient
 from cbct2ct.workflows.convert import convert
 from cbct2ct.workflows.train import train
 from clinic_export import Export
-from small_jobs import COARSE, LOCAL_RENDEZVOUS, TINY, as_options
+from small_jobs import COARSE, LOCAL_RENDEZVOUS, TINY, as_options, voxels
 from structure_files import ellipse, structure_set
 
 ROOT = Path(__file__).parents[1]
@@ -95,6 +97,20 @@ def made_small(line):
     return line
 
 
+def assert_it_made_something(line, printed):
+    """What a command was asked to write is there, and a converted case holds a body."""
+    if "--json" in line:
+        assert json.loads(printed), line
+    paths = [*map(Path, OUTPUT.findall(line))]
+    assert paths or printed.strip() or not line.startswith("cbct2ct "), line
+    for path in paths:
+        assert any(one.is_file() and one.stat().st_size for one in (path, *path.rglob("*"))), line
+        for record in path.glob("[!.]*/result.json"):
+            assert all(record.with_name(name).is_file() for name in ("sct.nii.gz", "report.html")), line
+            hu = voxels(record.with_name("sct.nii.gz"))
+            assert hu.min() <= -1000 and abs(np.median(hu[hu > -500])) < 300, line
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_the_examples_run(page, inputs, cli, tmp_path, monkeypatch):
     blocks = re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
@@ -113,13 +129,18 @@ def test_the_examples_run(page, inputs, cli, tmp_path, monkeypatch):
             status = int(stated[1]) if (stated := re.search(r"# exit status (\d)", line)) else 0
             if re.match(r"\w+=", line):
                 variables += f"{line}; "
-            elif line.startswith("cbct2ct "):
+                continue
+            if line.startswith("cbct2ct "):
                 words = shlex.split(made_small(line))[1:]
                 result = cli(*(next(Path().glob(word)) if "*" in word else word for word in words))
                 assert result.status == status, (line, result.err)
+                printed = result.out
             else:
                 result = subprocess.run(["bash", "-c", variables + made_small(line)], capture_output=True, text=True)
                 assert result.returncode == status, (line, result.stderr)
+                printed = result.stdout
+            if status == 0:
+                assert_it_made_something(line.partition(" #")[0], printed)
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.relative_to(ROOT).as_posix())
