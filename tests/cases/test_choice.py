@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from pathlib import Path
 
 import numpy as np
 import pydicom
@@ -12,7 +13,9 @@ import SimpleITK as sitk
 import cbct2ct
 import rt_files as rt
 from cbct2ct.cases.find import find_cases
+from cbct2ct.cases.layout import patient_key
 from cbct2ct.cases.treatment import read_treatment
+from cbct2ct.core.radiotherapy import Person, without_identities
 from cbct2ct.errors import InputError
 from course_export import DOSE, LATIN_1, Course, images, shift
 from dicom_files import marker_image, uid_of
@@ -297,3 +300,39 @@ def test_a_patients_label_is_no_digest_of_their_id(tmp_path):
             cbct2ct.inspect(tmp_path / name).series[0].patient,
         ]
     assert not {*labels[:2]} & {*labels[2:]} and "1234567" not in "".join(labels)
+
+
+def test_a_draft_never_wins_over_a_plan_that_was_approved_again_later(tmp_path):
+    course = Course(tmp_path).planning(RTPlanDate="20240305", approved="20240420")
+    course.scan("cbct", "20240401")
+    course.plan("draft", "ct rs", "ct", ApprovalStatus="UNAPPROVED", RTPlanDate="20240304")
+    course.dose("draft rd", "draft", "ct")
+    assert "2 plans could be meant" in course.case().refusal
+
+
+@pytest.mark.parametrize("place", ["a", "z"])
+def test_a_copy_that_says_rejected_counts_wherever_it_lies(tmp_path, place):
+    course = Course(tmp_path)
+    course.plan("ct rp", "ct rs", "ct", ApprovalStatus="REJECTED", place=place)
+    course.planning(approved="20240305").scan("cbct", "20240401")
+    assert "rejected" in course.case().refusal
+
+
+def test_copies_of_slices_do_not_make_up_for_missing_ones(tmp_path):
+    course = Course(tmp_path).planning()
+    for place in ("one", "two"):
+        course.scan("cbct", "20240401", place=place, image=marker_image())
+    course.reg("reg", "cbct", "ct", 3, count=9)
+    assert "6 of the 9 images" in " ".join(course.case().reasons)
+
+
+@pytest.mark.parametrize("name", ["JaneDoe", "DOEJ", "Jane", "004711", "x_doe-j"])
+def test_a_name_that_is_run_together_is_masked_too(name):
+    person = Person.of("ID-4711", "Doe^Jane", "")
+    assert "***" in without_identities(name, [person]) and without_identities("does Janet", [person]) == "does Janet"
+
+
+@pytest.mark.parametrize("visits", [("2024_03_11", "2024_03_18"), ("CBCT1", "CBCT2"), ("F1", "F2")])
+def test_the_visits_in_one_folder_are_one_patient(visits):
+    keys = [patient_key(Path(patient, visit, "cbct.nii")) for patient in ("HN001", "HN002") for visit in visits]
+    assert keys[0] == keys[1] != keys[2] == keys[3]

@@ -100,7 +100,8 @@ def test_the_treatments_registration_shows_the_set_up_error_that_our_fit_hides(c
     (row,) = json.loads(cli("dose", copy, "--out", tmp_path / "out", "--site", tmp_path / "site.yaml", "--json").out)
     (target, *organs), page = row["dose"]["structures"], (folder / "report.html").read_text()
     checks = {check["name"]: check for check in only_case(tmp_path / "out")[1]["checks"]}
-    assert checks["isocentre"]["value"] == pytest.approx(18, abs=1) and row["dose"]["target_limit_percent"] == 2.5
+    assert checks["isocentre"]["value"] == pytest.approx(18, abs=1) and checks["isocentre"]["verdict"] == "warn"
+    assert row["dose"]["target_limit_percent"] == 2.5
     assert target["over_limit"] == ["d95_gy"] and [bool(one["over_limit"]) for one in organs] == [False, True]
     assert "Replanning deserves a look" in page and "an estimate" in page and "Blase" not in row["message"]
 

@@ -269,3 +269,12 @@ def test_leaves_in_the_enhanced_sequences_give_the_same_fluence(tmp_path):
         ({"offset_mm": (3, 0)}, "Offset"),
     ):
         assert named in plan_of(tmp_path, with_enhanced_devices(beam(), **options)).unmodelled
+
+
+def test_a_beam_without_a_meterset_counts_if_it_has_a_dose(tmp_path):
+    plan = rt.plan([rt.beam(0), rt.beam(90)])
+    del plan.FractionGroupSequence[0].ReferencedBeamSequence[1].BeamMeterset
+    rt.saved(plan, tmp_path / "rp")
+    for beam in (1, 2):
+        rt.saved(rt.dose(SLOPES * 0.5, name=f"beam{beam}", beam=beam), tmp_path / f"{beam}.dcm")
+    assert largest_error_gy(read_dose(tmp_path)) < 1e-4

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
+import cbct2ct
 import rt_files as rt
 from cbct2ct.core.radiotherapy import is_target
 from cbct2ct.dose.analysis.dvh import metric_key
+from cbct2ct.dose.analysis.matching import Landmark, matched
 from cbct2ct.dose.regions import contour_region
 from cbct2ct.errors import InputError
 from structure_files import ellipse, structure_set
@@ -177,3 +179,23 @@ def test_one_odd_structure_never_stops_the_others(cli, files, tmp_path):
 def test_a_tiny_marker_takes_few_samples_with_room_to_move():
     region = contour_region([ellipse(0, 0.5, points=8)], slice_mm=3, coarsest_mm=1, to_move=True)
     assert np.prod((np.array([1, 1, 3]) + 12) / region.GetSpacing()) < 3e6  # Its box, with 6 mm on each side.
+
+
+def test_structures_of_like_names_are_told_apart_by_their_size():
+    small, large = Landmark("PTV", (0, 0, 0), 20), Landmark("PTV", (0.5, 0, 0), 45)
+    assert matched([small, large], [large._replace(centre_mm=(0, 0, 0)), small._replace(centre_mm=(0.5, 0, 0))]) == {
+        0: 1,
+        1: 0,
+    }
+    assert matched([small], [large._replace(name="PTV_2")]) == {} != matched([small], [small._replace(name="PTV_2")])
+
+
+def test_a_failed_comparison_keeps_its_folders_out_of_the_report(tmp_path):
+    dose, bad = rt.dose(rt.dose_image(lambda *_: 50)), tmp_path / "Doe_Jane" / "rd"
+    rt.saved(dose, tmp_path / "rd")
+    rt.saved(structure_set([("PTV", "PTV", [ellipse(z, 9) for z in (0, 3)])], frame="ct"), tmp_path / "rs")
+    rt.saved(dose, bad).write_bytes(bad.read_bytes()[:900])
+    (tmp_path / "m.csv").write_text("case,ct_dose,sct_dose,rtstruct\na,rd,rd,rs\nb,Doe_Jane/rd,rd,rs\n")
+    assert list(cbct2ct.compare_dose(tmp_path / "m.csv", out=tmp_path / "out").failed) == ["b"]
+    assert not any("Doe" in path.read_text().partition("base64")[0] for path in (tmp_path / "out").iterdir())
+    assert "Doe_Jane" not in (tmp_path / "out" / "report.html").read_text()

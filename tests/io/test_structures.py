@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import rt_files as rt
 from cbct2ct.cases.external import external_beside, external_in, is_structure_set
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.structures import read_structure_set
@@ -134,3 +135,11 @@ def test_a_scan_that_is_not_dicom_has_no_frame(tmp_path):
     assert "could not be checked" in external_in(File.at(write(tmp_path)), scan).doubt.message
     with pytest.raises(InputError, match="needs a DICOM scan"):
         external_beside(scan)
+
+
+def test_open_contours_among_closed_ones_are_a_finding_and_a_slab_of_nothing_is_ignored(tmp_path):
+    dataset = structure_set([("PTV", "PTV", [ellipse(z, 10) for z in range(0, 15, 3)])])
+    contours = dataset.ROIContourSequence[0].ContourSequence
+    contours[0].ContourSlabThickness, contours[4].ContourGeometricType = "1e-6", "OPEN_PLANAR"
+    found = read_structure_set(File.at(rt.saved(dataset, tmp_path / "rs")))
+    assert found.structures[0].slab_mm is None and "1 open contour" in found.checks[0].message

@@ -120,6 +120,7 @@ def test_a_short_scan_is_caught(scans, slices, verdict):
         (lambda ct: ct, False),
         (lambda ct: ct + 1024, False),
         (lambda ct: ct * 0.8, True),
+        (lambda ct: sitk.Clamp(ct, lowerBound=-1000, upperBound=240), True),
         (lambda ct: (ct + 1000) * 0.8 - 1000, True),
         (lambda ct: (ct + 1000) * 1.2 - 1000, True),
         (lambda ct: simulate_pair(ct, 3, pixel_mm=2.0, length_mm=30, severity=0.3).cbct, True),
@@ -128,6 +129,11 @@ def test_a_short_scan_is_caught(scans, slices, verdict):
 def test_a_planning_ct_must_have_a_cts_values(spoil, fails):
     ct = spoil(generate_patient("pelvis", 2, spacing_mm=(2, 2, 3), length_mm=60))
     assert worst(check_ct_values(ct, field_of_view(ct))) == ("fail" if fails else "pass")
+
+
+def test_a_planning_ct_that_is_a_twentieth_too_bright_warns():
+    ct = (generate_patient("pelvis", 5, spacing_mm=(2, 2, 3), length_mm=60) + 1000) * 1.05 - 1000
+    assert worst(check_ct_values(ct, field_of_view(ct))) == "warn"
 
 
 def test_a_scan_unlike_the_training_data_is_named(scans):

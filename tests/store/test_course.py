@@ -52,6 +52,18 @@ def test_fraction_20_and_a_replan_leave_the_others_untouched(identity, tmp_path)
     assert done() == [] and contents(out) == before and not (out / ".replaced").exists()
 
 
+def test_planning_data_that_comes_again_with_each_day_redoes_nothing(identity, tmp_path):
+    course, statuses = Course(tmp_path / "in"), []
+    for day in (1, 2, 3):
+        again = {"place": f"day{day}", "InstanceCreationDate": f"2024040{day}"}
+        course.scan("ct", "20240301", kind="ct", image=scan(0), **again)
+        course.structures("ct rs", "ct", **again)
+        add_fraction(course, day)
+        outcomes = cbct2ct.convert(course.folder, bundle=identity, out=tmp_path / "out", overrides={"find_ct": True})
+        statuses.append("".join(one.status[0] for one in outcomes))
+    assert statuses == ["d", "sd", "ssd"]
+
+
 @pytest.fixture
 def course(tmp_path):
     course = Course(tmp_path / "in")

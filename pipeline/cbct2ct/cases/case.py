@@ -9,7 +9,7 @@ from typing import Any
 
 from cbct2ct.checks.inputs import ABOUT_OTHER_FILES, REFUSED
 from cbct2ct.core.findings import Check, Checked
-from cbct2ct.core.radiotherapy import Source, with_paths_masked
+from cbct2ct.core.radiotherapy import Source, with_paths_masked, without_folders
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.registration import Matrix
 from cbct2ct.io.files import File, content_hash, short_digest
@@ -20,7 +20,6 @@ UNKNOWN_SCANNER = "unknown"
 _OBJECT_ROLES = ("external", "registration", "structure_set", "plan", "isocentre_set")
 _FOLLOWS_FROM = {"ct": (*_OBJECT_ROLES, "doses"), "plan": ("structure_set", "doses", "isocentre_set")}
 _FOLLOWS_FROM |= {"registration": ("isocentre_set",), "doses": ("structure_set", "isocentre_set")}
-_FOLDERS = re.compile(r"(?<!\S)(?:[A-Za-z]:)?[/\\][^;\n]*[/\\]")  # Of an absolute path in a message.
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,7 @@ class Case(Checked):
     cbct_isocentre_mm: tuple[float, ...] | None = None
     rt_given: tuple[tuple[str, Path], ...] = field(default=(), compare=False)  # Where the user said to look.
     objects: Mapping[File, Source] = field(default_factory=dict, compare=False)  # How results name the files above.
+    copies: Mapping[File, Sequence[File]] = field(default_factory=dict, compare=False, repr=False)  # Of those objects.
     # The roles that the files leave open to doubt, and by UID all that could fill them. A finished case keeps its own.
     open_roles: frozenset[str] = frozenset()
     candidates: Mapping[str, Scan | File] = field(default_factory=dict, compare=False, repr=False)
@@ -98,7 +98,7 @@ class Case(Checked):
 
     def checks_to_store(self) -> list[Check]:
         """Its checks for a result that may be passed on: without a DICOM export's folders, which name patients."""
-        bare = [replace(check, message=_FOLDERS.sub(".../", check.message)) for check in self.checks]
+        bare = [replace(check, message=without_folders(check.message)) for check in self.checks]
         return bare if self.cbct.is_dicom else list(self.checks)
 
     def sources(self) -> dict[str, list[Source]]:
@@ -114,17 +114,32 @@ class Case(Checked):
         """A SHA-256 for each of the `inputs`."""
         return {role: _content_hash(chosen) for role, chosen in self.inputs().items()}
 
+    def hashes_as_before(self, hashes: Mapping[str, str], earlier: Mapping[str, str]) -> dict[str, str]:
+        """`hashes`, with the `earlier` one for each object that was exported again while the used copy is still there."""
+        kept = dict(hashes)
+        for role, chosen in self.inputs().items():
+            if role in hashes and earlier.get(role, hashes[role]) != hashes[role] and isinstance(chosen[0], File):
+                exports = zip(*(sorted(self.copies.get(one, ()), key=File.age_order) for one in chosen), strict=False)
+                kept[role] = earlier[role] if earlier[role] in map(_content_hash, exports) else hashes[role]
+        return kept
+
     def still_offers(self, used: Mapping[str, Sequence[Source]], hashes: Mapping[str, str]) -> bool:
         """Whether a result's inputs are there unchanged, and differ from today's choice in `open_roles` alone."""
         chosen = {role: own for role, own in self.inputs().items() if role not in self.open_roles}
         for role in self.open_roles & used.keys():
             chosen[role] = tuple(self.candidates.get(source.uid) for source in used[role])
-        return all(map(all, chosen.values())) and {role: _content_hash(own) for role, own in chosen.items()} == hashes
+        if not all(map(all, chosen.values())):
+            return False
+        return self.hashes_as_before({role: _content_hash(own) for role, own in chosen.items()}, hashes) == hashes
 
     def choices(self) -> list[Any]:
         """All else about the case that can change its result. What is said of files that it does not use cannot."""
         placing = self.aligned, self.accept, self.cbct_to_ct, self.cbct_isocentre_mm
-        findings = {(check.name, check.verdict) for check in self.checks if check.name not in ABOUT_OTHER_FILES}
+        findings = {
+            (check.name, check.verdict)
+            for check in self.checks
+            if check.name not in ABOUT_OTHER_FILES and not check.note
+        }
         return [*placing, self.simulated, sorted(findings)]
 
 

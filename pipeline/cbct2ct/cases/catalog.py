@@ -13,7 +13,7 @@ from cbct2ct.errors import AmbiguityError, InputError
 from cbct2ct.io.contents import Contents, read_contents
 from cbct2ct.io.dicom.registration import Registration
 from cbct2ct.io.dicom.series import REGISTRATION, RT_KINDS, Kind, Series, series_table
-from cbct2ct.io.files import Noticed, image_suffix, require_exists
+from cbct2ct.io.files import File, Noticed, image_suffix, require_exists
 from cbct2ct.io.images import Scan, scan_checks
 from cbct2ct.io.rt_files import distinct
 
@@ -144,6 +144,10 @@ class Catalog:
     def registrations_of(self, scan: Series) -> list[Registration]:
         """The registrations of this scan's patient, and those that name nobody."""
         return distinct([*self._registrations[scan.patient], *self._registrations[""]])
+
+    def copies_of(self, uid: str, scan: Series) -> list[File]:
+        """The files of one registration."""
+        return [one.file for one in self._registrations[scan.patient] if one.source.uid == uid]
 
     def named_registrations(self, given: Given) -> list[Registration]:
         """Those at the path that the user gave, of which there must be some."""

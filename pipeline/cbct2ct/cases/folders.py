@@ -10,6 +10,7 @@ from cbct2ct.cases.case import UNKNOWN_SCANNER, Case
 from cbct2ct.cases.catalog import Catalog, several_series
 from cbct2ct.cases.ct_choice import with_ct, without_ct
 from cbct2ct.checks.inputs import REFUSED, UNCLEAR_SERIES, UNREAD_FILES, UNUSED_CT
+from cbct2ct.core.radiotherapy import without_identities
 from cbct2ct.errors import AmbiguityError, InputError
 from cbct2ct.io.dicom.series import Kind, Series
 from cbct2ct.io.files import Noticed
@@ -169,6 +170,7 @@ class FolderCases:
         words = set(layout.parse(Path(name)).key)
         identities = (set(layout.parse(Path(text)).key) for text in (cbct.person.id, *cbct.person.name.split()[:1]))
         shows_patient = any(len("".join(identity)) > 2 and identity <= words for identity in identities)
+        shows_patient = shows_patient or without_identities(name, [cbct.person]) != name
         return None if shows_patient or folder.home == self.root or len(self.by_folder[cbct.folder]) > 1 else name
 
     def _ct_candidates(self, cbct: Series) -> list[Series]:

@@ -88,7 +88,8 @@ def synthrad_centre(case: str) -> str | None:
 _PATIENT = re.compile(r"(p|pt|pat|patient|sub|subj|subject)[ _-]?\d+", re.IGNORECASE)
 _VISIT = re.compile(
     r"(?<![a-z])(fx|fr|frac|fraction|day|week|wk|visit|session|ses|tp|timepoint)[ _-]?\d+"
-    r"|(?<=[/_ ])(19|20)\d\d-?(0[1-9]|1[0-2])-?[0-3]\d(?!\d)",
+    r"|(?<=[/_ ])(19|20)\d\d[-_.]?(0[1-9]|1[0-2])[-_.]?[0-3]\d(?!\d)"
+    r"|(?<=/)(cbct|f)[ _-]?\d\d?(?=/)",
     re.IGNORECASE,
 )
 

@@ -46,8 +46,9 @@ def checked_pair(case: Case, catalog: Catalog) -> Case:
 def missing_images(series: Series, role: str, objects: Iterable[Registration | StructureSet]) -> list[Check]:
     """Count a series against the objects that list its images. A lost first or last slice leaves no gap."""
     listed = max((one.images_of(series) for one in objects), key=len, default=frozenset())
-    is_short = listed & series.instance_uids and len(listed) > len(series.files)
-    return [rules.MISSING_IMAGES(role, len(series.instance_uids), len(listed))] if is_short else []
+    count = max(len(series.instance_uids), series.grid.size[2] if series.grid else 0)  # Anonymisers can repeat UIDs.
+    is_short = listed & series.instance_uids and len(listed) > count
+    return [rules.MISSING_IMAGES(role, count, len(listed))] if is_short else []
 
 
 def linking_registrations(case: Case, catalog: Catalog) -> Narrowed[Registration]:

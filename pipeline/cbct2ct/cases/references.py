@@ -75,6 +75,16 @@ class RTObjects:
             return self.read(modality, scan, given or {})[0]
         return []
 
+    def copies(self, scan: Series | None, given: Given) -> dict[str, list[File]]:
+        """The files of each object that was met, by its UID."""
+        found = defaultdict(list)
+        for modality, read in self._readers.items():
+            with suppress(InputError):
+                for file in self.files_for(modality, scan, given):
+                    with suppress(InputError):
+                        found[read(file).source.uid].append(file)
+        return found
+
     def set_of(self, plan: RTPlan, scan: Series | None, given: Given) -> StructureSet | None:
         """The structure set that a plan refers to, if that is at hand."""
         sets = distinct([*self.known("RTSTRUCT", scan), *self.known("RTSTRUCT", scan, given)])

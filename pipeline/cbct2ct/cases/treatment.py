@@ -75,8 +75,15 @@ class TreatmentChooser:
             return _stopped(case, error, say)
 
     def with_candidates(self, case: Case) -> Case:
-        """Give a case that has open roles all that could fill them."""
-        if not (case.open_roles and (scan := case.cbct.series or _ct_of(case))):
+        """Give a case the copies of its objects, and all that could fill any open roles."""
+        if not (case.objects or case.open_roles) or not (scan := case.cbct.series or _ct_of(case)):
+            return case
+        copies = self.rt.copies(scan, self._given(case)) if case.objects.keys() - {case.registration} else {}
+        uids = {file: source.uid for file, source in case.objects.items() if source.uid}
+        case = replace(
+            case, copies={file: copies.get(uid) or self.catalog.copies_of(uid, scan) for file, uid in uids.items()}
+        )
+        if not case.open_roles:
             return case
         objects = [one for kind in RT_KINDS for one in self.rt.known(kind, scan, self._given(case))]
         files: dict[str, Any] = {one.source.uid: one.file for one in (*objects, *self.catalog.registrations_of(scan))}
@@ -163,14 +170,21 @@ class TreatmentChooser:
             doses = self.rt.known("RTDOSE", ct, given)
             return any(one.plan_uids == (plan.source.uid,) and not one.fault for one in doses)
 
+        def is_later(plan: RTPlan) -> bool:
+            """A later approval can be a second one, so it counts only against a plan that was in force."""
+            return bool(day and ((plan.made or day) > day or (in_force and (plan.approved or day) > day)))
+
+        def was_approved(plan: RTPlan) -> bool:
+            return plan.approval == "APPROVED" and not (day and (plan.approved or day) > day)
+
         return narrowed(
             plans,
             *[Rule("The named dose refers to it", has_dose)] * ("RTDOSE" in given),
             Rule("The CBCT refers to it", lambda plan: plan.source.uid in wanted),
             Rule("It was made on the planning CT", lambda plan: not is_of_another_series(plan)),
-            Rule("The others are later than the CBCT", lambda one: not day or (one.approved or one.made or day) <= day),
+            Rule("The others are later than the CBCT", lambda plan: not is_later(plan)),
             Rule(_SUPERSEDES, lambda plan: plan.source.uid not in replaced),
-            Rule("It is the only approved one", lambda plan: plan.approval == "APPROVED", weak=True),
+            Rule("It is the only approved one", was_approved, weak=True),
             Rule(_HAS_DOSE, has_dose, weak=True),
         )
 

@@ -10,6 +10,9 @@ UNUSABLE_STRUCTURE = Finding("contours", "warn", "Structure number {} is left ou
 FLATTENED_STRUCTURE = Finding(
     "contours", "note", "Structure number {} has a contour that is {:.1f} mm out of plane, and was flattened."
 )
+OPEN_CONTOURS = Finding(
+    "contours", "warn", "Structure number {} has {} open contour(s) among its closed ones. They add nothing to it."
+)
 DRAWN_ON_ANOTHER_SERIES = Finding(
     "structure_set",
     "warn",
@@ -43,9 +46,9 @@ PLACED_BY_FIT = Finding(
     "Export the treatment's REG to include it.",
 )
 # A failure of either stops the case. An engine that is this far off has other beams or another patient in it.
-ISOCENTRE = Limit("isocentre", warn=50, fail=50).saying(
+ISOCENTRE = Limit("isocentre", warn=10, fail=50).saying(
     "The plan is placed by {1}. By the bones, its isocentre is {0:.1f} mm off.",
-    "That cannot be how the patient was treated. Export the treatment's REG, or give `--isocentre X,Y,Z` in the "
+    "That is hardly how the patient was treated. Export the treatment's REG, or give `--isocentre X,Y,Z` in the "
     "CBCT's frame, or `--isocentre fit`.",
 )
 # Real plans give 3 to 6% at a scale within 12% of 1. Beams that are turned wrongly give 14%, or a scale of 1.3.

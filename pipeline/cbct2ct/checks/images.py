@@ -43,6 +43,12 @@ CT_AIR = Limit("ct_values", warn=60, fail=150).saying("The planning CT's air is 
 CT_TISSUE = Limit("ct_values", warn=25, fail=40).saying(
     "The planning CT's soft tissue runs from {1:.0f} to {2:.0f} HU.", _NO_CT
 )
+CT_BRIGHT = Finding(
+    "ct_values", "warn", f"The planning CT's fat and muscle are both high, at {{:.0f}} and {{:.0f}} HU. {_NO_CT}"
+)
+CT_CLIPPED = Finding(
+    "ct_values", "fail", "The planning CT's values are cut off at {:.0f} HU, so it has no bone. Export it in full."
+)
 _MARKED = "from z = {1} mm. That part has no data and is not air, so a dose through it is wrong."
 NO_DATA = Limit("no_data", warn=0, fail=0.5).saying(
     f"The body is cut off, and the planning CT does not reach, {_MARKED}", "Keep beams and targets out of it."

@@ -130,16 +130,25 @@ class Person:
 
 def without_identities(text: str, people: Iterable[Person]) -> str:
     """`text` with stars for these people's IDs and names, which exports put into paths and planners into labels."""
-    words = {word for one in people for word in (one.id, *one.name.split()) if len(word) > 2}
-    if not (words := {word for word in words if word.casefold() in text.casefold()}):
-        return text
-    pattern = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
-    return re.sub(rf"(?<![^\W_])(?:{pattern})(?![^\W_])", "***", text, flags=re.IGNORECASE)
+    for one in people:
+        names = [re.escape(word) for word in one.name.split()]
+        patterns = [rf"(?<![^\W_]){re.escape(one.id)}(?![^\W_])"] * (len(one.id) > 2)
+        if long := "|".join(word for word in names if len(word) > 2):  # Also run together, or with initials.
+            part = f"(?:{'|'.join(names)}|[{re.escape(''.join(word[0] for word in one.name.split()))}])"
+            patterns.append(rf"(?<![^\W\d_]){part}{{0,2}}(?:{long}){part}{{0,2}}(?![^\W\d_])")
+        patterns += [rf"(?<!\d)0*{number}(?!\d)" for number in re.findall(r"[1-9]\d{3,}", one.id)]
+        text = re.sub("|".join(patterns), "***", text, flags=re.IGNORECASE) if patterns else text
+    return text
 
 
 def with_paths_masked(message: str, people: Sequence[Person]) -> str:
     """The message `without_identities`, from each line's first path on. A phantom's name can be any word of ours."""
     return re.sub(r"\S*[/\\].*", lambda paths: without_identities(paths[0], people), message)
+
+
+def without_folders(message: str) -> str:
+    """The message without the folders of its absolute paths, since exports name those after patients."""
+    return re.sub(r"(?<!\S)(?:[A-Za-z]:)?[/\\][^;\n]*[/\\]", ".../", message)
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,10 @@ class File(NamedTuple):
     def __str__(self) -> str:
         return f"{self.path}/{self.member}" if self.member else self.path
 
+    def age_order(self) -> tuple[int, str]:
+        """What sorts copies, the oldest first. In a zip, only their names do."""
+        return Path(self.path).stat().st_mtime_ns, self.member or self.path
+
     @property
     def folder(self) -> str:
         """The folder that holds it; in a zip, as if that were a folder."""

@@ -48,7 +48,8 @@ class Scan:
 
     def content_hash(self) -> str:
         """A SHA-256 of the bytes that the image is read from, whatever their files are called."""
-        return content_hash(self.files(), name=self, any_order=self.is_dicom)
+        files = self.series.first_copy() if self.series else self.files()
+        return content_hash(files, name=self, any_order=self.is_dicom)
 
     def files(self) -> list[File]:
         """The files that the image is read from."""

@@ -1,6 +1,7 @@
 """The doses and structures at a path that a user gives: a file, a folder or a zip."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -135,8 +136,16 @@ def read_structures(path: Path, dose: Dose) -> Structures:
 
 
 def distinct[Kind: RTObject](objects: Iterable[Kind]) -> list[Kind]:
-    """Leave out the copies that an export can hold."""
-    return list({one.source.uid or one.file: one for one in objects}.values())
+    """Of the copies that an export can hold, keep one that says it was rejected, or else the newest."""
+    copies = defaultdict(list)
+    for one in objects:
+        copies[one.source.uid or one.file].append(one)
+    return [
+        max(own, key=lambda one: (getattr(one, "approval", "") == "REJECTED", one.file.age_order()))
+        if own[1:]
+        else own[0]
+        for own in copies.values()
+    ]
 
 
 def _masks(path: Path, images: list[Path]) -> Structures:

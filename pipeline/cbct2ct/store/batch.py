@@ -149,9 +149,11 @@ class Batch:
         fingerprint = digest([settings_id, hashes, case.choices()])
         job.identity = {"source_id": source, "sha256": hashes, "fingerprint": fingerprint, "settings_id": settings_id}
         job.replaces = True
-        if record and can_stay and record.fingerprint == fingerprint:
-            job.finished_record = record
-            return None
+        if record and can_stay:
+            as_before = case.hashes_as_before(hashes, record.sha256)
+            if record.fingerprint == digest([settings_id, as_before, case.choices()]):
+                job.finished_record = record
+                return None
         return load(index)
 
     def _seal(self, folder: Path, content: Mapping[str, Any]) -> str:

@@ -11,6 +11,7 @@ import SimpleITK as sitk
 
 from cbct2ct.checks.dose import UNMATCHED_STRUCTURES
 from cbct2ct.core.process import job
+from cbct2ct.core.radiotherapy import without_folders
 from cbct2ct.dose.analysis.dvh import CaseDoses, StructureDoses, dvh_of
 from cbct2ct.dose.analysis.gamma import Criterion, gamma_index
 from cbct2ct.dose.analysis.matching import Landmark, matched
@@ -113,7 +114,7 @@ def compare_dose(
         except Exception as error:
             if (known := user_error(error)) is None or len(cases) == 1:
                 raise
-            failed[files.case] = str(known)
+            failed[files.case] = without_folders(str(known))
             continue
         compared.append(comparison)
         if out:
@@ -172,6 +173,7 @@ def _landmark(region: Region, to_common: sitk.Transform) -> Landmark:
         np.average(range(n), weights=inside.sum(axis=others) + 1e-9)
         for n, others in zip(inside.shape, ((1, 2), (0, 2), (0, 1)), strict=True)
     ]
+    centre_mm = to_common.TransformPoint(region.mask.TransformContinuousIndexToPhysicalPoint(middle[::-1]))
     return Landmark(
-        region.name, to_common.TransformPoint(region.mask.TransformContinuousIndexToPhysicalPoint(middle[::-1]))
+        region.name, centre_mm, float(np.cbrt(np.count_nonzero(inside) * np.prod(region.mask.GetSpacing())))
     )

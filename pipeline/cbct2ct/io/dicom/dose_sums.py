@@ -1,5 +1,6 @@
 """A whole plan's dose from the files that an export has of it, by their Dose Summation Types (PS3.3 C.8.8.3)."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -57,6 +58,7 @@ def whole_dose_terms(labels: Sequence[DoseLabel], groups: Groups) -> Terms:
         return [(whole[0], 1)]
     if not any(label.summation in SUMMABLE for label in labels):
         raise InputError(f"The dose {labels[0].file} is {meaning(labels[0].summation)}. Export the plan's own dose.")
+    groups = _with_dosed_beams(groups, labels)
     lacking, terms = {(number, beam) for number, group in groups.items() for beam in group.monitor_units}, []
     for summation in SUMMABLE:
         parts = {one: _covered(one, groups) for one in labels if one.summation == summation}
@@ -69,6 +71,17 @@ def whole_dose_terms(labels: Sequence[DoseLabel], groups: Groups) -> Terms:
         listed = ", ".join(f"beam {beam} of fraction group {number}" for number, beam in sorted(lacking)[:8])
         raise InputError(f"The dose lacks some beams of its plan: {listed or 'all'}. Export the whole plan's dose.")
     return terms
+
+
+def _with_dosed_beams(groups: Groups, labels: Sequence[DoseLabel]) -> Groups:
+    """A meterset is optional, so a beam without one still counts if it has a dose."""
+    known = {beam for group in groups.values() for beam in group.monitor_units}
+
+    def further(number: int) -> dict[int, float]:
+        own = [one for one in labels if one.summation.startswith("BEAM") and (one.group == number or len(groups) == 1)]
+        return {beam: math.nan for one in own for beam in one.beams if beam not in known}
+
+    return {n: group._replace(monitor_units={**group.monitor_units, **further(n)}) for n, group in groups.items()}
 
 
 def _covered(label: DoseLabel, groups: Groups) -> set[tuple[int, int]]:

@@ -3,6 +3,7 @@
 import datetime
 import io
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -72,6 +73,14 @@ class Series:
     def folder(self) -> Path:
         """The folder of its first file; for a zip, as if the zip were a folder."""
         return Path(self.files[0].folder)
+
+    def first_copy(self) -> Sequence[File]:
+        """Its files without later exports of the same images, whose headers can differ."""
+        counts = Counter(file.folder for file in self.files)
+        if len(counts) < 2 or set(counts.values()) != {len(self.instance_uids)}:
+            return self.files
+        first = min(self.files, key=File.age_order).folder
+        return [file for file in self.files if file.folder == first]
 
     @property
     def problem(self) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cbct2ct.checks import limits
-from cbct2ct.checks.dose import FLATTENED_STRUCTURE, UNUSABLE_STRUCTURE
+from cbct2ct.checks.dose import FLATTENED_STRUCTURE, OPEN_CONTOURS, UNUSABLE_STRUCTURE
 from cbct2ct.core.findings import Check
 from cbct2ct.core.radiotherapy import PLANE_TOLERANCE_MM, Person, Source, Structure, area_vectors
 from cbct2ct.io.dicom.objects import items, person_of, read_object, referenced_uids, source_of, text
@@ -16,7 +16,7 @@ from cbct2ct.io.files import File
 
 _CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")
 _CONTOUR_DATA = 0x30060050
-_MOST_BEND_MM = 2.5
+_MOST_BEND_MM, _THINNEST_SLAB_MM = 2.5, 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +73,7 @@ def _structure_set(dataset: Any, file: File) -> StructureSet:
         contours = [one for item in drawn for one in items(item, "ContourSequence")]
         try:
             closed, bend_mm = _in_planes([one for one in _contours(contours, _CLOSED) if len(one) >= 3])
+            lines = _contours(contours, ("OPEN_PLANAR", "OPEN_NONPLANAR")) if closed else ()
             point = () if closed else _contours(contours, ("POINT",))
         except _UnusableError as error:
             unusable.append(structure)
@@ -80,7 +81,11 @@ def _structure_set(dataset: Any, file: File) -> StructureSet:
             continue
         if closed:
             slab_mm = float(contours[0].get("ContourSlabThickness") or 0)
-            structures.append(replace(structure, contours_mm=closed, slab_mm=slab_mm if slab_mm > 0 else None))
+            structures.append(
+                replace(structure, contours_mm=closed, slab_mm=slab_mm if slab_mm >= _THINNEST_SLAB_MM else None)
+            )
+            opened = sum(len(one) >= 3 for one in lines)
+            checks += [OPEN_CONTOURS(structure.number, opened)] * bool(opened)
             checks += [FLATTENED_STRUCTURE(structure.number, bend_mm)] * bool(bend_mm)
         else:
             skipped.append(structure.name)
