@@ -172,7 +172,7 @@ def test_energies_beyond_the_model_and_impossible_places_are_refused(beams):
         place_plan(
             Treatment(beams(rt.beam(), rt.beam(isocentre=(0, 0, 90))), None, "given", np.zeros(3)), sitk.Transform()
         )
-    with pytest.raises(InputError, match="cannot be how"):
+    with pytest.raises(InputError, match="is hardly how"):
         place_plan(
             Treatment(beams(rt.beam()), None, "shared_frame", np.eye(4)), sitk.TranslationTransform(3, (0, 0, 200))
         )

@@ -115,7 +115,7 @@ class Case(Checked):
         return {role: _content_hash(chosen) for role, chosen in self.inputs().items()}
 
     def hashes_as_before(self, hashes: Mapping[str, str], earlier: Mapping[str, str]) -> dict[str, str]:
-        """`hashes`, with the `earlier` one for each object that was exported again while the used copy is still there."""
+        """`hashes`, with the `earlier` one for each object that was exported again and whose used copy is there."""
         kept = dict(hashes)
         for role, chosen in self.inputs().items():
             if role in hashes and earlier.get(role, hashes[role]) != hashes[role] and isinstance(chosen[0], File):

@@ -13,8 +13,8 @@ from cbct2ct.masks.field_of_view import CERTAIN_FILL_HU
 
 # Fat is no darker than this, muscle and water no darker than that, and the bulk of a body or phantom no brighter.
 LOWEST_FAT_HU, LOWEST_MUSCLE_HU, HIGHEST_BULK_HU = -125.0, 0.0, 100.0
-# Contrast agent brightens the bulk of a body, but never its fat.
-BRIGHT_FAT_HU, BRIGHT_BULK_HU = (-70.0, -30.0), 75.0
+# Contrast agent brightens lean tissue, but never fat.
+BRIGHT_FAT_HU, BRIGHT_LEAN_HU = (-70.0, -30.0), 75.0
 # A display window ends in this range, and a skeleton never does.
 WINDOW_TOP_HU, _PILED_SHARE = (150.0, 500.0), 0.005
 _SURVEYED_SLICES, _EVEN_HU, _LEAST_SAMPLES = 16, 60.0, 50
@@ -38,12 +38,12 @@ def check_ct_values(ct: sitk.Image, fov_mask: sitk.Image) -> list[Check]:
         air_hu = float(min(airs, key=lambda level: abs(level - AIR_HU)))
         checks.append(CT_AIR(abs(air_hu - AIR_HU), air_hu))
     if len(tissue) > _LEAST_SAMPLES:
-        fat, bulk, muscle = np.percentile(tissue, (10, 50, 95))
+        fat, bulk, lean, muscle = np.percentile(tissue, (10, 50, 75, 95))
         off_hu = max(
             LOWEST_FAT_HU - fat, LOWEST_MUSCLE_HU - muscle, bulk - HIGHEST_BULK_HU, fat - HIGHEST_BULK_HU / 2, 0
         )
         checks.append(CT_TISSUE(float(off_hu), fat, muscle))
-        checks += [CT_BRIGHT(fat, bulk)] * bool(BRIGHT_FAT_HU[0] < fat < BRIGHT_FAT_HU[1] and bulk > BRIGHT_BULK_HU)
+        checks += [CT_BRIGHT(fat, lean)] * bool(BRIGHT_FAT_HU[0] < fat < BRIGHT_FAT_HU[1] and lean > BRIGHT_LEAN_HU)
     values = stack.values[::every]
     if WINDOW_TOP_HU[0] <= (top_hu := float(values.max())) < WINDOW_TOP_HU[1]:
         checks += [CT_CLIPPED(top_hu)] * bool((values == top_hu).sum() > _PILED_SHARE * (values > AIR_HU / 2).sum())
