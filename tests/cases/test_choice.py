@@ -332,7 +332,10 @@ def test_a_name_that_is_run_together_is_masked_too(name):
     assert "***" in without_identities(name, [person]) and without_identities("does Janet", [person]) == "does Janet"
 
 
-@pytest.mark.parametrize("visits", [("2024_03_11", "2024_03_18"), ("CBCT1", "CBCT2"), ("F1", "F2")])
+@pytest.mark.parametrize(
+    "visits",
+    [("2024_03_11", "2024_03_18"), ("CBCT1", "CBCT2"), ("F1", "F2"), ("11.03.2024", "18.03.2024"), ("pre", "post")],
+)
 def test_the_visits_in_one_folder_are_one_patient(visits):
     keys = [patient_key(Path(patient, visit, "cbct.nii")) for patient in ("HN001", "HN002") for visit in visits]
     assert keys[0] == keys[1] != keys[2] == keys[3]

@@ -89,7 +89,8 @@ _PATIENT = re.compile(r"(p|pt|pat|patient|sub|subj|subject)[ _-]?\d+", re.IGNORE
 _VISIT = re.compile(
     r"(?<![a-z])(fx|fr|frac|fraction|day|week|wk|visit|session|ses|tp|timepoint)[ _-]?\d+"
     r"|(?<=[/_ ])(19|20)\d\d[-_.]?(0[1-9]|1[0-2])[-_.]?[0-3]\d(?!\d)"
-    r"|(?<=/)(cbct|f)[ _-]?\d\d?(?=/)",
+    r"|(?<=[/_ ])[0-3]\d[-_.][01]\d[-_.](19|20)\d\d(?!\d)"
+    r"|(?<=\d[/_])((cbct|scan|f|t|w)[ _-]?\d\d?|pre|post)(?=/)",
     re.IGNORECASE,
 )
 
