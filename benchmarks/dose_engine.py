@@ -76,9 +76,9 @@ def pelvis(scratch: Path, bundle: str = "ct_guided") -> None:
 
 def aria(scratch: Path) -> None:
     folder = unpack_dicom("rt", scratch) / "aria"
-    doses = {dose.plan_uid: dose for dose in map(read_dose, sorted(folder.glob("RD*")))}
+    doses = {dose.labels[0].plan_uids[0]: dose for dose in map(read_dose, sorted(folder.glob("RD*")))}
     for plan in map(read_plan, files_at(folder, "RTPLAN")):
-        theirs = doses[plan.uid]
+        theirs = doses[plan.source.uid]
         overrides = overrides_in_use(read_structures(folder, theirs).contours, plan.beams)
         air = sitk.Cast(theirs.image * 0 - 1000, sitk.sitkFloat32)
         density = planned_density(air, overrides, density_grid(air, overrides))
