@@ -23,6 +23,12 @@ def unpack_dicom(name: str, scratch: Path) -> Path:
     return scratch / name
 
 
+def training_cts(scratch: Path) -> dict[str, Path]:
+    with tarfile.open(data_folder() / "training_ct.tar.bz2") as archive:
+        archive.extractall(scratch / "cts", filter="data")
+    return {path.stem: path for path in sorted((scratch / "cts").rglob("*.nii"))}
+
+
 def planning_ct(case: str, scratch: Path) -> Path:
     own = data_folder() / "cases" / case / "ct.nii.gz"
     return own if own.exists() else unpack_dicom(f"{case}_planning", scratch)

@@ -1,6 +1,8 @@
-"""The `ct_guided` bundle on the simulated cases: its error, and whether anatomy comes from the CBCT.
+"""The `ct_guided` bundle: its error and its doubt on the simulated cases, and whether anatomy comes from the CBCT.
 
 CBCT2CT_DATA=FOLDER python benchmarks/guided.py [BUNDLE [CASE ...]]
+
+Each case's planning CT also gets spheres before a scan by our own simulator. The real `abdomen` gets them afterwards.
 """
 
 import sys
@@ -11,106 +13,112 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
+import cbct2ct
+from cbct2ct.cases.find import find_cases
 from cbct2ct.core.grids import like
-from cbct2ct.io.images import read_image, write_image
+from cbct2ct.core.units import FROM_CBCT
+from cbct2ct.io.images import read_image
 from cbct2ct.registration.alignment import align
-from cbct2ct.workflows.convert import convert
-from common import data_folder, planning_ct
+from cbct2ct.simulation.pairs import simulate_pair
+from cbct2ct.simulation.scanner import Scanner
+from common import data_folder, planning_ct, unpack_dicom
 
-SPHERES, RADIUS_MM, APART_MM = 20, 12.0, 45.0
-BLADDER_RADIUS_MM, BLADDER_SHIFT_MM = 40.0, 40.0
+CASES = ("pelvis_a", "pelvis_b", "head_a", "abdomen_a", "thorax_a", "abdomen")
+REGIONS = {"new gas": 2, "gas that has gone": 3, "beside moving gas": 4, "new mass": 5}
+SPHERES, RADIUS_MM, APART_MM, TODAY_HU, PLANNED_HU, WRONG_HU = 12, 12.0, 45.0, 100, 250, 100
+
+Point = tuple[float, ...]
 
 
-def ball(grid: sitk.Image, centre_mm: tuple[float, ...], radius_mm: float) -> np.ndarray:
-    centre, axes = (
-        grid.TransformPhysicalPointToContinuousIndex(centre_mm)[::-1],
-        np.indices(grid.GetSize()[::-1], sparse=True),
-    )
-    steps = zip(axes, centre, grid.GetSpacing()[::-1], strict=True)
+def ball(grid: sitk.Image, centre_mm: Point, radius_mm: float = RADIUS_MM) -> np.ndarray:
+    centre = grid.TransformPhysicalPointToContinuousIndex(centre_mm)[::-1]
+    steps = zip(np.indices(grid.GetSize()[::-1], sparse=True), centre, grid.GetSpacing()[::-1], strict=True)
     return sum(((axis - at) * mm).astype(np.float32) ** 2 for axis, at, mm in steps) <= radius_mm**2
 
 
+def with_balls(image: sitk.Image, places: list[Point], plus_hu: float) -> sitk.Image:
+    added = np.float32(plus_hu) * np.any([ball(image, place) for place in places], axis=0)
+    return sitk.Cast(image, sitk.sitkFloat32) + like(added, image)
+
+
 class Day:
-    def __init__(self, name: str, bundle: str, scratch: Path) -> None:
-        folder, self.bundle, self.scratch = data_folder() / "cases" / name, bundle, scratch
-        self.cbct, self.ct = read_image(folder / "cbct.nii.gz"), read_image(planning_ct(name, scratch))
-        self.truth, self.labels = (
-            sitk.GetArrayFromImage(read_image(folder / f"{n}.nii.gz")) for n in ("truth", "labels")
+    """A pair of scans, and its plain result on the CBCT's grid."""
+
+    def __init__(self, cbct: sitk.Image, ct: sitk.Image, bundle: str | Path) -> None:
+        self.cbct, self.ct, self.bundle = cbct, ct, bundle
+        self.result = cbct2ct.convert_image(cbct, ct, bundle=bundle, overrides={"extend_mm": 0})
+        self.plain = self.on_cbct(self.result.image)
+
+    def on_cbct(self, image: sitk.Image) -> np.ndarray:
+        resampled = sitk.Resample(image, self.cbct, sitk.Transform(), sitk.sitkNearestNeighbor, 0, sitk.sitkFloat32)
+        return sitk.GetArrayFromImage(resampled)
+
+    def errors(self, truth: sitk.Image, labels: sitk.Image) -> str:
+        error, kinds = np.abs(self.plain - self.on_cbct(truth)), self.on_cbct(labels)
+        regions = {"body": kinds > 0} | {name: kinds == label for name, label in REGIONS.items()}
+        marked, wrong = self.on_cbct(self.result.doubt) > 0, regions["body"] & (error > WRONG_HU)
+        maes = ", ".join(f"{name} {error[region].mean():.1f}" for name, region in regions.items() if region.any())
+        return (
+            f"MAE in HU: {maes}\n  doubt marks {marked[wrong].mean():.0%} of the voxels over {WRONG_HU} HU wrong, "
+            f"and {marked[regions['body']].mean():.1%} of the body"
         )
-        self.plain = self.convert(self.cbct, self.ct)
 
-    def convert(self, cbct: sitk.Image, ct: sitk.Image) -> np.ndarray:
-        files = self.scratch / "cbct.nii", self.scratch / "ct.nii"
-        for image, file in zip((cbct, ct), files, strict=True):
-            write_image(image, file)
-        (outcome,) = convert(
-            files[0],
-            ct=files[1],
-            bundle=self.bundle,
-            out=self.scratch / "out",
-            overwrite=True,
-            overrides={"extend_mm": 0},
-        )
-        self.verdict = outcome.verdict
-        return sitk.GetArrayFromImage(sitk.Resample(read_image(outcome.folder / "sct.nii.gz"), cbct))
-
-    def errors(self) -> str:
-        error, body = self.plain - self.truth, self.labels > 0
-        gas = (f"{np.abs(error[self.labels == n]).mean():.0f} HU" if (self.labels == n).any() else "-" for n in (2, 3))
-        bias = error[body & (np.abs(self.truth) < 150)].mean()
-        return f"MAE {np.abs(error[body]).mean():.1f} HU, soft bias {bias:+.1f} HU, new and gone gas {', '.join(gas)}"
-
-    def soft_places_mm(self, radius_mm: float, count: int) -> list[tuple[float, ...]]:
-        soft = ((self.labels == 1) & (np.abs(self.truth) < 150))[:, ::2, ::2]
+    def soft_places_mm(self) -> list[Point]:
+        soft = ((self.on_cbct(self.result.source) == FROM_CBCT) & (np.abs(self.plain) < 150))[:, ::2, ::2]
         soft[[0, -1]] = False
         depth_mm = ndimage.distance_transform_edt(soft, np.multiply(self.cbct.GetSpacing()[::-1], (1, 2, 2)))
-        places: list[tuple[float, ...]] = []
-        for z, y, x in np.random.default_rng(0).permutation(np.argwhere(depth_mm > radius_mm)).tolist():
+        places: list[Point] = []
+        for z, y, x in np.random.default_rng(0).permutation(np.argwhere(depth_mm > RADIUS_MM + 1)).tolist():
             place = self.cbct.TransformIndexToPhysicalPoint((2 * x, 2 * y, z))
             if all(np.linalg.norm(np.subtract(place, other)) > APART_MM for other in places):
                 places.append(place)
-            if len(places) == count:
+            if len(places) == SPHERES:
                 break
         return places
 
-    def inserts(self) -> str:
-        """All spheres are in one scan, which is harder on the shading fit than one at a time."""
-        places = self.soft_places_mm(RADIUS_MM + 1, SPHERES)
-        cbct_to_ct = align(self.cbct, self.ct, deformable=True).cbct_to_ct
-        today = [ball(self.cbct, place, RADIUS_MM) for place in places]
-        planned = sum(ball(self.ct, cbct_to_ct.TransformPoint(place), RADIUS_MM) for place in places)
-        kept = self.convert(self.cbct + like(np.float32(100 * sum(today)), self.cbct), self.ct) - self.plain
-        copied = self.convert(self.cbct, self.ct + like(np.float32(250 * planned), self.ct)) - self.plain
-        kept, copied = ([change[sphere].mean() / hu for sphere in today] for change, hu in ((kept, 100), (copied, 250)))
-        return (
-            f"{len(places)} spheres: kept at least {min(kept):.0%} (median {np.median(kept):.0%}), "
-            f"copied at most {max(copied):.0%} (median {np.median(copied):.0%})"
+    def shown(self, cbct: sitk.Image, ct: sitk.Image, places: list[Point], true_hu: np.ndarray | float) -> str:
+        """How much of each sphere's true contrast the result gains, when these scans take the plain ones' places."""
+        change = Day(cbct, ct, self.bundle).plain - self.plain
+        true_hu = np.broadcast_to(true_hu, change.shape)
+        shares = [change[sphere].mean() / true_hu[sphere].mean() for sphere in (ball(cbct, at) for at in places)]
+        return f"{min(shares):.0%} to {max(shares):.0%} (median {np.median(shares):.0%}) of {len(shares)} spheres"
+
+    def in_cbct_alone(self) -> str:
+        places = self.soft_places_mm()
+        return "added to the CBCT, kept: " + self.shown(
+            with_balls(self.cbct, places, TODAY_HU), self.ct, places, TODAY_HU
         )
 
-    def shifts(self) -> str:
-        """A bladder-sized ball of the CBCT takes the tissue from 40 mm away. How much of the change shows?"""
-        shares, values = [], sitk.GetArrayFromImage(self.cbct)
-        x, y, z = self.cbct.TransformContinuousIndexToPhysicalPoint([(n - 1) / 2 for n in self.cbct.GetSize()])
-        for centre, axis, sign in ((x, y - 25, z + 35), 2, 1), ((x, y - 10, z), 1, -1), ((x, y + 10, z + 20), 1, 1):
-            region = ball(self.cbct, centre, BLADDER_RADIUS_MM)
-            steps = sign * round(BLADDER_SHIFT_MM / self.cbct.GetSpacing()[2 - axis])
-            moved, truth = (np.where(region, np.roll(each, steps, axis), each) for each in (values, self.truth))
-            soft = region & (np.abs(truth) < 150) & (np.abs(self.truth) < 150)
-            wanted, found = (
-                (truth - self.truth)[soft],
-                (self.convert(like(moved, self.cbct), self.ct) - self.plain)[soft],
-            )
-            shares.append(f"{wanted @ found / (wanted @ wanted):.0%}")
-        return f"40 mm shifts: {', '.join(shares)} of the soft-tissue change followed"
+    def in_ct_alone(self) -> str:
+        places, cbct_to_ct = self.soft_places_mm(), align(self.cbct, self.ct, deformable=True).cbct_to_ct
+        ct = with_balls(self.ct, [cbct_to_ct.TransformPoint(place) for place in places], PLANNED_HU)
+        return "in the planning CT alone, copied: " + self.shown(self.cbct, ct, places, PLANNED_HU)
+
+
+def before_the_scan(ct: sitk.Image, bundle: str | Path, seed: int, scanner: Scanner | None = None) -> str:
+    """The same day and scanner twice: without spheres in the patient, and with them."""
+    options = {"length_mm": 120, "motion_mm": 3, "scanner": scanner}
+    plain = simulate_pair(ct, seed, **options)
+    day = Day(plain.cbct, ct, bundle)
+    places = day.soft_places_mm()
+    changed = simulate_pair(with_balls(ct, [*map(plain.cbct_to_ct.TransformPoint, places)], TODAY_HU), seed, **options)
+    true_hu = sitk.GetArrayFromImage(changed.ct - plain.ct)
+    return "put in before a simulated scan, shown: " + day.shown(changed.cbct, ct, places, true_hu)
 
 
 def main(bundle: str = "ct_guided", *names: str) -> None:
-    with tempfile.TemporaryDirectory() as temporary:
-        for name in names or ("pelvis_a", "pelvis_b", "head_a"):
-            day = Day(name, bundle, Path(temporary))
-            print(f"{name} (simulated): {day.verdict}, {day.errors()}", flush=True)
-            if name.startswith("pelvis"):
-                print(f"  {day.inserts()}\n  {day.shifts()}", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in names or CASES:
+            if name == "abdomen":
+                (case,) = find_cases(unpack_dicom(name, Path(scratch)), need_ct=True)
+                day = Day(read_image(case.cbct), read_image(case.ct), bundle)
+                print(f"{name} (real): {day.result.verdict}\n  {day.in_cbct_alone()}\n  {day.in_ct_alone()}")
+                continue
+            files = (data_folder() / "cases" / name / f"{each}.nii.gz" for each in ("cbct", "truth", "labels"))
+            (cbct, truth, labels), ct = map(read_image, files), read_image(planning_ct(name, Path(scratch)))
+            day = Day(cbct, ct, bundle)
+            print(f"{name} (simulated): {day.result.verdict}\n  {day.errors(truth, labels)}", flush=True)
+            print(f"  {before_the_scan(ct, bundle, CASES.index(name))}\n  {day.in_ct_alone()}", flush=True)
 
 
 if __name__ == "__main__":

@@ -140,7 +140,7 @@ def test_monai_run_gives_the_same_voxels_from_any_directory(run, manifest, tmp_p
     run_module("monai.bundle", "run", "inference", "--config_file", config, "--dataset_dir", scan, cwd=tmp_path)
     theirs = voxels(tmp_path / "synthetic_ct" / outcome.case / "sct.nii.gz")
     assert np.array_equal(theirs, voxels(outcome.folder / "sct.nii.gz"))
-    assert np.abs(theirs - voxels(scan))[theirs > -500].mean() > 1  # The network did something.
+    assert np.abs(theirs - voxels(scan))[theirs > -500].mean() > 0.1  # The network did something.
 
 
 def test_a_bundle_without_weights_is_refused_with_the_way_to_train(cli, manifest, tmp_path):

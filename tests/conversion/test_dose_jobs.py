@@ -235,6 +235,18 @@ def estimated(source, out, *, status, cli, options=()):
     return {check["name"]: check["verdict"] for check in reversed(record["checks"]) if check["verdict"] != "pass"}
 
 
+@pytest.mark.parametrize(("place_mm", "names"), [((0, 0, 0), ["target", "beams"]), ((75, 0, 0), ["beams"])])
+def test_doubt_in_a_target_or_a_beam_is_a_finding(cli, export, copy, tmp_path, monkeypatch, place_mm, names):
+    unsure = np.uint8(ball(export.day.cbct, place_mm, 20))
+    monkeypatch.setattr("cbct2ct.transforms.restore.doubt_map", lambda *_, **__: unsure)
+    found = estimated(copy, tmp_path / "out", status=0, cli=cli, options=["--frame", "ct"])
+    assert {name: found[name] for name in found if "doubt" in name} == {f"doubt_in_{name}": "warn" for name in names}
+    doubt, sct = (sitk.ReadImage(only_case(tmp_path / "out")[0] / f"{name}.nii.gz") for name in ("doubt", "sct"))
+    assert doubt.IsSameImageGeometryAs(sct) and doubt[doubt.TransformPhysicalPointToIndex(export.isocentre)] == (
+        "target" in names
+    )
+
+
 def test_beams_that_are_turned_wrongly_are_refused(cli, export, copy, tmp_path):
     beams = [rt.beam(angle, isocentre=export.isocentre, x=(-30, 30), y=(-30, 30)) for angle in (45, 135, 225, 315)]
     rt.saved(rt.plan(beams, units=UNITS), copy / "rt" / "rp")

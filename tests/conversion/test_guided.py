@@ -10,8 +10,11 @@ import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
+import torch
+from scipy import ndimage
 
 import dicom_files
+from cbct2ct.errors import InputError
 from cbct2ct.io.images import Scan
 from cbct2ct.masks.body import body_mask
 from cbct2ct.planning_ct.cache import PlanningCTCache
@@ -84,6 +87,18 @@ def test_anatomy_comes_from_the_cbct_and_not_from_the_planning_ct(day, ct, plain
     assert sct[ball(day.ct, gas, 9)].mean() < -900
 
 
+def test_the_map_of_doubt_marks_most_of_what_is_wrong_and_little_else(ct, tmp_path):
+    rough = simulate_pair(ct, 16, pixel_mm=1.25, length_mm=36, severity=0.9, motion_mm=3, restless=True)
+    outcome, truth = run(tmp_path, rough.cbct, ct), sitk.GetArrayFromImage(rough.ct)
+    body = ndimage.binary_fill_holes(truth > -200, axes=(1, 2)) & (result_on(outcome, rough.ct, "source") == 1)
+    wrong, marked = (
+        body & (np.abs(result_on(outcome, rough.ct) - truth) > 100),
+        result_on(outcome, rough.ct, "doubt") > 0,
+    )
+    assert wrong.sum() > 200 and marked[wrong].mean() > 0.5 and marked[body].mean() < 0.08
+    assert 'alt="Doubt, axial"' in (outcome.folder / "report.html").read_text()
+
+
 def test_metal_and_bolus_stay_and_the_couch_goes(day, ct, tmp_path):
     values, truth = sitk.GetArrayFromImage(day.cbct), sitk.GetArrayFromImage(day.ct)
     middle, skin = values.shape[2] // 2, (truth[len(truth) // 2, :, values.shape[2] // 2] > -500).argmax()
@@ -113,6 +128,8 @@ def test_the_planning_ct_fills_in_round_a_narrow_field(narrow, ct, tmp_path, axe
     values, source, soft = sitk.GetArrayFromImage(sct), voxels(outcome.folder / "source.nii.gz"), np.abs(truth) < 150
     assert soft.sum() * np.prod(sct.GetSpacing()) > 0.7 * (np.abs(voxels(tmp_path / "ct.nii")) < 150).sum() * 16
     assert (source[ball(sct, (0, 0, 0), 15)] == 1).all() and (source[ball(sct, (135, 0, 0), 5)] == 2).all()
+    doubt = voxels(outcome.folder / "doubt.nii.gz")
+    assert (doubt[ball(sct, (108, 0, 0), 3)] == 3).all() and not doubt[ball(sct, (135, 0, 0), 5)].any()
     for origin in (1, 2):
         assert abs(np.median((values - truth)[soft & (source == origin)])) < 8
     assert verdicts(outcome)["truncation"] == "warn" and outcome.verdict == "warn"
@@ -253,6 +270,9 @@ def test_it_trains_on_planning_cts_alone_and_exports(cli, tmp_path):
     assert record["finished"] and record["best"]["mae_hu"] < 0.95 * record["best"]["cbct_mae_hu"]
     folder = export(tmp_path / "run", out=tmp_path / "zoo").folder
     assert "N, 6, H, W" in (folder / "README.md").read_text()
+    assert torch.jit.load(folder / "models" / "model.ts")(torch.ones(1, 6, 20, 20)).shape == (1, 1, 20, 20)
+    with pytest.raises(InputError, match="planning CTs alone"):
+        train("ct_guided", data=prepared.folder, out=tmp_path / "other", overlays="pairs", overrides=tiny)
     assert (
         "no CBCTs to score" in cli("export", tmp_path / "run", "--out", tmp_path / "z", "--data", prepared.folder).err
     )
@@ -275,6 +295,20 @@ def test_it_trains_on_planning_cts_alone_and_exports(cli, tmp_path):
             4,
         ).err
     )
+
+
+def test_it_goes_on_from_weights_without_context_and_learns_from_a_clinics_pairs(manifest, logged, tmp_path):
+    small = {"pixel_mm": 6.0, "patch_size": 48, "network_def::widths": [8, 8], "stage_epochs": [1], "epoch_steps": 6}
+    data = prepare(manifest, bundle="ct_guided", out=tmp_path / "data", overlays="pairs", overrides={"pixel_mm": 6.0})
+    plain = {"network_def::dilations": [], "network_def::expected_error": False}
+    train("ct_guided", data=data.folder, out=tmp_path / "first", overrides=small | plain)
+    assert "The prepared CBCTs are not used" in logged.text
+    further = small | {"initial_run": tmp_path / "first", "epoch_steps": 40}
+    record = train(
+        "ct_guided", data=data.folder, out=tmp_path / "run", overlays=["pairs", "finetune"], overrides=further
+    )
+    assert record["best"]["mae_hu"] < record["best"]["cbct_mae_hu"]
+    assert "2 CBCT and CT pairs" in (export(tmp_path / "run", out=tmp_path / "zoo").folder / "README.md").read_text()
 
 
 def test_fractions_share_their_planning_ct_until_its_file_changes(ct, tmp_path):
@@ -302,9 +336,7 @@ def test_a_batch_gives_each_patient_their_own_planning_ct(cli, narrow, ct, tmp_p
     (tmp_path / "m.csv").write_text("case,cbct,ct\na,cbct.nii,ct0.nii\nb,cbct.nii,ct1.nii\nc,cbct.nii,ct0.nii\n")
     assert cli("convert", tmp_path / "m.csv", "--out", tmp_path / "out").status == 0
     a, b, c = (voxels(tmp_path / "out" / name / "sct.nii.gz") for name in "abc")
-    assert np.array_equal(a, c) and np.median(b[1][b[1] > -300]) - np.median(a[1][a[1] > -300]) == pytest.approx(
-        40, abs=3
-    )
+    assert np.array_equal(a, c) and np.median((b - a)[1][a[1] > -300]) == pytest.approx(40, abs=3)
 
 
 def test_a_result_that_the_planning_ct_filled_in_is_scored_on_the_cbcts_grid(cli, day, plain, tmp_path):

@@ -14,9 +14,13 @@ from cbct2ct.metrics.anatomy import check_against_cbct, check_values
 from cbct2ct.metrics.coverage import check_coverage, check_metal, depth_change
 from cbct2ct.metrics.traits import check_familiar, ranges_of, scan_traits
 from cbct2ct.planning_ct.values import check_ct_values
+from cbct2ct.registration.differences import AnatomyComparison
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
+from cbct2ct.simulation.scanner import Scanner
 from small_jobs import with_ball
+
+UNCORRECTED = Scanner(field_radius_mm=220, scatter=0.08, noise_hu=15)
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +29,10 @@ def scans():
     pair = simulate_pair(ct, 2, pixel_mm=2.0, length_mm=75, severity=0.6, field_radius_mm=225)
     body = body_mask(pair.cbct)
     return pair.cbct, sitk.Mask(pair.ct, body, -1000), field_of_view(pair.cbct), body
+
+
+def against_cbct(cbct, sct, *, fov_mask, body):
+    return check_against_cbct(AnatomyComparison.of(cbct, sct, fov_mask=fov_mask, where=fov_mask), body)
 
 
 def tripped(checks):
@@ -61,13 +69,22 @@ def ripples(sct):
 )
 def test_invented_and_erased_anatomy_is_caught(scans, spoil, expected):
     cbct, sct, fov_mask, body = scans
-    found = tripped(check_against_cbct(cbct, spoil(sct), fov_mask=fov_mask, body=body))
+    found = tripped(against_cbct(cbct, spoil(sct), fov_mask=fov_mask, body=body))
     assert expected.items() <= found.items() and bool(found) == bool(expected)
+
+
+@pytest.mark.parametrize("seed", [4, 5, 6, 8])
+def test_the_dark_band_between_the_hips_is_not_taken_for_anatomy(seed):
+    ct = generate_patient("pelvis", seed, spacing_mm=(2, 2, 3), length_mm=120)
+    pair = simulate_pair(ct, seed, pixel_mm=2.0, length_mm=75, severity=0.6, field_radius_mm=225)
+    body = body_mask(pair.cbct)
+    found = against_cbct(pair.cbct, sitk.Mask(pair.ct, body, -1000), fov_mask=field_of_view(pair.cbct), body=body)
+    assert not tripped(found).keys() & {"invented", "erased"}
 
 
 def test_a_mass_that_the_result_lacks_is_caught(scans):
     cbct, sct, fov_mask, body = scans
-    found = check_against_cbct(with_ball(cbct, (0, -20, 0), 30, plus_hu=200), sct, fov_mask=fov_mask, body=body)
+    found = against_cbct(with_ball(cbct, (0, -20, 0), 30, plus_hu=200), sct, fov_mask=fov_mask, body=body)
     assert tripped(found)["erased"] == "fail"
 
 
@@ -76,10 +93,7 @@ def test_tissue_that_our_own_mask_left_out_is_caught(scans):
     part = sitk.Image(body)
     part[: round(0.37 * body.GetWidth())] = 0
     assert 0.2 < 1 - sitk.GetArrayFromImage(part).sum() / sitk.GetArrayFromImage(body).sum() < 0.35
-    assert (
-        tripped(check_against_cbct(cbct, sitk.Mask(sct, part, -1000), fov_mask=fov_mask, body=part))["outline"]
-        == "fail"
-    )
+    assert tripped(against_cbct(cbct, sitk.Mask(sct, part, -1000), fov_mask=fov_mask, body=part))["outline"] == "fail"
 
 
 def test_values_are_compared_with_the_planning_ct_or_with_usual_tissue(scans):
@@ -123,7 +137,7 @@ def test_a_short_scan_is_caught(scans, slices, verdict):
         (lambda ct: sitk.Clamp(ct, lowerBound=-1000, upperBound=240), True),
         (lambda ct: (ct + 1000) * 0.8 - 1000, True),
         (lambda ct: (ct + 1000) * 1.2 - 1000, True),
-        (lambda ct: simulate_pair(ct, 3, pixel_mm=2.0, length_mm=30, severity=0.3).cbct, True),
+        (lambda ct: simulate_pair(ct, 3, pixel_mm=2.0, length_mm=30, scanner=UNCORRECTED).cbct, True),
     ],
 )
 def test_a_planning_ct_must_have_a_cts_values(spoil, fails):

@@ -5,6 +5,7 @@ from monai.bundle import ConfigParser
 from cbct2ct.errors import InputError
 from cbct2ct.networks import SliceStackInferer, UNet
 from cbct2ct.networks.trained import Ensemble, fold_norms
+from cbct2ct.networks.unet import with_expected_error
 from cbct2ct.store import bundles
 
 
@@ -64,7 +65,7 @@ def test_air_is_skipped_and_stays_air():
 
 def test_an_ensemble_gives_mean_and_sample_deviation():
     members = [torch.nn.Threshold(9, value) for value in (1.0, 2.0, 6.0)]
-    assert Ensemble(members)(torch.zeros(1, 1, 1, 1)).flatten().tolist() == pytest.approx([3, 7**0.5])
+    assert Ensemble(members)(torch.zeros(1, 1, 1, 1)).flatten().tolist() == pytest.approx([3, 0, 7**0.5])
 
 
 def test_impossible_arguments_are_refused():
@@ -72,3 +73,15 @@ def test_impossible_arguments_are_refused():
         UNet(widths=[4, 0])
     with pytest.raises(InputError, match="1 or more"):
         SliceStackInferer(batch_size=0)
+
+
+def test_untrained_context_changes_nothing_and_then_sees_further():
+    torch.manual_seed(0)
+    plain, wide = (UNet(widths=[4, 8], dilations=dilations, expected_error=True).eval() for dilations in ([], [2, 4]))
+    wide.load_state_dict(wide.state_dict() | plain.state_dict())
+    image = torch.rand(1, 1, 64, 64, requires_grad=True)
+    assert torch.equal(plain(image), wide(image)) and with_expected_error(wide)(image).shape == (1, 2, 64, 64)
+    for block in wide.context:
+        torch.nn.init.ones_(block.layers[-1].weight)
+    near, far = (torch.autograd.grad(one(image)[0, 0, 32, 0], image)[0][..., 20:].any() for one in (plain, wide))
+    assert far and not near

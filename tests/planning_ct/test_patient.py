@@ -21,3 +21,21 @@ def test_the_couch_becomes_air_and_blank_slices_nan_in_any_axis_order(orientatio
     assert (alone[2:, couch] == -1000).all()
     assert alone[2:, body] == pytest.approx(hu[2:, body], abs=1)
     assert np.array_equal(sitk.GetArrayFromImage(turned), before)
+
+
+@pytest.mark.parametrize("prone", [False, True])
+def test_nothing_that_carries_the_patient_stays_and_a_shell_on_top_does(prone):
+    z, y, x = np.ogrid[0:120:3, -130:150:1.5, -200:200:1.5]
+    depth_mm = 100 - 12 * (z > 60)  # The small of the back stands off the couch, on a pad.
+    radius = (np.abs(x / 150) ** 3 + np.abs(y / depth_mm) ** 3) ** (1 / 3)
+    shell = (radius > 1.025) & (radius < 1.045) & (y < 0)
+    couch = (np.abs(y - 104 + x**2 / 1500) < 1.5) & (radius > 1.04) & (y > 80)
+    pad = (z > 60) & (np.abs(y - 93) < 2) & (np.abs(x) < 60)
+    bar = (np.abs(z - 30) < 8) & (y > 99) & (y < 116) & (np.abs(x) < 100)
+    hu = np.select([radius < 1, shell, bar, couch | pad], [40, -400, 100, -500], -1000)
+    hu = (hu + np.random.default_rng(0).normal(0, 5, hu.shape)).astype(np.float32)
+    ct = sitk.GetImageFromArray(hu[:, :: -1 if prone else 1])
+    ct.SetSpacing((1.5, 1.5, 3))
+    kept = sitk.GetArrayFromImage(patient_alone(ct))[:, :: -1 if prone else 1] > -800
+    assert kept[radius < 1].all() and kept[shell].all()
+    assert [int(kept[part & (radius > 1.04)].sum()) for part in (couch, pad, bar)] == [0, 0, 0]

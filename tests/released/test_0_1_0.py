@@ -9,9 +9,9 @@ import pytest
 import SimpleITK as sitk
 import torch
 
+from cbct2ct.networks import UNet
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
-from cbct2ct.store import bundles
 from cbct2ct.workflows.convert import convert
 from cbct2ct.workflows.evaluate import evaluate
 from cbct2ct.workflows.export import export
@@ -50,9 +50,13 @@ def test_a_run_exports_and_its_results_are_scored(stored):
 
 
 def test_a_guided_runs_configs_still_name_the_same_steps(stored):
-    shutil.copytree(bundles.find_bundle("ct_guided") / "models", stored / "guided" / "models")
+    (stored / "guided" / "models").mkdir()
+    untrained = UNet(widths=[32, 64, 96, 128], context_slices=1, residual=False, unshuffle=2, guided=True)
+    torch.save(untrained.state_dict(), stored / "guided" / "models" / "model.pt")  # It takes the mean of both scans.
     ct = lopsided(generate_patient("pelvis", 5, spacing_mm=(3, 3, 4), length_mm=100))
     sitk.WriteImage(ct, stored / "ct.nii")
-    sitk.WriteImage(simulate_pair(ct, 12, pixel_mm=3.0, length_mm=36, field_radius_mm=215).cbct, stored / "cbct.nii")
+    sitk.WriteImage(
+        simulate_pair(ct, 12, pixel_mm=3.0, length_mm=36, severity=0.2, field_radius_mm=215).cbct, stored / "cbct.nii"
+    )
     (outcome,) = convert(stored / "cbct.nii", ct=stored / "ct.nii", bundle=stored / "guided", out=stored / "new")
     assert outcome.verdict != "fail" and outcome.record["planning_ct_used"]

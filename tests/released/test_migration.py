@@ -19,6 +19,8 @@ from cbct2ct.store.runs import TrainingRecord
 from small_jobs import run_module, voxels
 
 RECORDS = (ConversionResult, PreparedCase, Datalist, TrainingRecord, EvaluationRecord, DoseComparisonRecord)
+# The shipped weights' own recipe. A stored bundle keeps the one that it was trained by.
+CHANGED_SINCE = {"ct_guided": {"network_def", "planning_transforms", "patch_size", "loss", "train"}}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +36,9 @@ def test_the_stock_configs_of_0_2_0_migrate_to_todays(stored, name):
     today = bundles.config_files(bundles.find_bundle(name))
     for config, path in bundles.config_files(stored / "0.2.0" / "stock" / name).items():
         now = yaml.safe_load(today[config].read_bytes())
-        assert migration.migrated(yaml.safe_load(path.read_bytes())) == now == migration.migrated(now), config
+        then = migration.migrated(yaml.safe_load(path.read_bytes()))
+        assert now == migration.migrated(now) and then.keys() <= now.keys(), config
+        assert {key for key in then if then[key] != now[key]} <= CHANGED_SINCE.get(name, set()), config
 
 
 def test_every_stored_target_is_found_once_it_is_migrated(stored):

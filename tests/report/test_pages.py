@@ -67,9 +67,9 @@ def test_the_conversion_page_is_self_contained_and_keeps_text_as_text():
     checks = [Check("name", "warn", MARKUP), Check("name", "pass", MARKUP, note=True)]
     record = ConversionResult(case=MARKUP, checks=checks, bundle=MARKUP, body_mask=MARKUP)
     images = {"cbct": marked() - 100, "sct": sitk.DICOMOrient(marked(), "IRA"), "source": None, "ct": None}
-    page = conversion_page(record, **images)
+    page = conversion_page(record, doubt=marked() > 1000, **images)
     assert page.count("<script") == 1 and page.count("&lt;script&gt;alert(1)&lt;/script&gt;{{ 7*7 }}") == 8
-    assert re.findall(r'src="(.{14})', page) == ["data:image/jpe"] * 3 + ["data:image/png"] * 2
+    assert re.findall(r'src="(.{14})', page) == ["data:image/jpe"] * 4 + ["data:image/png"] * 2
     assert "http:" not in page and "https:" not in page
     assert page.count("not a medical device") == 1
 
@@ -78,11 +78,13 @@ def test_the_conversion_page_is_self_contained_and_keeps_text_as_text():
 def test_the_viewer_shows_the_patients_left_on_the_right_whatever_the_axes(axes):
     body = sitk.Image((60, 40, 5), sitk.sitkFloat32) - 1
     body[45:55, 5:12, 4:] = 900  # Left, front, head.
-    viewer = slice_viewer(cbct=body, sct=sitk.DICOMOrient(body, axes), ct=None)
+    viewer = slice_viewer(cbct=body, sct=sitk.DICOMOrient(body, axes), doubt=sitk.DICOMOrient(body > 0, axes), ct=None)
     z, y, x = np.argwhere(
         pixels(viewer.panels["Synthetic CT"])[..., 0].reshape(-1, viewer.height, viewer.width) > 240
     ).mean(axis=0)
     assert z == len(viewer.positions_mm) - 1 and y < viewer.height / 2 and x > viewer.width / 2
+    red, _, blue = pixels(viewer.panels["Doubt"]).reshape(-1, viewer.height, viewer.width, 3)[int(z), int(y), int(x)]
+    assert red > 200 > 120 > blue
 
 
 def test_an_overlay_is_grey_where_the_pair_agrees_whatever_the_cbcts_offset():

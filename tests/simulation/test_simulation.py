@@ -6,20 +6,12 @@ from cbct2ct.cases.find import find_cases
 from cbct2ct.errors import InputError
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
-from cbct2ct.simulation.scanner import RandomScanner
-from cbct2ct.simulation.scatter import AXIS_MM, scatter_gain
 
 array = sitk.GetArrayFromImage
 
 
 def patient(site="pelvis", seed=0):
     return generate_patient(site, seed, spacing_mm=(3, 3, 4), length_mm=160)
-
-
-def water_cylinder(pixel_mm=2.0):
-    axis_mm = (np.arange(200) - 99.5) * pixel_mm
-    radius_mm = np.hypot(axis_mm[:, None], axis_mm)
-    return (radius_mm < 150).astype(np.float32)[None], radius_mm
 
 
 @pytest.mark.parametrize("site", ["pelvis", "head"])
@@ -34,37 +26,6 @@ def test_patients_have_all_tissues_and_differ_by_seed(site):
 def test_unknown_site_is_refused():
     with pytest.raises(InputError, match="pelvis or head"):
         generate_patient("knee", 0)
-
-
-def test_scatter_cups_a_cylinder():
-    radius_mm = np.hypot(AXIS_MM[:, None], AXIS_MM)
-    gain = scatter_gain((radius_mm < 150).astype(np.float32), 1.0)
-    assert gain[radius_mm < 30].mean() < -0.03 and gain[(radius_mm > 125) & (radius_mm < 145)].mean() > 0.02
-    assert not scatter_gain((radius_mm < 150).astype(np.float32), 0.0).any()
-
-
-def test_a_patch_is_imaged_as_in_the_whole_slice():
-    volume, region = water_cylinder()[0], (slice(30, 90), slice(70, 190))
-    images = []
-    for part in (region, (slice(None), slice(None))):
-        scanner = RandomScanner(np.random.default_rng(3), field_radius_mm=140, severity=1.0)
-        scanner.noise = 0
-        images.append(scanner.scan(volume, [0], pixel_mm=2.0, region=part)[0][0])
-    assert np.allclose(images[0][1:-1, 1:-1], images[1][region][1:-1, 1:-1], atol=1e-4)
-
-
-def test_scanners_vary_in_calibration_and_noise_and_have_a_limited_field():
-    volume, radius_mm = water_cylinder()
-    levels, noises = [], []
-    for seed in range(30):
-        image, fov_mask = RandomScanner(np.random.default_rng(seed), field_radius_mm=130).scan(
-            volume, [0], pixel_mm=2.0
-        )
-        assert np.array_equal(fov_mask, radius_mm <= 130) and not image[0][~fov_mask].any()
-        levels.append(image[0][radius_mm < 100].mean())
-        noises.append(np.diff(image[0, 80:120, 80:120]).std())
-    assert min(levels) < 0.8 < 1 < max(levels)
-    assert max(noises) > 3 * min(noises) > 0
 
 
 @pytest.mark.parametrize("orientation", ["LPS", "RAI", "SPL"])

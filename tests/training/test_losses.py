@@ -98,3 +98,21 @@ def test_coarse_stages_keep_size_and_place_but_lose_detail(factor):
     assert torch.equal(coarse["image"], torch.full_like(stripes, 0.5))
     assert torch.allclose(coarse["label"][..., 4:-4], ramp[..., 4:-4])
     assert coarse["valid"][0, 0, 0].tolist() == [1] * (16 - factor // 2) + [0] * (16 + factor // 2)
+
+
+def test_the_slow_term_counts_an_offset_and_not_noise():
+    loss = SynthesisLoss(weights=[1, 0, 0], window_hu=[-1000, 3071], unit_hu=100, slow_weight=0.5)
+    target, noise = torch.ones(1, 1, 16, 16), 0.1 * (-1.0) ** torch.arange(16)
+    slow = [float(loss.terms(target + error, target, torch.ones_like(target))["slow"]) for error in (0.1, noise)]
+    assert slow == pytest.approx([0.5, 0], abs=1e-5)
+
+
+def test_the_expected_error_learns_the_mean_error_and_leaves_the_value_alone():
+    loss = SynthesisLoss(weights=[1, 0, 0], window_hu=[-1000, 3071], unit_hu=100)
+    target, valid, slopes = torch.ones(1, 1, 4, 4), torch.tensor([1.5, 1, 1, 0]).expand(1, 1, 4, 4), []
+    for expected in (0.04, 0.06):
+        pred = torch.cat([target + torch.tensor([0.01, -0.09, 0.09, -0.01])[:, None], target * expected], dim=1)
+        loss.terms(pred.requires_grad_(), target, valid)["expected_error"].backward()
+        assert not pred.grad[:, 0].any() and not pred.grad[..., 3].any()
+        slopes.append(pred.grad[:, 1].sum())
+    assert slopes[0] < 0 < slopes[1]

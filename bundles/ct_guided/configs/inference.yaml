@@ -43,6 +43,8 @@ network_def:
   batch_norm: true
   unshuffle: 2
   guided: true
+  dilations: [2, 4]
+  expected_error: true
 
 scan_transforms:
   - {_target_: cbct2ct.transforms.LoadScand, keys: [image]}
@@ -86,6 +88,7 @@ first_transforms:
 planning_transforms:
   - {_target_: cbct2ct.transforms.PlacePlanningCTd, keys: image, deformable: true, device: "@device", extend_mm: "@extend_mm"}
   - {_target_: cbct2ct.transforms.AddPlanningCTd, keys: image}
+  - {_target_: cbct2ct.transforms.KeepDarkRimd, keys: body}
 network_transforms:
   - {_target_: cbct2ct.transforms.StackCBCTAndCTd, keys: image, window_hu: "@window_hu"}
 preprocessing:
@@ -97,7 +100,7 @@ postprocessing:
     - {_target_: cbct2ct.transforms.PlacePredictiond, keys: pred, window_hu: "@window_hu"}
     - {_target_: cbct2ct.transforms.ExtendWithCTd, keys: pred}
     - {_target_: cbct2ct.transforms.CheckResultd, keys: pred, seen_ranges: "@seen_ranges"}
-    - {_target_: cbct2ct.transforms.ChooseFramed, keys: [pred, source, spread], allow_missing_keys: true, frame: "@frame"}
+    - {_target_: cbct2ct.transforms.ChooseFramed, keys: [pred, source, spread, doubt], allow_missing_keys: true, frame: "@frame"}
     - {_target_: cbct2ct.transforms.CarryContoursd, keys: pred, deform_targets: "@deform_targets"}
     - {_target_: cbct2ct.transforms.EstimateDosed, keys: cbct_frame_pred, deform_targets: "@deform_targets", site: "@site"}
 cases:

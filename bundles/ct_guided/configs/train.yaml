@@ -30,6 +30,8 @@ network_def:
   batch_norm: true
   unshuffle: 2
   guided: true
+  dilations: [2, 4]
+  expected_error: true
 
 scan_transforms:
   - {_target_: cbct2ct.transforms.LoadScand, keys: [image]}
@@ -93,8 +95,12 @@ cosine_decay: true
 freeze_norms_from: 0.5
 loss_weights: [1, 0, 0]  # MAE, MS-SSIM, gradient difference
 loss_unit_hu: 100
+slow_weight: 0.5
 change_weight: 1.5
-patch_size: 160
+simulated_share: 1.0
+patch_size: 256
+patches_per_day: 16
+kept_days: 300
 scanners: []
 initial_run: null
 val_interval: 5
@@ -118,6 +124,7 @@ loss:
   unit_hu: "@loss_unit_hu"
   dense_hu: null
   other_weight: 1
+  slow_weight: "@slow_weight"
 optimizer: {_target_: cbct2ct.training.Muon, params: $@network.parameters(), lr: $@schedule.learning_rate}
 schedule:
   _target_: cbct2ct.training.Schedule
@@ -140,12 +147,15 @@ train:
     window_hu: "@window_hu"
     patch_size: "@patch_size"
     change_weight: "@change_weight"
+    simulated_share: "@simulated_share"
   dataloader:
-    _target_: cbct2ct.training.step_loader
+    _target_: cbct2ct.training.DayReplay
     dataset: "@train::dataset"
     schedule: "@schedule"
     device: "@device"
     workers: "@workers"
+    patches_per_day: "@patches_per_day"
+    kept_days: "@kept_days"
   inferer: {_target_: SimpleInferer}
   handlers:
     - {_target_: cbct2ct.training.ProgressLog, interval_seconds: 15}

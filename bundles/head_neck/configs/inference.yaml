@@ -90,7 +90,7 @@ postprocessing:
     - {_target_: cbct2ct.transforms.ApplyCorrectiond, keys: pred}
     - {_target_: cbct2ct.transforms.ExtendWithCTd, keys: pred}
     - {_target_: cbct2ct.transforms.CheckResultd, keys: pred, seen_ranges: "@seen_ranges"}
-    - {_target_: cbct2ct.transforms.ChooseFramed, keys: [pred, source, spread], allow_missing_keys: true, frame: "@frame"}
+    - {_target_: cbct2ct.transforms.ChooseFramed, keys: [pred, source, spread, doubt], allow_missing_keys: true, frame: "@frame"}
     - {_target_: cbct2ct.transforms.CarryContoursd, keys: pred, deform_targets: "@deform_targets"}
     - {_target_: cbct2ct.transforms.EstimateDosed, keys: cbct_frame_pred, deform_targets: "@deform_targets", site: "@site"}
 cases:

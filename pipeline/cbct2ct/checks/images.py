@@ -88,6 +88,9 @@ INVENTED = Limit("invented", warn=8, fail=20).saying(
 ERASED = Limit("erased", warn=15, fail=40).saying(
     "The largest patch of soft tissue that stands out in the CBCT, but not in the result, has {:.1f} cc.", _LOOK
 )
+DOUBT = Limit("doubt", warn=2, fail=25).saying(
+    "Patches of doubt take up {1:.1f} cc, {0:.2f}% of the body.", "Look at the map of doubt in the viewer."
+)
 _OFF, _FROM_CT = "Dose on it would be off; check the network.", "from the planning CT's by a median of {1:+d} HU."
 SOFT_TISSUE_VALUES = Limit("soft_tissue_hu", warn=25, fail=80).saying(f"Soft tissue differs {_FROM_CT}", _OFF)
 BONE_VALUES = Limit("bone_hu", warn=120, fail=300).saying(f"Bone differs {_FROM_CT}", _OFF)

@@ -18,6 +18,7 @@ from cbct2ct.core.devices import choose_device
 from cbct2ct.core.findings import Check
 from cbct2ct.core.process import job, silent_logger, timed
 from cbct2ct.errors import InputError
+from cbct2ct.networks.trained import Ensemble
 from cbct2ct.planning_ct.cache import PlanningCTCache
 from cbct2ct.store.batch import Batch, Job, under_earlier_names
 from cbct2ct.store.results import ConversionResult, Outcome, raise_failures
@@ -97,6 +98,8 @@ class Converter(Evaluator):
         # cuDNN would otherwise round to TF32, and a GPU's result would differ from a CPU's by several HU.
         with timed("The network"), torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             pred = self.inferer(data["image"].as_tensor()[None].to(self.state.device), self.network)[0].cpu()
+        if len(pred) > 2 + isinstance(self.network, Ensemble):
+            raise InputError(f"The network gives {len(pred)} channels. It must give the middle slice alone.")
         return self.postprocessing(data | {"pred": MetaTensor(pred, affine=data["image"].affine)})
 
 

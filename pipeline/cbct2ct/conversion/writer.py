@@ -28,7 +28,12 @@ from cbct2ct.store.runs import TrainingRecord
 from cbct2ct.transforms.keys import to_image
 
 REFUSED_FOLDER = ".refused"
-_IMAGES = {"source": "source.nii.gz", "spread": "spread.nii.gz", "dose_estimate": ESTIMATE_FILE}
+_IMAGES = {
+    "source": "source.nii.gz",
+    "doubt": "doubt.nii.gz",
+    "spread": "spread.nii.gz",
+    "dose_estimate": ESTIMATE_FILE,
+}
 
 
 class ResultWriter:
@@ -84,6 +89,7 @@ class ResultWriter:
                 cbct=to_image(data["cbct"]),
                 sct=to_image(data["cbct_frame_pred"]) if frame_of else sct,
                 source=to_image(data["cbct_frame_source"]) if planning else None,
+                doubt=to_image(data["cbct_frame_doubt"]),
                 ct=planning and (planning.ct, planning.rigid),
                 changes=data.get("dvh_changes", ()),
             )

@@ -7,6 +7,8 @@ AIR_HU = -1000.0
 HU_PER_ATTENUATION = 1000.0
 # Where a voxel of a synthetic CT came from. 0 is the air round them, and UNKNOWN where a cut-off body goes on.
 FROM_CBCT, FROM_CT, UNKNOWN = 1, 2, 3
+# Why a voxel of a synthetic CT is in doubt. 0 is none, and a higher one hides a lower.
+UNCERTAIN, DEPARTS, TOO_LITTLE_DATA = 1, 2, 3
 # The coefficient that tells a guided network where a scan has no voxels.
 NO_DATA = -1.0
 # A usual CT's table: HU, and their electron densities relative to water.

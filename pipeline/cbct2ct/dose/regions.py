@@ -7,7 +7,7 @@ import SimpleITK as sitk
 
 from cbct2ct.core.axial import index_ranges
 from cbct2ct.core.grids import applied, axial_grid, matrix_of
-from cbct2ct.core.radiotherapy import PLANE_TOLERANCE_MM
+from cbct2ct.core.radiotherapy import PLANE_TOLERANCE_MM, Structure
 from cbct2ct.masks.contours import END_CORRECTION, rasterise
 
 # Small structures get about this many samples, and none gets more than the second number.
@@ -78,6 +78,13 @@ def source_box_mm(
     for _ in range(0 if transform.IsLinear() else _INVERSION_STEPS):
         found_mm += 0.6 * (goals_mm - [transform.TransformPoint(at) for at in found_mm.tolist()]) @ back[:3, :3].T
     return found_mm.min(axis=0) - _INVERSION_MARGIN_MM, found_mm.max(axis=0) + _INVERSION_MARGIN_MM
+
+
+def shares_of_targets(structures: Sequence[Structure], mask: sitk.Image, rigid: sitk.Transform) -> list[float]:
+    """The share of each target that lies in a `mask`, whose points `rigid` takes to the planning CT's."""
+    targets = (one.contours_mm for one in structures if one.is_target)
+    regions = (contour_region(contours_mm, slice_mm=3, coarsest_mm=3, samples=3e4) for contours_mm in targets)
+    return [share_inside(region, mask, rigid.GetInverse()) for region in regions]
 
 
 def share_inside(region: sitk.Image, mask: sitk.Image, to_mask: sitk.Transform) -> float:

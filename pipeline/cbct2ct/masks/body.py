@@ -5,10 +5,12 @@ import SimpleITK as sitk
 
 from cbct2ct.core.axial import AxialStack, block_mean, block_shape, enlarged, index_ranges, whole_blocks
 from cbct2ct.core.morphology import dilate, erode
+from cbct2ct.core.units import to_hu
 from cbct2ct.errors import InputError
 from cbct2ct.masks.air_level import Levels, measure_levels
 from cbct2ct.masks.couch import fill_cavities, without_couch
 from cbct2ct.masks.field_of_view import field_of_view
+from cbct2ct.masks.surroundings import without_bars
 from cbct2ct.masks.tissue import DENSE, couch_shell, end_slice_gains, smooth_tissue, under_skin
 
 OPENING_MM = 6.0
@@ -59,6 +61,7 @@ def _outline(
 
     smooth = smooth_tissue(intensity, inside, spacing_mm)
     body = without_couch(smooth | inside & (intensity > DENSE), intensity, inside, spacing_mm, opening_mm=opening_mm)
+    body = without_bars(body, to_hu(intensity), spacing_mm)
     body = fill_cavities(body, intensity, inside, spacing_mm, closing_mm=closing_mm)
 
     step_mm = spacing_mm[1:].max()

@@ -2,9 +2,10 @@
 
 import numpy as np
 import SimpleITK as sitk
+from scipy import ndimage
 
 from cbct2ct.core.axial import AxialStack, block_mean, block_shape, enlarged, whole_blocks
-from cbct2ct.core.morphology import Regions, dilate
+from cbct2ct.core.morphology import Regions, dilate, opened
 from cbct2ct.masks.air_level import measure_levels
 from cbct2ct.masks.field_of_view import CERTAIN_FILL_HU
 
@@ -15,6 +16,9 @@ COUCH_DEPTH_MM, COUCH_ABOVE_HU = 60.0, -700.0
 # A bolus is nearly as dense as tissue and thicker than a shell. It comes this near the skin, and bridges wider gaps.
 BOLUS_INTENSITY, BOLUS_GAP_MM, BOLUS_REACH_MM, _WORKING_MM = 0.6, 15.0, 50.0, 2.0
 _LEAST_BOLUS_MM = 20.0
+_UNDERSIDE_SHARE, _LEAST_COUCH_MM2 = 0.25, 150.0
+# A bar across the couch is shorter than this along the patient, and wider than that.
+_BAR_MM, _BAR_WIDTH_MM, _BAR_RADIUS_MM = 30.0, 80.0, 2.0
 
 
 def couch_rows(values: np.ndarray, inside: np.ndarray, spacing_mm: np.ndarray) -> slice:
@@ -22,13 +26,34 @@ def couch_rows(values: np.ndarray, inside: np.ndarray, spacing_mm: np.ndarray) -
     rows = inside.max(axis=2)
     if not len(rows := rows[rows.any(axis=1)]):
         return slice(0)
-    front = int(np.percentile(rows.argmax(axis=1), 10))
-    back = rows.shape[1] - int(np.percentile(rows[:, ::-1].argmax(axis=1), 10))
+    front = int(np.percentile(rows.argmax(axis=1), 25))
+    back = rows.shape[1] - int(np.percentile(rows[:, ::-1].argmax(axis=1), 25))
     top, depth = (round(mm / spacing_mm[1]) for mm in (COUCH_TOP_MM, COUCH_DEPTH_MM))
-    matter = (values[::4] > COUCH_ABOVE_HU) & ~inside[::4]
-    dense = matter.sum(axis=(0, 2))
-    lies_prone = dense[max(front - depth, 0) : front].sum() > 2 * dense[back : back + depth].sum()
+    # A shell hugs the body, and a couch runs on beyond it.
+    matter = (values[::4] > COUCH_ABOVE_HU) & ~dilate(inside[::4], SHELL_REACH_MM, spacing_mm)
+    dense_mm2 = matter.sum(axis=(0, 2)) * spacing_mm[1:].prod() / len(matter)
+    before, behind = (dense_mm2[max(start, 0) : start + depth + top].sum() for start in (front - depth, back - top))
+    lies_prone = before > max(2 * behind, _LEAST_COUCH_MM2)
     return slice(front + top) if lies_prone else slice(max(back - top, 0), None)
+
+
+def without_bars(body: np.ndarray, values: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
+    """The (z, y, x) `body` without a board's end or an indexing bar, which in one slice look like a part of it."""
+    rows = couch_rows(values, body, spacing_mm)
+    low = body[:, rows]
+    if not low.any():
+        return body
+    reach = max(round(_BAR_MM / 2 / spacing_mm[0]), 1)
+    longer = np.pad(low, ((reach, reach), (0, 0), (0, 0)), mode="edge")  # The body goes on beyond the scan.
+    lasting = ndimage.grey_opening(longer, (2 * reach + 1, 1, 1))[reach:-reach]
+    bars, parts = Regions(opened(low & ~lasting, _BAR_RADIUS_MM, spacing_mm)), Regions(low)
+    found = dilate(bars.select(bars.lengths_mm(spacing_mm) > _BAR_WIDTH_MM), 3 * _BAR_RADIUS_MM, spacing_mm)
+    trunk = np.zeros_like(low)
+    trunk[:, 0 if rows.stop is None else -1] = True
+    loose = parts.select((parts.share(trunk) == 0) & (parts.share(lasting) == 0))
+    body = body.copy()
+    body[:, rows] &= ~(found & ~lasting | loose)
+    return body
 
 
 def with_bolus(image: sitk.Image, body: sitk.Image) -> sitk.Image:
@@ -59,5 +84,11 @@ def with_surroundings(image: sitk.Image, body: sitk.Image) -> sitk.Image:
     stack = AxialStack.of(image)
     inside, spacing_mm = stack.read(body) > 0, stack.spacing_mm
     near = dilate(inside, SHELL_REACH_MM, spacing_mm)
-    near[:, couch_rows(stack.values, inside, spacing_mm)] = False
+    rows = couch_rows(stack.values, inside, spacing_mm)
+    near[:, rows] = False
+    # The back is not level, and nor is every couch: what lies right under the body carries it.
+    down = np.s_[:, :: 1 if rows.stop is None else -1]
+    if len(filled := np.flatnonzero(inside[down].any(axis=(0, 2)))):
+        low = round(filled[-1] - _UNDERSIDE_SHARE * (filled[-1] - filled[0]))
+        near[down][:, low:] &= ~np.logical_or.accumulate(inside[down][:, low:], axis=1)
     return stack.to_mask(near | dilate(inside, SKIN_BLUR_MM, spacing_mm))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import SimpleITK as sitk
-from scipy import ndimage
+from scipy import fft, ndimage
 
 from cbct2ct.checks import images as rules
 from cbct2ct.core.axial import AxialStack, block_mean, whole_blocks
@@ -16,15 +16,16 @@ SKIN_LAYER_MM = 12.0
 # Organs are this large, while noise and thin streaks are finer and shading is wider.
 DETAIL_MM, ORGAN_MM = 4.0, 14.0
 ORGAN_CONTRAST, LEAST_CLEAR_MM3 = 0.025, 5000.0
-MASS_MM, MASS_CONTRAST, CONFIRMED_SHARE, COUCH_RADIUS_MM = 24.0, 0.06, 0.4, 12.0
+MASS_MM, MASS_CONTRAST, CONFIRMED_SHARE, COUCH_RADIUS_MM = 40.0, 0.045, 0.4, 12.0
 SLOW_SHADING_MM = 30.0
+# An edge, smoothed this much, is this much steeper than the shading round it.
+EDGE_MM, EDGE_PER_MM, SHADING_WIDTH_MM = 2.0, 0.006, 28.0
 SOFT_HU, BONE_HU, USUAL_SOFT_HU = 150.0, 300.0, -25.0
 
 
-def check_against_cbct(cbct: sitk.Image, sct: sitk.Image, *, fov_mask: sitk.Image, body: sitk.Image) -> list[Check]:
-    """Look for anatomy that the network invented or erased."""
-    both = AnatomyComparison.of(cbct, sct, fov_mask=fov_mask, where=fov_mask)
-    inside = whole_blocks(AxialStack.of(cbct).read(body) > 0, both.block)
+def check_against_cbct(both: AnatomyComparison, body: sitk.Image) -> list[Check]:
+    """Look for anatomy that the network invented or erased. `both` compares the CBCT with the result."""
+    inside = whole_blocks(AxialStack.of(body).values > 0, both.block)
     deep, differs = erode(inside, SKIN_LAYER_MM, both.spacing_mm), both.air_against_tissue()
     body_cc = max(both.volume_cc(inside), 1e-3)
     masks = {
@@ -48,7 +49,7 @@ def _soft_tissue(both: AnatomyComparison, deep: np.ndarray) -> list[Check]:
     every = (1, 2, 2)
     cbct, sct = (block_mean(each, every) for each in (both.cbct, both.ct))
     # The blurred edges of bone and gas would pass for soft-tissue contrast.
-    hard = (np.minimum(both.cbct, both.ct) > 1.15) | (np.maximum(np.abs(both.cbct - 1), np.abs(both.ct - 1)) > 0.35)
+    hard = (np.minimum(both.cbct, both.ct) > 1.22) | (np.maximum(np.abs(both.cbct - 1), np.abs(both.ct - 1)) > 0.35)
     soft = whole_blocks(deep & both.away_from_rim & ~dilate(hard, DETAIL_MM, both.spacing_mm), every)
     soft[1:] &= whole_blocks(~hard[:-1], every)
     soft[:-1] &= whole_blocks(~hard[1:], every)
@@ -73,21 +74,29 @@ def _soft_tissue(both: AnatomyComparison, deep: np.ndarray) -> list[Check]:
 
 
 def _check_patches(cbct: np.ndarray, sct: np.ndarray, soft: np.ndarray, spacing_mm: np.ndarray) -> list[Check]:
-    """One mass is lost in the figures of the whole scan, so the largest patch that only one image has is measured."""
+    """One mass is lost in the figures of the whole scan, so the largest patch that only one image has is measured.
 
-    def contrast(values: np.ndarray) -> np.ndarray:
-        fine, wide = (ndimage.gaussian_filter(values * soft, sigma, truncate=2) / weight for sigma, weight in weights)
-        return (fine - wide) * soft
-
-    sigmas = DETAIL_MM / spacing_mm, MASS_MM / spacing_mm
-    weights = [(sigma, ndimage.gaussian_filter(soft, sigma, output=np.float32, truncate=2) + 1e-6) for sigma in sigmas]
-    seen, shown, checks = contrast(cbct), contrast(sct), []
-    for limit, here, there in (rules.INVENTED, shown, seen), (rules.ERASED, seen, shown):
-        labels = ndimage.label(
-            (np.abs(here) > MASS_CONTRAST) & (there * np.sign(here) < CONFIRMED_SHARE * np.abs(here))
-        )[0]
-        checks.append(limit(np.bincount(labels.ravel())[1:].max(initial=0) * spacing_mm.prod() / 1000))
-    return checks
+    Scatter can fake a patch in a CBCT, or cancel one, but it makes and removes no edge. So the edges that only one
+    image has are summed up into an image of their own, in which a closed edge gives a patch.
+    """
+    sigma = EDGE_MM / spacing_mm
+    weight = ndimage.gaussian_filter(soft, sigma, output=np.float32, truncate=2) + 1e-6
+    scans = [ndimage.gaussian_filter(each * soft, sigma, truncate=2) / weight for each in (sct, cbct)]
+    sources, bending = np.zeros((2, *soft.shape), np.float32), np.float32(MASS_MM**-2)
+    for axis, step_mm in enumerate(spacing_mm.tolist()):
+        ahead = np.roll(soft, -1, axis) & soft
+        np.moveaxis(ahead, axis, 0)[-1] = False
+        slopes = np.stack([(np.roll(each, -1, axis) - each) * ahead / step_mm for each in scans])
+        sharp = slopes - ndimage.uniform_filter1d(slopes, round(SHADING_WIDTH_MM / step_mm) | 1, axis + 1)
+        alone = (np.abs(sharp) > EDGE_PER_MM) & (sharp[::-1] * np.sign(sharp) < CONFIRMED_SHARE * np.abs(sharp))
+        edges = (slopes - slopes[::-1]) * ndimage.maximum_filter1d(alone & (sharp * slopes > 0), 3, axis + 1)
+        sources += (np.roll(edges, 1, axis + 1) - edges) / step_mm
+        waves = 2 * np.sin(np.pi / 2 * np.arange(soft.shape[axis], dtype=np.float32) / soft.shape[axis]) / step_mm
+        bending = bending + np.expand_dims(waves**2, [other for other in range(3) if other != axis])
+    patches = fft.idctn(fft.dctn(sources, axes=(1, 2, 3)) / bending, axes=(1, 2, 3))
+    labels = (ndimage.label(soft & (np.abs(each) > MASS_CONTRAST))[0] for each in patches)
+    volumes_cc = [np.bincount(each.ravel())[1:].max(initial=0) * spacing_mm.prod() / 1000 for each in labels]
+    return [rules.INVENTED(volumes_cc[0]), rules.ERASED(volumes_cc[1])]
 
 
 def check_values(sct: sitk.Image, ct: sitk.Image | None, body: sitk.Image) -> list[Check]:

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from monai.bundle import ConfigParser
 from torch import nn
+from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import atomic_file
+from cbct2ct.networks.unet import with_expected_error
 from cbct2ct.store import bundles
 
 
@@ -38,11 +40,12 @@ def save_weights(network: nn.Module, path: Path) -> None:
     write_checkpoint({name: value.cpu().contiguous() for name, value in network.state_dict().items()}, path)
 
 
-def load_weights(network: nn.Module, root: Path | str) -> nn.Module:
-    """Fill `network` with the weights of the trained bundle at `root`."""
+def load_weights(network: nn.Module, root: Path | str, *, may_lack: tuple[str, ...] = ()) -> nn.Module:
+    """Fill `network` with the weights of the trained bundle at `root`, which `may_lack` the parts of these names."""
     path = bundles.weights_file(Path(root))
+    untrained = {name: value for name, value in network.state_dict().items() if name.split(".")[0] in may_lack}
     try:
-        network.load_state_dict(read_checkpoint(path))
+        network.load_state_dict(untrained | read_checkpoint(path))
     except (RuntimeError, TypeError) as error:
         raise InputError(
             f"The weights in {root} do not fit this network. Use the preset and network settings that they were "
@@ -64,7 +67,7 @@ def fold_norms(network: nn.Module) -> nn.Module:
 
 
 class Ensemble(nn.Module):
-    """Gives the members' mean and their sample standard deviation as two channels."""
+    """Gives three channels: the members' mean, the error that they expect or else 0, and their standard deviation."""
 
     def __init__(self, members: Sequence[nn.Module]) -> None:
         super().__init__()
@@ -72,9 +75,10 @@ class Ensemble(nn.Module):
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
         """Run every member."""
-        outputs = torch.stack([member(image) for member in self.members])
+        outputs = torch.stack([functional.pad(member(image), [0, 0, 0, 0, 0, 1])[:, :2] for member in self.members])
         mean = outputs.mean(0)
-        return torch.cat([mean, ((outputs - mean).square().sum(0) / (len(outputs) - 1)).sqrt()], dim=1)
+        spread = ((outputs - mean)[:, :, :1].square().sum(0) / (len(outputs) - 1)).sqrt()
+        return torch.cat([mean, spread], dim=1)
 
 
 def network_of(root: Path) -> nn.Module:
@@ -87,5 +91,5 @@ def network_of(root: Path) -> nn.Module:
 def load_trained(*, network: nn.Module, bundle_root: Path | str, other_runs: Sequence[Path | str] = ()) -> nn.Module:
     """`network` with the bundle's weights, averaged with those of `other_runs` if there are any."""
     members = [load_weights(network, bundle_root), *(network_of(Path(run)) for run in other_runs)]
-    folded = [fold_norms(member) for member in members]
+    folded = [with_expected_error(fold_norms(member)) for member in members]
     return Ensemble(folded) if other_runs else folded[0]

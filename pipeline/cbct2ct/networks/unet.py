@@ -25,12 +25,12 @@ def _normed(convolution: nn.Conv2d | nn.ConvTranspose2d, batch_norm: bool) -> li
 class _Block(nn.Module):
     """Two 3x3 convolutions. A residual block adds its input, through a 1x1 convolution if the width changes."""
 
-    def __init__(self, inputs: int, outputs: int, *, residual: bool, batch_norm: bool) -> None:
+    def __init__(self, inputs: int, outputs: int, *, residual: bool, batch_norm: bool, dilation: int = 1) -> None:
         super().__init__()
         self.layers = nn.Sequential(
-            *_normed(nn.Conv2d(inputs, outputs, 3, padding=1), batch_norm),
+            *_normed(nn.Conv2d(inputs, outputs, 3, padding=dilation, dilation=dilation), batch_norm),
             nn.ReLU(inplace=True),
-            *_normed(nn.Conv2d(outputs, outputs, 3, padding=1), batch_norm),
+            *_normed(nn.Conv2d(outputs, outputs, 3, padding=dilation, dilation=dilation), batch_norm),
         )
         self.shortcut: nn.Module | None = None
         if residual:
@@ -69,6 +69,9 @@ class UNet(nn.Module):
         unshuffle: fold squares of this many pixels a side into channels, so that all levels run on a coarser grid.
         predict_correction: learn a correction to the middle slice. An untrained network is then the identity.
         guided: take three slices of the planning CT after the CBCT's three, and learn where to use which.
+        dilations: a residual block for each, after the coarsest level, whose taps lie that far apart. They see the
+            whole body at little cost. Untrained, they change nothing.
+        expected_error: also learn the size of the error to expect; `with_expected_error` makes it a second channel.
     """
 
     def __init__(
@@ -83,10 +86,14 @@ class UNet(nn.Module):
         unshuffle: int = 1,
         predict_correction: bool = False,
         guided: bool = False,
+        dilations: Sequence[int] = (),
+        expected_error: bool = False,
     ) -> None:
         super().__init__()
-        if not widths or min(*widths, unshuffle, context_slices + 1) < 1:
-            raise InputError("The network's widths and unshuffle must be positive, and context_slices 0 or more.")
+        if not widths or min(*widths, *dilations, unshuffle, context_slices + 1) < 1:
+            raise InputError(
+                "The network's widths, dilations and unshuffle must be positive, and context_slices 0 or more."
+            )
         self.context_slices, self.unshuffle, self.predict_correction = context_slices, unshuffle, predict_correction
         if guided and (context_slices != 1 or predict_correction):
             raise InputError("A guided network needs context_slices 1, and predict_correction false.")
@@ -101,18 +108,34 @@ class UNet(nn.Module):
             up(wide, narrow, block(narrow * (1 + skip_connections), narrow)) for wide, narrow in pairwise(widths[::-1])
         )
         self.head = nn.Conv2d(widths[0], maps * unshuffle**2, 1)
-        if predict_correction or guided:
-            for parameter in self.head.parameters():
-                nn.init.zeros_(parameter)
+        wide = [_Block(widths[-1], widths[-1], residual=True, batch_norm=batch_norm, dilation=n) for n in dilations]
+        self.context = nn.Sequential(*wide)
+        self.error_head = nn.Conv2d(widths[0], unshuffle**2, 1) if expected_error else None
+        self.gives_error = False
+        silent = [self.error_head, self.head if predict_correction or guided else None, *(b.layers[-1] for b in wide)]
+        for parameter in (each for layer in silent if layer for each in layer.parameters()):
+            nn.init.zeros_(parameter)
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
         """Predict the middle slice, in attenuation."""
         if self.guided:
             cbct, ct, features = guided_features(image)
-            return blended(cbct, ct, self._maps(features.contiguous(memory_format=torch.channels_last)))
-        return corrected(image, self._maps(image)) if self.predict_correction else self._maps(image)
+            x = self._features(features.contiguous(memory_format=torch.channels_last))
+            pred = blended(cbct, ct, self._unfolded(self.head(x), image))
+        else:
+            x = self._features(image)
+            pred = self._unfolded(self.head(x), image)
+            pred = corrected(image, pred) if self.predict_correction else pred
+        if self.error_head is None or not self.gives_error:
+            return pred
+        # In steps of a factor e about 10 HU.
+        return torch.cat([pred, 0.01 * self._unfolded(self.error_head(x), image).float().clamp(-4, 6).exp()], dim=1)
 
-    def _maps(self, image: torch.Tensor) -> torch.Tensor:
+    def _unfolded(self, maps: torch.Tensor, image: torch.Tensor) -> torch.Tensor:
+        maps = functional.pixel_shuffle(maps, self.unshuffle) if self.unshuffle > 1 else maps
+        return maps[:, :, : image.shape[2], : image.shape[3]]
+
+    def _features(self, image: torch.Tensor) -> torch.Tensor:
         height, width, step = image.shape[2], image.shape[3], self.size_multiple
         x = functional.pad(image, [0, (step - width % step) % step, 0, (step - height % step) % step])  # 0 is air.
         if self.predict_correction:
@@ -124,12 +147,17 @@ class UNet(nn.Module):
         for block in self.down:
             skipped.append(x)
             x = block(functional.max_pool2d(x, 2))
+        x = self.context(x)
         for up in self.up:
             x = up(x, skipped.pop())
-        x = self.head(x)
-        if self.unshuffle > 1:
-            x = functional.pixel_shuffle(x, self.unshuffle)
-        return x[:, :, :height, :width]
+        return x
+
+
+def with_expected_error(network: nn.Module) -> nn.Module:
+    """Have a `UNet` that knows its expected error give it, in place. Any other network stays as it is."""
+    if isinstance(network, UNet):
+        network.gives_error = True
+    return network
 
 
 def _box_blur(images: torch.Tensor) -> torch.Tensor:

@@ -6,25 +6,24 @@ import numpy as np
 import SimpleITK as sitk
 import torch
 from scipy import ndimage
-from torch.nn import functional
 
 from cbct2ct.core.axial import AxialStack
 from cbct2ct.core.grids import Grid, axial_axis, like
 from cbct2ct.core.morphology import dilate, erode
-from cbct2ct.core.separable import Neighbourhoods
 from cbct2ct.core.units import AIR_HU, FROM_CBCT, FROM_CT
 from cbct2ct.masks.air_level import measure_levels
 from cbct2ct.masks.tissue import end_slice_gains
 from cbct2ct.planning_ct.placement import Box, PlacedCT
+from cbct2ct.planning_ct.seam import close_seam
 
 # The outermost ring of a CBCT is too distorted to mend.
 RIM_MM = 3.0
 # That ring is much wider where at least CUT_OFF_MM of tissue lies outside the field.
 CUT_OFF_MM, CUT_RIM_MM, TISSUE_ABOVE_HU = 8.0, 16.0, -400.0
 RING_RUNS_ON_MM = 70.0
-SEAM_MM, LARGEST_SEAM_STEP_HU, SOFT_HU = (20.0, 7.0), 120.0, 200.0
-
-_SEAM_SAMPLE_MM = 3.0
+METAL_HU, METAL_MISFIT_MM = 2500.0, 3.0
+# A rim can be as dark as air this far in.
+DARK_RIM_MM = 45.0
 # A shorter cut only grazes the skin. This much of its edge is marked too, as the grid may end with the field.
 LEAST_CUT_MM, CUT_EDGE_MM = 40.0, 5.0
 
@@ -42,12 +41,23 @@ def extend(sct: sitk.Image, cbct: sitk.Image, fov_mask: sitk.Image, placed: Plac
     unknown = np.isnan(values)
     unknown[box] &= ~seen
     np.fmax(values, AIR_HU, out=values)
+    whole, own, trusted = (np.moveaxis(each, axis, 0) for each in (values, today, seen))
+    order = [axis, *(index for index in range(3) if index != axis)]
+    axial_box, spacing_mm = tuple(box[index] for index in order), np.array(placed.grid.spacing_mm[::-1])[order]
+    own = _with_planned_metal(own, whole[axial_box], spacing_mm)
+    close_seam(whole, axial_box, own, trusted, spacing_mm)
     source = (values > AIR_HU).view(np.uint8)
     source *= FROM_CT
-    _level_seam(values, box, today, seen, placed.grid.spacing_mm[::-1])
-    np.copyto(values[box], today, where=seen)
+    np.copyto(whole[axial_box], own, where=trusted)
     np.copyto(source[box], FROM_CBCT, where=seen)
     return values, source, unknown
+
+
+def dark_rim(ct: np.ndarray, fov: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
+    """Where a CBCT's mask may have lost tissue: the planning CT's, in the rim of a field that cuts it."""
+    tissue = ct > TISSUE_ABOVE_HU
+    edge = fov & ~erode(fov, spacing_mm[1:].max(), spacing_mm, border=False)
+    return fov & dilate(tissue, RIM_MM, spacing_mm) & dilate(tissue & edge, DARK_RIM_MM, spacing_mm)
 
 
 def cut_off(
@@ -109,31 +119,14 @@ def _usable_fields(
     return fov_without_rim, stack.to_mask(trusted_fov)
 
 
-def _is_soft(hu: np.ndarray) -> np.ndarray:
-    return (hu > -SOFT_HU) & (hu < SOFT_HU)
-
-
-def _level_seam(
-    planned: np.ndarray, box: Box, today: np.ndarray, seen: np.ndarray, spacing_mm: tuple[float, ...]
-) -> None:
-    """Carry today's soft-tissue level a little way into the planning CT, so that today's anatomy is not blended."""
-    strides, axes = [max(int(_SEAM_SAMPLE_MM / mm), 1) for mm in spacing_mm], []
-    for part, mm, stride in zip(box, spacing_mm, strides, strict=True):
-        start = max(part.start - (margin := round(2 * max(SEAM_MM) / mm)), 0)
-        # The box with a margin; its samples; and those that lie in the box, counted among the samples and in the box.
-        inner = slice(*(-((start - end) // stride) for end in (part.start, part.stop)))
-        own = slice((start - part.start) % stride, None, stride)
-        axes.append((slice(start, part.stop + margin), slice(None, None, stride), inner, own))
-    wider, sampled, inner_box, own_box = zip(*axes, strict=True)
-    near, soft = planned[wider], _is_soft(planned[wider])
-    steps_hu, both = np.full(near[sampled].shape, np.nan, np.float32), seen[own_box] & _is_soft(today[own_box])
-    both &= soft[sampled][inner_box]
-    np.subtract(today[own_box], near[sampled][inner_box], out=steps_hu[inner_box], where=both)
-    step = torch.from_numpy(steps_hu)
-    axes_mm = [torch.arange(n) * mm * stride for n, mm, stride in zip(step.shape, spacing_mm, strides, strict=True)]
-    known, level = step.isfinite().float(), torch.zeros(step.shape)
-    step.nan_to_num_().clamp_(-LARGEST_SEAM_STEP_HU, LARGEST_SEAM_STEP_HU)
-    for step_mm in SEAM_MM:  # The wide round fades slowly, and the narrow one closes what it leaves.
-        around = Neighbourhoods(axes_mm, step_mm)
-        level += around.spread(around.means((step - level).mul_(known)) / around.means(known).clamp(min=0.05))
-    np.add(near, functional.interpolate(level[None, None], near.shape)[0, 0].numpy(), out=near, where=soft)
+def _with_planned_metal(today: np.ndarray, planned: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
+    """Metal lies where the CBCT shows it, but has the planning CT's value, for which the density table was made."""
+    if not len(slices := np.flatnonzero(today.max(axis=(1, 2)) > METAL_HU)):
+        return today
+    today, size = today.copy(), 2 * np.ceil(METAL_MISFIT_MM / spacing_mm).astype(int) + 1
+    for z in slices:
+        (y, x), slab = np.nonzero(today[z] > METAL_HU), planned[max(z - size[0] // 2, 0) : z + size[0] // 2 + 1]
+        nearby = ndimage.maximum_filter(slab.max(axis=0), size[1:])[y, x]
+        own, scanned = planned[z, y, x], today[z, y, x]
+        today[z, y, x] = np.select([own > METAL_HU, nearby > METAL_HU], [own, np.minimum(scanned, nearby)], scanned)
+    return today

@@ -55,15 +55,15 @@ class AnatomyComparison:
     def air_against_tissue(self) -> np.ndarray:
         """Where one scan has air and the other tissue."""
         lost = (self.cbct < AIR_BELOW) & (self.ct > TISSUE_ABOVE) & self.away_from_rim
-        return self._thick(lost) | self._thick((self.ct < AIR_BELOW) & (self.cbct > TISSUE_ABOVE))
+        return self.thick(lost) | self.thick((self.ct < AIR_BELOW) & (self.cbct > TISSUE_ABOVE))
 
     def dense_against_soft(self) -> np.ndarray:
         """Where one scan has bone, metal or contrast agent and the other soft tissue."""
         come = (self.cbct > DENSE_ABOVE) & (self.ct < SOFT_BELOW)
         gone = (self.ct > DENSE_ABOVE) & (self.cbct < SOFT_BELOW)
-        return self._thick((come | gone) & self.away_from_rim)
+        return self.thick((come | gone) & self.away_from_rim)
 
-    def _thick(self, mask: np.ndarray) -> np.ndarray:
+    def thick(self, mask: np.ndarray) -> np.ndarray:
         """What is at least two working voxels across. Thinner differences are blur and noise."""
         mask = mask & self.known
         squares = np.zeros_like(mask)

@@ -77,15 +77,21 @@ class _Fitter:
         return at_level >= TISSUE_KEPT * before
 
     def is_unclear(self, pose: Pose, levels: list[Pose]) -> bool:
-        """Whether the pose may be a vertebra off. One that is sure by its bones needs no other `levels`."""
+        """Whether the pose may be a vertebra off. One that is sure by its bones may come without `levels`."""
 
         def overlap_beyond(vertebrae: float) -> float:
             return min(self.fine.overlap(_lengthways(pose, way * vertebrae * VERTEBRA_MM)) for way in (-1, 1))
 
+        def elsewhere(poses: list[Pose]) -> list[Pose]:
+            return [one for one in poses if _distance_mm(self.fixed, one.cbct_to_ct, pose.cbct_to_ct) > LEVEL_STEP_MM]
+
         if pose.similarity >= SURE_SIMILARITY:
             is_sliver = pose.overlap < OVERLAP.warn and overlap_beyond(0.5) == 0
-            return is_sliver or self.fine.tissue_similarity(pose.cbct_to_ct) < LEAST_TISSUE_SIMILARITY
-        others = [one for one in levels if _distance_mm(self.fixed, one.cbct_to_ct, pose.cbct_to_ct) > LEVEL_STEP_MM]
+            # The search favours a level that the CT covers whole over the right one, which its end may cut.
+            at_end = elsewhere(levels or self.levels(pose)) if overlap_beyond(1) < OVERLAP.fail else []
+            is_beaten = any(one.similarity > pose.similarity and one.overlap > OVERLAP.fail for one in at_end)
+            return is_sliver or is_beaten or self.fine.tissue_similarity(pose.cbct_to_ct) < LEAST_TISSUE_SIMILARITY
+        others = elsewhere(levels)
         has_rival = any(one.similarity > pose.similarity - LEVEL_LEAD and one.overlap > OVERLAP.fail for one in others)
         return has_rival or overlap_beyond(1 if SIMILARITY(pose.similarity).verdict == "pass" else 2) < OVERLAP.fail
 

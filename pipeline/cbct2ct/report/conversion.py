@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import SimpleITK as sitk
-from PIL import Image
+from PIL import Image, ImageColor
 
 from cbct2ct.core.axial import AxialStack, index_ranges
 from cbct2ct.core.grids import axial_axis
-from cbct2ct.core.units import AIR_HU, FROM_CBCT
+from cbct2ct.core.units import AIR_HU, DEPARTS, FROM_CBCT, TOO_LITTLE_DATA, UNCERTAIN
 from cbct2ct.report import pictures
 from cbct2ct.report.dvh_chart import dvh_chart
 from cbct2ct.report.pages import render
@@ -28,6 +28,7 @@ def conversion_page(
     cbct: sitk.Image,
     sct: sitk.Image,
     source: sitk.Image | None,
+    doubt: sitk.Image,
     ct: tuple[sitk.Image, sitk.Transform] | None,
     changes: Sequence[Change] = (),
 ) -> str:
@@ -36,11 +37,12 @@ def conversion_page(
         "conversion.html",
         title=f"Synthetic CT: {record.case}",
         record=record,
-        viewer=slice_viewer(cbct=cbct, sct=sct, ct=ct),
+        viewer=slice_viewer(cbct=cbct, sct=sct, doubt=doubt, ct=ct),
         lengthways={view.plane: _lengthways(sct, source, view) for view in _views(sct, source)},
         extended=source is not None,
         chart=record.depth_change and _depth_chart(record.depth_change),
         dvh_chart=dvh_chart([(one.name, one.planned, one.today) for one in changes]),
+        doubt_kinds=DOUBT_KINDS.values(),
         limit_hu=DIFFERENCE_LIMIT_HU,
     )
 
@@ -76,6 +78,11 @@ def _depth_chart(change: Mapping[str, Any]) -> dict[str, Any]:
 
 
 DIFFERENCE_LIMIT_HU = 400.0
+DOUBT_KINDS = {
+    UNCERTAIN: ("#ffb000", "the network is unsure"),
+    DEPARTS: ("#e6194b", "neither scan shows this"),
+    TOO_LITTLE_DATA: ("#4d8dff", "the CBCT gave too little"),
+}
 _MOST_SLICES, _SIDE_PIXELS, _MARGIN_MM = 64, 320, 15.0
 _TISSUE_ABOVE_HU = -500.0
 
@@ -90,7 +97,9 @@ class Viewer:
     positions_mm: list[float]
 
 
-def slice_viewer(*, cbct: sitk.Image, sct: sitk.Image, ct: tuple[sitk.Image, sitk.Transform] | None) -> Viewer:
+def slice_viewer(
+    *, cbct: sitk.Image, sct: sitk.Image, doubt: sitk.Image, ct: tuple[sitk.Image, sitk.Transform] | None
+) -> Viewer:
     """Picture the CBCT's length at the synthetic CT's width. The planning CT is shown as its rigid fit puts it."""
     beside_cbct, axis = [slice(None)] * 3, 2 - axial_axis(sct)
     ends_mm = cbct.GetOrigin(), cbct.TransformIndexToPhysicalPoint([count - 1 for count in cbct.GetSize()])
@@ -118,8 +127,17 @@ def slice_viewer(*, cbct: sitk.Image, sct: sitk.Image, ct: tuple[sitk.Image, sit
     for name in [name for name in greys if name != "Synthetic CT"]:
         levels = pictures.levels(greys["Synthetic CT"] - greys[name], (-DIFFERENCE_LIMIT_HU, DIFFERENCE_LIMIT_HU))
         panels[f"Synthetic CT - {name}"] = pictures.in_difference_colours(Image.fromarray(levels)).convert("RGB")
+    kinds = sitk.Resample(doubt, size.tolist(), sitk.Transform(), sitk.sitkNearestNeighbor, *grid)
+    panels["Doubt"] = _tinted(panels["Synthetic CT"], sitk.GetArrayViewFromImage(kinds).reshape(-1, size[0]))
     positions_mm = (low_mm[2] + slice_mm * np.arange(size[2])).round(1).tolist()
     return Viewer({name: _jpeg(panel) for name, panel in panels.items()}, int(size[0]), int(size[1]), positions_mm)
+
+
+def _tinted(grey: Image.Image, kinds: np.ndarray) -> Image.Image:
+    colours, marked = np.array(grey.convert("RGB")), kinds > 0
+    tints = np.array([ImageColor.getrgb(colour) for colour, _ in DOUBT_KINDS.values()])
+    colours[marked] = 0.35 * colours[marked] + 0.65 * tints[kinds[marked] - 1]
+    return Image.fromarray(colours)
 
 
 def _box_mm(image: sitk.Image, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,10 +1,10 @@
-"""A patch of a simulated treatment day, for a network that is guided by the planning CT.
+"""A slice of a treatment day, for a network that is guided by the planning CT: all simulated, or from a real pair.
 
 Arrays are three neighbouring slices of attenuation, and `NO_DATA` marks what a scan lacks.
 """
 
-import math
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,158 +12,201 @@ from numpy.random import Generator
 from scipy import ndimage
 from torch.nn import functional
 
-from cbct2ct.core.morphology import dilate
+from cbct2ct.core.morphology import convex_hulls, dilate
 from cbct2ct.core.units import NO_DATA
-from cbct2ct.masks.surroundings import SHELL_REACH_MM
+from cbct2ct.masks.surroundings import SHELL_REACH_MM, SKIN_BLUR_MM
 from cbct2ct.planning_ct.shading import shading_gain
-from cbct2ct.simulation import scatter
-from cbct2ct.simulation.changes import Painter
-from cbct2ct.simulation.scanner import RandomScanner
+from cbct2ct.simulation.changes import Painter, smooth_noise
+from cbct2ct.simulation.motion import breathing, passing_gas, stirring_bowel
+from cbct2ct.simulation.scanner import Scanner, draw_field_radius_mm
 
-# How many of each change a patch has, on average: in both scans, today only, and on the planning day only.
-_BOTH = {Painter.denser_or_lighter: 0.2, Painter.gas: 0.2, Painter.lung: 0.05, Painter.metal: 0.2, Painter.shell: 0.06}
-_EITHER = {Painter.organ: 0.2, Painter.moved: 0.2, Painter.gas: 0.45, Painter.bolus: 0.08, Painter.shell: 0.03}
-_TODAY = _EITHER | {Painter.denser_or_lighter: 0.5, Painter.metal: 0.08, Painter.contrast_agent: 0.05}
-_PLANNED = _EITHER | {Painter.denser_or_lighter: 0.15, Painter.metal: 0.04, Painter.contrast_agent: 0.6}
-_CHANGED_ATTENUATION = 0.03
-_DEPTH_SLICES, _WARP_MARGIN_PIXELS = 3, 10
+Rates = dict[Callable[[Painter], object], float]
+
+# How many of each change a trunk's slice has, on average: in both scans, today only, and on the planning day only.
+_BOTH: Rates = {Painter.denser_or_lighter: 0.3, Painter.gas: 0.3, Painter.lung: 0.03, Painter.mass_in_lung: 0.2}
+_BOTH |= {Painter.metal: 0.3, Painter.hips: 0.07, Painter.shell: 0.1, Painter.noise: 0.25}
+_EITHER: Rates = {Painter.organ: 0.35, Painter.moved: 0.3, Painter.gas_gone: 0.4, Painter.bolus: 0.15}
+_EITHER |= {Painter.shell: 0.06}
+_TODAY = _EITHER | {Painter.denser_or_lighter: 1.3, Painter.gas: 1.2, Painter.mass_in_lung: 1.0}
+_TODAY |= {Painter.metal: 0.12, Painter.contrast_agent: 0.1}
+_PLANNED = _EITHER | {Painter.denser_or_lighter: 0.5, Painter.gas: 0.8, Painter.mass_in_lung: 0.4}
+_PLANNED |= {Painter.metal: 0.06, Painter.contrast_agent: 0.7}
+_TRUNK_MM2, _CHANGED_ATTENUATION = 55_000.0, 0.03
+_DEPTH_SLICES, _SLICE_MM, _MARGIN_MM, _WIDEST_MM, _SURVEY_STEP = 3, 3.0, 22.0, 600.0, 4
 
 
 @dataclass(frozen=True)
-class SimulatedDay:
-    """A patch of both scans, and the CT that the day would have given."""
+class Day:
+    """Both scans as the network gets them, and the middle slice of the CT that the day would have given."""
 
     cbct: np.ndarray  # Without its slow shading.
     guide: np.ndarray  # The planning CT, as registration leaves it.
     truth: np.ndarray
-    changed: np.ndarray  # Where the anatomy differs between the days, in the middle slice.
+    known: np.ndarray  # Where the truth can be learnt from.
+    changed: np.ndarray  # Where the anatomy differs between the days.
 
 
-def simulate_day(
-    ct: np.ndarray, centre: np.ndarray, rng: Generator, *, side: int, pixel_mm: float, ceiling: float
-) -> SimulatedDay:
-    """A patch of `side` pixels about the voxel `centre` of a planning CT, resized, turned and mirrored at random."""
-    angle = rng.uniform(-0.25, 0.25) if rng.random() < 0.8 else rng.uniform(0, 2 * np.pi)
-    to_ct = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]) * [1, rng.choice([-1, 1])]
-    to_ct *= np.exp(rng.uniform(-0.25, 0.2))
-    today, planned = _both_days(ct, centre, to_ct, rng, side, pixel_mm)
-    before = today[1].copy(), planned[1].copy()
-    busy = rng.choice([0.3, 1.0, 1.7])
+def simulate_day(ct: np.ndarray, z: int, rng: Generator, *, pixel_mm: float, ceiling: float) -> Day:
+    """Slice `z` of a planning CT, resized, turned and mirrored at random, on another day and in a random scanner."""
+    block = _slab(ct, z, _DEPTH_SLICES)
+    _paint(block, _BOTH, rng, pixel_mm)
+    places = _turned_grid(block, rng, pixel_mm)
+    today = _sampled(block, places)
+    planned = _sampled(block, places + _registration_error(today[1], rng, pixel_mm))
+    # Patients and CT scanners differ in their soft tissue and bone, so these have to be read from the planning CT.
+    offset, bone, washed = rng.normal(0, 0.012), rng.uniform(-0.15, 0.25), rng.choice(3, p=[0.2, 0.3, 0.5])
+    wash_seed, before = rng.integers(2**31), []
+    for number, slices in enumerate((today, planned)):
+        if number < washed:
+            Painter(slices, np.random.default_rng(wash_seed), pixel_mm).wash_out()
+        slices += offset * np.minimum(slices, 1) + bone * np.maximum(slices - 1.1, 0)
+        before.append(slices[1].copy())
+    busy = float(rng.choice([0.3, 1.0, 1.6]))
     for slices, rates in (today, _TODAY), (planned, _PLANNED):
-        _paint(slices, {change: busy * rate for change, rate in rates.items()}, rng, pixel_mm)
+        _paint(slices, rates, rng, pixel_mm, busy)
+        np.clip(slices, 0, ceiling, out=slices)
+    cbct, shown = _scan(today, planned, rng, pixel_mm)
     changed = np.abs(today[1] - before[0]) + np.abs(planned[1] - before[1]) > _CHANGED_ATTENUATION
-    today, planned = np.clip(today, 0, ceiling), np.clip(planned, 0, ceiling)
+    if (planned[1] >= ceiling).sum() * pixel_mm**2 > 30 and rng.random() < 0.4:  # Metal streaks a planning CT too.
+        ct_scanner = Scanner(field_radius_mm=_WIDEST_MM / 2, metal=rng.uniform(0, 3), hardening=rng.uniform(0, 0.25))
+        planned = np.minimum(ct_scanner.scan(planned, rng, pixel_mm=pixel_mm), ceiling) * (planned > 0.02)
+    return _finished(Day(cbct, planned, today[1] * shown, shown, changed), rng, pixel_mm, ceiling)
 
-    cbct = _scan(today, ct[centre[0]], centre[1:], to_ct, rng, pixel_mm)
-    _leave_out_parts(planned, rng)
+
+def restage_pair(scans: Mapping[str, np.ndarray], z: int, rng: Generator, *, pixel_mm: float, ceiling: float) -> Day:
+    """Slice `z` of a prepared pair. Its registered CT is the truth, and so must not be the guide.
+
+    The guide is that CT on another day: misplaced and changed. The real CBCT and the truth get changes of their own.
+    """
+    block, cbct = _slab(scans["label"], z, _DEPTH_SLICES), _slab(scans["image"], z, 1)
+    today = block[_DEPTH_SLICES - 1 : _DEPTH_SLICES + 2].copy()
+    places = torch.stack(torch.meshgrid(*(torch.arange(float(n)) for n in today.shape), indexing="ij"))
+    places[0] += _DEPTH_SLICES - 1
+    planned = _sampled(block, places + _registration_error(today[1], rng, pixel_mm))
+    cbct[~convex_hulls(_slab(scans["valid"], z, 1) > 0)] = NO_DATA  # Beyond the field of view.
+    gain = shading_gain(torch.from_numpy(cbct), torch.from_numpy(today), (_SLICE_MM, pixel_mm, pixel_mm)).numpy()
+    before, contrast = (today.copy(), planned[1].copy()), _contrast(cbct[1] / gain[1], today[1], pixel_mm)
+    _paint(planned, _PLANNED, rng, pixel_mm, 1.6)
+    _paint(today, {Painter.denser_or_lighter: 2.0, Painter.organ: 0.4}, rng, pixel_mm)
+    change = ndimage.gaussian_filter(today - before[0], 0.7 / pixel_mm, axes=(1, 2))
+    cbct = np.where(cbct > 0, np.maximum(cbct + contrast * gain * change, 0), cbct)
+    changed = np.abs(today[1] - before[0][1]) + np.abs(planned[1] - before[1]) > _CHANGED_ATTENUATION
+    known = (scans["valid"][z] > 0) & (scans["body"][z] > 0)
+    return _finished(Day(cbct, np.clip(planned, 0, ceiling), today[1], known, changed), rng, pixel_mm, ceiling)
+
+
+def _contrast(cbct: np.ndarray, ct: np.ndarray, pixel_mm: float) -> float:
+    """The share of the CT's contrast between fat and muscle that the CBCT shows."""
+    soft = ndimage.binary_erosion((np.abs(ct - 0.97) < 0.15) & (np.abs(cbct - 0.97) < 0.3), iterations=2)
+    weights = ndimage.uniform_filter(soft.astype(np.float32), round(30 / pixel_mm) | 1) + 1e-6
+    shown, true = (
+        (ndimage.uniform_filter(each, 3) - ndimage.uniform_filter(each * soft, round(30 / pixel_mm) | 1) / weights)[
+            soft
+        ]
+        for each in (cbct, ct)
+    )
+    return float(np.clip(((shown * true).sum() + 0.01) / ((true * true).sum() + 0.01), 0.3, 1.5))
+
+
+def _finished(day: Day, rng: Generator, pixel_mm: float, ceiling: float) -> Day:
+    """Take out the CBCT's shading, as a conversion does. Now and then a scan lacks slices."""
+    cbct, guide = np.where(day.cbct < 0, day.cbct, np.minimum(day.cbct, ceiling)), day.guide
+    if (chance := rng.random()) < 0.1:
+        guide[:] = NO_DATA
+    elif chance < 0.13:  # A planning CT ends at a slant.
+        y, x = (axis / count - 0.5 for axis, count in zip(np.indices(guide.shape[1:]), guide.shape[1:], strict=True))
+        height = rng.normal() * y + rng.normal() * x + rng.normal(0, 0.5)
+        guide[(np.arange(-1, 2) * rng.choice([-1, 1]))[:, None, None] > height] = NO_DATA
     if rng.random() < 0.04:
         cbct[rng.choice([0, 2])] = NO_DATA
-    gain = shading_gain(torch.from_numpy(cbct), torch.from_numpy(planned), (3.0, pixel_mm, pixel_mm), fit_rim=False)
-    return SimulatedDay(np.where(cbct < 0, cbct, np.minimum(cbct / gain.numpy(), ceiling)), planned, today, changed)
+    # A whole scan's gain is smooth along z too, and so fits one slice worse than this would.
+    scanned, planned = map(torch.from_numpy, (cbct, guide))
+    gain = shading_gain(scanned, planned, (_SLICE_MM, pixel_mm, pixel_mm), fit_rim=rng.random() < 0.7).numpy()
+    gain *= np.exp(0.04 * rng.random() ** 4 * smooth_noise(rng, gain.shape[1:], rng.uniform(30, 90) / pixel_mm))
+    return replace(day, cbct=np.where(cbct < 0, cbct, np.minimum(cbct / gain, ceiling)))
 
 
-def _paint(slices: np.ndarray, rates: dict, rng: Generator, pixel_mm: float) -> None:
-    painter = Painter(slices, rng, pixel_mm)
-    for change, rate in rates.items():
-        for _ in range(rng.poisson(rate)):
-            change(painter)
+def _slab(volume: np.ndarray, z: int, reach: int) -> np.ndarray:
+    return np.array(volume[np.clip(np.arange(z - reach, z + reach + 1), 0, len(volume) - 1)], np.float32)
 
 
-def _both_days(
-    ct: np.ndarray, centre: np.ndarray, to_ct: np.ndarray, rng: Generator, side: int, pixel_mm: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The same anatomy twice, apart by the error that a registration leaves."""
-    half = int(side / 2 * np.abs(to_ct).sum(1).max()) + _WARP_MARGIN_PIXELS
-    block = np.zeros((2 * _DEPTH_SLICES + 1, 2 * half + 1, 2 * half + 1), np.float32)
-    (top, left), slices = centre[1:] - half, np.arange(-_DEPTH_SLICES, _DEPTH_SLICES + 1) + centre[0]
-    part = ct[np.clip(slices, 0, len(ct) - 1), max(top, 0) : top + len(block[0]), max(left, 0) : left + len(block[0])]
-    block[:, max(-top, 0) :, max(-left, 0) :][:, : part.shape[1], : part.shape[2]] = part
-    _paint(block, _BOTH, rng, pixel_mm)
-
-    steps = torch.arange(side) - (side - 1) / 2
-    in_plane = torch.stack(torch.meshgrid(steps, steps, indexing="ij"), -1) @ torch.tensor(to_ct.T / half).float()
-    grid = torch.empty(2, 3, side, side, 3)
-    grid[..., :2] = in_plane.flip(-1)
-    across = (np.arange(-1, 2) * rng.uniform(0.4, 1.2) + rng.uniform(-0.5, 0.5)) / _DEPTH_SLICES
-    grid[..., 2] = torch.tensor(across)[:, None, None]
-    source = torch.from_numpy(block)[None, None]
-
-    def sample(points: torch.Tensor) -> torch.Tensor:
-        return functional.grid_sample(source, points[None], padding_mode="border", align_corners=True)[0, 0]
-
-    today = sample(grid[0])
-    error_mm = _registration_error_mm(today[1], rng, pixel_mm)
-    planned = sample(grid[1] + error_mm * torch.tensor([1 / (half * pixel_mm)] * 2 + [1 / (3.0 * _DEPTH_SLICES)]))
-    # Patients and CT scanners differ in their soft tissue and bone, so these have to be read from the planning CT.
-    both, offset, bone = torch.stack([today, planned]).numpy(), rng.normal(0, 0.012), rng.uniform(-0.15, 0.25)
-    both += np.float32(offset) * np.minimum(both, 1) + np.float32(bone) * np.maximum(both - 1.1, 0)
-    return both[0], both[1]
+def _paint(slices: np.ndarray, rates: Rates, rng: Generator, pixel_mm: float, busy: float = 1.0) -> list:
+    """Make each change as often as its rate and the body's size say. Returns what they return."""
+    area_mm2 = (slices[len(slices) // 2, ::_SURVEY_STEP, ::_SURVEY_STEP] > 0.05).sum() * (_SURVEY_STEP * pixel_mm) ** 2
+    painter, busy = Painter(slices, rng, pixel_mm), busy * np.clip(area_mm2 / _TRUNK_MM2, 0.35, 1.2)
+    return [change(painter) for change, rate in rates.items() for _ in range(rng.poisson(busy * rate))]
 
 
-def _registration_error_mm(section: torch.Tensor, rng: Generator, pixel_mm: float) -> torch.Tensor:
-    """Smooth, and mostly small at bone and skin, which a registration can see."""
-    cells = max(round(len(section) * pixel_mm / 8), 2)
-    nodes = max(round(len(section) * pixel_mm / rng.uniform(15, 50)), 2)
-    noise = torch.from_numpy(rng.standard_normal((1, 3, nodes, nodes), np.float32))
-    size_mm = rng.uniform(0.4, 1.5) if rng.random() < 0.7 else rng.uniform(1.5, 6)
-    error_mm = size_mm * functional.interpolate(noise, (cells, cells), mode="bicubic")
-    if rng.random() < 0.85:
-        edges = functional.adaptive_max_pool2d(((section - 0.9).abs() > 0.4).float()[None, None], cells)
-        error_mm *= 1 - (1 - min(rng.uniform(0.1, 0.45) / size_mm, 1)) * edges
-    return functional.interpolate(error_mm, section.shape, mode="bilinear")[0].permute(1, 2, 0)
+def _turned_grid(block: np.ndarray, rng: Generator, pixel_mm: float) -> torch.Tensor:
+    """The (z, y, x) in `block` of three new slices that hold its body, with a margin."""
+    angle = rng.uniform(-0.2, 0.2) + (rng.uniform(0, 2 * np.pi) if rng.random() < 0.08 else 0)
+    turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]) * [1, rng.choice([-1, 1])]
+    to_block = turn * np.exp(rng.uniform(-0.17, 0.2) + rng.uniform(-0.07, 0.07, 2))
+    body = np.argwhere(block[_DEPTH_SLICES, ::_SURVEY_STEP, ::_SURVEY_STEP] > 0.5) * _SURVEY_STEP
+    turned = np.linalg.solve(to_block, (body if len(body) else np.zeros((1, 2))).T)
+    sides = np.minimum(np.ptp(turned, axis=1) + 2 * _MARGIN_MM / pixel_mm, _WIDEST_MM / pixel_mm).astype(int) + 8
+    corner = (turned.min(axis=1) + turned.max(axis=1) - sides) / 2
+    y, x = (torch.arange(side) + float(start) for side, start in zip(sides, corner, strict=True))
+    z = _DEPTH_SLICES + torch.arange(-1, 2) * rng.uniform(0.5, 1.25) + rng.uniform(-0.5, 0.5)
+    in_plane = (along_y * y[:, None] + along_x * x for along_y, along_x in to_block.tolist())
+    return torch.stack(torch.broadcast_tensors(z[:, None, None], *in_plane))
 
 
-def _scan(
-    today: np.ndarray, section: np.ndarray, centre: np.ndarray, to_ct: np.ndarray, rng: Generator, pixel_mm: float
-) -> np.ndarray:
-    isocentre = np.array(section.shape) / 2 + rng.normal(0, 20 / pixel_mm, 2)
-    cells = np.stack(np.meshgrid(scatter.AXIS_MM, scatter.AXIS_MM, indexing="ij")) / pixel_mm
-    places = np.einsum("ij,jyx->iyx", to_ct, cells) + isocentre[:, None, None]
-    coarse = ndimage.map_coordinates(section, places, order=0)
-    place_mm = np.linalg.solve(to_ct, centre - isocentre) * pixel_mm
-    steps_mm = (np.arange(today.shape[1]) - (today.shape[1] - 1) / 2) * pixel_mm
-    cuts = rng.random() < 0.25
-    radius_mm = max(np.hypot(*place_mm) + rng.uniform(0, 60), 60) if cuts else rng.uniform(200, 260)
-    scanner = RandomScanner(rng, field_radius_mm=radius_mm, rough=rng.random() < 0.35)
-    y_mm, x_mm = ((steps_mm + mm).astype(np.float32) for mm in place_mm)
-    veiled = rng.random() < 0.35
-    seen = (today + _veil(today, rng) if veiled else today) + _blotches(today[1], rng, pixel_mm)
-    cbct, fov_mask = scanner.image(seen, y_mm, x_mm, coarse=np.minimum(coarse, 3), pixel_mm=pixel_mm)
-    # On the couch's side, the mask ends close to the skin.
-    reach_mm = rng.uniform(2, 6) if rng.random() < (0.6 if veiled else 0.15) else SHELL_REACH_MM
-    near = dilate(today > 0.5, reach_mm, [pixel_mm] * 3) | (today > 0.1)
-    return np.where(fov_mask, cbct * near, NO_DATA).astype(np.float32)
+def _sampled(block: np.ndarray, places: torch.Tensor) -> np.ndarray:
+    grid = places.permute(1, 2, 3, 0) * (2 / (torch.tensor(block.shape) - 1)) - 1
+    return functional.grid_sample(torch.from_numpy(block)[None, None], grid.flip(-1)[None], align_corners=True)[
+        0, 0
+    ].numpy()
 
 
-def _veil(today: np.ndarray, rng: Generator) -> np.ndarray:
-    """The scatter that fills gas deep in a large body, and the gap between the skin and the couch."""
-    level = np.linspace(rng.uniform(0, 0.36), rng.uniform(0, 0.36), today.shape[1], dtype=np.float32)
-    return (level if rng.random() < 0.5 else level[:, None]) * np.clip(1 - today / 0.85, 0, 1)
+def _registration_error(section: np.ndarray, rng: Generator, pixel_mm: float) -> torch.Tensor:
+    """In voxels. It is smooth, and mostly small at bone. In the abdomen it can be more than a centimetre."""
+    survey, cell_mm = section[::_SURVEY_STEP, ::_SURVEY_STEP], _SURVEY_STEP * pixel_mm
+    size_mm = rng.uniform(*[(0.1, 0.4), (0.4, 1), (1, 3), (3, 10)][rng.choice(4, p=[0.35, 0.35, 0.18, 0.12])])
+    step = (rng.uniform(10, 35) + 2 * size_mm) / cell_mm
+    error_mm = size_mm * np.stack([smooth_noise(rng, survey.shape, step) for _ in range(3)])
+    body = ndimage.binary_fill_holes(survey > 0.5)
+    if rng.random() < 0.9:  # A registration sees bone and skin.
+        free = np.minimum(ndimage.distance_transform_edt(body & (survey < 1.25)) * cell_mm / (8 + 2.5 * size_mm), 1)
+        error_mm *= ndimage.uniform_filter(free + (1 - free) * min(rng.uniform(0.1, 0.5) / size_mm, 1), 3)
+    if rng.random() < 0.6:  # It does not follow all of a loss or gain of weight.
+        inwards = np.gradient(ndimage.gaussian_filter(body.astype(np.float32), rng.uniform(3, 8) / cell_mm))
+        lost_mm = rng.normal(0.8, 1.2) + rng.uniform(0, 2) * smooth_noise(rng, survey.shape, 50 / cell_mm)
+        error_mm[1:] += lost_mm * np.stack(inwards) / (np.abs(inwards).max() + 1e-6)
+    error = torch.from_numpy(error_mm) / torch.tensor([_SLICE_MM, pixel_mm, pixel_mm])[:, None, None]
+    error[0].clamp_(-1.2, 1.2)
+    return functional.interpolate(error[None], section.shape, mode="bilinear")[0, :, None]
 
 
-def _blotches(section: np.ndarray, rng: Generator, pixel_mm: float) -> np.ndarray:
-    """Scatter's light and dark patches and bands, often beside bone or gas. Unlike organs, they have no edge."""
-    x_mm = np.arange(len(section), dtype=np.float32) * np.float32(pixel_mm)
-    y_mm = x_mm[:, None]
-    total, beside = np.zeros_like(section), np.argwhere(np.abs(section[::4, ::4] - 0.85) > 0.4) * 4
-    for _ in range(rng.poisson(rng.choice([0.0, 1.5, 4.0]))):
-        place = beside[rng.integers(len(beside))] if len(beside) and rng.random() < 0.5 else rng.integers(section.shape)
-        centre_mm = [float(at * pixel_mm + rng.normal(0, 8)) for at in place]
-        dy_mm, dx_mm = y_mm - centre_mm[0], x_mm - centre_mm[1]
-        angle, across_mm, along_mm = rng.normal(0, 0.9), rng.uniform(7, 28), rng.uniform(15, 70)
-        across = dy_mm * math.cos(angle) - dx_mm * math.sin(angle)
-        along = dy_mm * math.sin(angle) + dx_mm * math.cos(angle)
-        total += rng.normal(0, 0.05) * np.exp(-((across / across_mm) ** 2) - (along / along_mm) ** 2)
-    return total * np.minimum(section + 0.1, 1)
+def _scan(today: np.ndarray, planned: np.ndarray, rng: Generator, pixel_mm: float) -> tuple[np.ndarray, np.ndarray]:
+    """The masked CBCT, and its middle slice's mask. `today` becomes its mean over the scan."""
+    spacing_mm, restless = [pixel_mm] * 3, float(rng.choice([0.0, 1.0, 3.0], p=[0.45, 0.3, 0.25]))
+    motions = _paint(today, {passing_gas: 1.0, stirring_bowel: 0.8}, rng, pixel_mm, restless)
+    motions += [breathing(Painter(today, rng, pixel_mm))] if rng.random() < 0.06 + 0.1 * restless else []
+    if rng.random() < 0.4:  # Real gas leaves worse streaks than its blur would suggest.
+        motions = [replace(motion, departures=motion.departures * rng.uniform(1, 2)) for motion in motions]
+    skin = ndimage.binary_fill_holes(today[1] > 0.5) | (today > 0.5)
+    body = np.argwhere(skin[1] | (not skin[1].any()))
+    row, column = body.mean(axis=0) + rng.normal(0, rng.uniform(0.08, 0.45), 2) * body.std(axis=0)
+    radius_mm = draw_field_radius_mm(rng, np.ptp(body[:, 1]) * pixel_mm, cut_chance=0.4)
+    radius_mm *= rng.uniform(0.5, 1) if rng.random() < 0.07 else 1  # The cone narrows the field at a scan's ends.
+    scanner = Scanner.draw(rng, field_radius_mm=radius_mm)
+
+    near = dilate(skin, SHELL_REACH_MM, spacing_mm) | (today > 0.1) | (planned > 0.6) & (rng.random() < 0.5)
+    back = max(body[:, 0].max() - round(8 / pixel_mm), 0)
+    reach_mm = SKIN_BLUR_MM if rng.random() < 0.7 else rng.uniform(2, 7)  # The mask can hold a piece of the couch.
+    near[:, back:] = dilate(skin, reach_mm, spacing_mm)[:, back:] | (today[:, back:] > 0.1)
+    on_couch = today + _couch(skin[1], rng, pixel_mm) * np.clip(1 - 2 * today, 0, 1)
+    cbct = scanner.scan(on_couch, rng, pixel_mm=pixel_mm, axis=(row, column), motions=motions, where=near.any(axis=0))
+    field = scanner.field(today.shape[1:], (row, column), pixel_mm)
+    if rng.random() < 0.3:  # Where a scanner's fill is its air, the field is found no wider than what is brighter.
+        field = field & convex_hulls((cbct[1:2] > 0) | field & ~near.any(axis=0) & (rng.random() < 0.5))[0]
+    return np.where(field, cbct * near, np.float32(NO_DATA)), field & near[1]
 
 
-def _leave_out_parts(planned: np.ndarray, rng: Generator) -> None:
-    """A planning CT can end before the CBCT does, and at a slant."""
-    chance, side = rng.random(), planned.shape[1]
-    if chance < 0.09:
-        planned[:] = NO_DATA
-    elif chance < 0.13:
-        y, x = np.ogrid[:side, :side]
-        slope_y, slope_x = rng.normal(0, 1 / side, 2)
-        height = slope_y * (y - side / 2) + slope_x * (x - side / 2) + rng.normal(0, 0.5)
-        planned[(np.arange(-1, 2) * rng.choice([-1, 1]))[:, None, None] > height] = NO_DATA
+def _couch(body: np.ndarray, rng: Generator, pixel_mm: float) -> np.ndarray:
+    """A couch top just behind the body: foam under a thin, dense skin."""
+    top = np.flatnonzero(body.any(axis=1)).max(initial=0) + rng.uniform(-2, 9) / pixel_mm
+    depth_mm = (np.arange(len(body), dtype=np.float32)[:, None] - float(top)) * pixel_mm
+    skin = np.clip(np.minimum(depth_mm, rng.uniform(1.5, 7) - depth_mm) + 0.5, 0, 1)
+    return (rng.uniform(0, 1) * skin + rng.uniform(0, 0.12) * (depth_mm > 0)).astype(np.float32)

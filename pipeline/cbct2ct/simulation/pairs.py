@@ -9,7 +9,9 @@ from scipy import ndimage
 from cbct2ct.core.grids import like
 from cbct2ct.core.units import AIR_HU, to_attenuation, to_hu
 from cbct2ct.errors import InputError
-from cbct2ct.simulation.scanner import RandomScanner
+from cbct2ct.simulation.changes import Painter
+from cbct2ct.simulation.motion import Motion, breathing, passing_gas
+from cbct2ct.simulation.scanner import SOURCE_MM, Scanner, draw_field_radius_mm
 
 _TISSUE_HU = -300
 _SURVEY_MM = 5.0
@@ -26,11 +28,6 @@ class SimulatedPair:
     cbct_to_ct: sitk.Transform  # From the CBCT's points to those of the source CT.
 
 
-def draw_field_radius_mm(rng: np.random.Generator, body_width_mm: float) -> float:
-    """Draw a field of view: full fan for a head, half fan for a trunk, and now and then one that cuts it."""
-    return rng.uniform(120, 140) if body_width_mm < 260 or rng.random() < 0.15 else rng.uniform(200, 230)
-
-
 def simulate_pair(
     ct: sitk.Image,
     seed: int,
@@ -41,16 +38,19 @@ def simulate_pair(
     field_radius_mm: float | None = None,
     vary_anatomy: bool = False,
     motion_mm: float = 0.0,
+    restless: bool = False,
+    scanner: Scanner | None = None,
 ) -> SimulatedPair:
-    """Scan a random stretch of `ct` with a random scanner.
+    """Scan a random stretch of `ct` with a `scanner`, or a random one of that `severity` and `field_radius_mm`.
 
     `vary_anatomy` rescales the patient and adds gas, in both images, so that one CT gives unlike pairs.
     `motion_mm` makes it another day: soft tissue has moved by about that much along each axis, and there is new gas.
+    A `restless` patient may breathe and have gas that moves during the scan. The truth is then the mean over it.
     """
     rng = np.random.default_rng(seed)
     isocentre_mm, width_mm, length_mm = _draw_isocentre(ct, rng, length_mm)
     field_radius_mm = field_radius_mm or draw_field_radius_mm(rng, width_mm)
-    scanner = RandomScanner(rng, field_radius_mm=field_radius_mm, severity=severity)
+    scanner = scanner or Scanner.draw(rng, field_radius_mm=field_radius_mm, severity=severity)
     setup = sitk.Euler3DTransform((0, 0, 0), *np.radians(rng.uniform(-1, 1, 3) * _SETUP_ERROR_DEG), isocentre_mm)
     scale = rng.uniform(0.9, 1.1) if vary_anatomy else 1.0
     cbct_to_ct: sitk.Transform = sitk.AffineTransform(np.multiply(setup.GetMatrix(), scale).tolist(), isocentre_mm)
@@ -65,10 +65,18 @@ def simulate_pair(
     truth = np.maximum(to_attenuation(sitk.GetArrayViewFromImage(today)), 0)
     if vary_anatomy or motion_mm:
         _add_gas(truth, spacing_mm[::-1], rng)
-    cone_mm = length_mm / 2 * rng.uniform(1.1, 1.4)
-    heights_mm = enumerate(origin_mm[2] + np.arange(len(truth)) * spacing_mm[2])
-    scanned = [scanner.scan(truth, [z], pixel_mm=pixel_mm, z_mm=mm, cone_mm=cone_mm)[0][0] for z, mm in heights_mm]
-    return SimulatedPair(_as_hu_image(np.stack(scanned), today), _as_hu_image(truth, today), cbct_to_ct)
+    motions = _draw_motions(Painter(truth, rng, pixel_mm, spacing_mm[2])) if restless else []
+    cbct = scanner.scan(truth, rng, pixel_mm=pixel_mm, motions=motions)
+    # Towards the scan's ends the cone of rays narrows the field.
+    x_mm, y_mm, z_mm = (start + np.arange(n) * mm for start, n, mm in zip(origin_mm, size, spacing_mm, strict=True))
+    cone_mm = SOURCE_MM * (1 - np.abs(z_mm) / (length_mm / 2 * rng.uniform(1.1, 1.4)))
+    cbct *= np.hypot(y_mm[:, None], x_mm) <= cone_mm[:, None, None]
+    return SimulatedPair(_as_hu_image(cbct, today), _as_hu_image(truth, today), cbct_to_ct)
+
+
+def _draw_motions(painter: Painter) -> list[Motion]:
+    motions = [passing_gas(painter) for _ in range(painter.rng.poisson(1.5))]
+    return [*motions, breathing(painter)] if painter.rng.random() < 0.3 else motions
 
 
 def _draw_isocentre(ct: sitk.Image, rng: np.random.Generator, length_mm: float) -> tuple[list[float], float, float]:

@@ -72,6 +72,8 @@ def _migrated(item: Any, added: dict[str, Any], *, has_old_keys: bool) -> Any:
         item["keys"] = ["fov_mask" if key == "field" else key for key in keys]
         if name in _ON_NETWORK_GRID and item.get("allow_missing_keys") and "planning_ct" not in keys:
             item["keys"] += ["planning_ct"] * ("label" in keys)  # It had been the label.
+    if name == "ChooseFramed" and isinstance(keys := item["keys"], list) and "source" in keys and "doubt" not in keys:
+        item["keys"] = [*keys, "doubt"]
     if name == "start_process":
         item.pop("seed", None)
     if name.endswith("_cases") and target in _RENAMED:

@@ -15,6 +15,7 @@ from cbct2ct.core.devices import choose_device
 from cbct2ct.core.process import is_first_rank, rank_and_world_size
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import folder_lock
+from cbct2ct.networks.unet import with_expected_error
 from cbct2ct.store.batch import Batch
 from cbct2ct.store.results import Outcome
 from cbct2ct.store.summary import update_summary
@@ -48,7 +49,7 @@ def wrap_network(*, network: nn.Module, device: torch.device | str, compile_on_c
     if rank_and_world_size()[1] > 1 and not distributed.is_initialized():
         raise InputError("Under torchrun, add the bundle's `ddp` overlay, or every process would train alone.")
     on_cuda = torch.device(device).type == "cuda"
-    network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network = with_expected_error(network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     if distributed.is_initialized():
         if on_cuda:
             network = nn.SyncBatchNorm.convert_sync_batchnorm(network)

@@ -92,7 +92,7 @@ class RunKeeper:
         if not self.initial_run:
             raise InputError("Name the run to fine-tune with `--initial_run RUN`.")
         root = bundles.find_bundle(str(self.initial_run))
-        load_weights(self.network, root)
+        load_weights(self.network, root, may_lack=("context", "error_head"))  # Untrained, they change no value.
         if earlier := TrainingRecord.find(root):
             self._note(seen_scans=sorted({*earlier.seen_scans, *self.record.seen_scans}))
         stored, remedy = bundles.read_config(root, "inference"), "Fine-tune with its settings."

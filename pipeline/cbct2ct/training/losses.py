@@ -1,4 +1,4 @@
-"""The cervical paper's loss: weighted MAE, MS-SSIM and gradient difference."""
+"""The cervical paper's loss: weighted MAE, MS-SSIM and gradient difference. A guided network has two more terms."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -13,12 +13,14 @@ from cbct2ct.training.distributed import mean_over_ranks
 
 _SCALE_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
 _WINDOW, _WINDOW_SIGMA = 11, 1.5
+_SLOW_PIXELS, _EXPECTED_ERROR_WEIGHT = 8, 0.02
 
 
 class SynthesisLoss(nn.Module):
     """A weighted sum of the three terms, on attenuation (N, 1, H, W), always in float32.
 
     Pixels outside `valid` add no error and get no gradient. Means are over the whole batch, on all ranks.
+    A second channel of the prediction is the error that it expects, and learns to be the first one's mean error.
 
     Args:
         weights: those of weighted MAE, MS-SSIM and gradient difference. A term of weight 0 is not computed.
@@ -26,6 +28,7 @@ class SynthesisLoss(nn.Module):
         gradient_unit_hu: the same for the gradient difference, which is squared; by default `unit_hu`.
         dense_hu: the target's value above which pixels have a mean of their own; None gives a plain MAE.
         other_weight: the weight of the mean over the other pixels.
+        slow_weight: that of the MAE of means over 8 pixels a side. A dose meets this part of the error.
     """
 
     def __init__(
@@ -37,12 +40,14 @@ class SynthesisLoss(nn.Module):
         gradient_unit_hu: float | None = None,
         dense_hu: float | None = None,
         other_weight: float = 1.0,
+        slow_weight: float = 0.0,
     ) -> None:
         super().__init__()
         gradient_unit_hu = unit_hu if gradient_unit_hu is None else gradient_unit_hu
         if len(weights) != 3 or min(weights) < 0 or not any(weights) or min(unit_hu, gradient_unit_hu) <= 0:
             raise InputError("loss_weights must be three numbers of 0 or more, not all 0, and the units above 0.")
         self.weights, self.other_weight, self.scale = weights, other_weight, HU_PER_ATTENUATION / unit_hu
+        self.slow_weight = slow_weight
         self.gradient_scale = (HU_PER_ATTENUATION / gradient_unit_hu) ** 2
         self.dense = None if dense_hu is None else to_attenuation(dense_hu)
         self.data_range = (window_hu[1] - window_hu[0]) / HU_PER_ATTENUATION
@@ -50,7 +55,7 @@ class SynthesisLoss(nn.Module):
     def terms(self, pred: torch.Tensor, target: torch.Tensor, valid: torch.Tensor) -> dict[str, torch.Tensor]:
         """Each term times its weight."""
         with torch.autocast(pred.device.type, enabled=False):
-            error = (pred.float() - target) * valid
+            error = (pred[:, :1].float() - target) * valid
             terms = {}
             if self.weights[0]:
                 terms["mae"] = self.weights[0] * self.scale * self._weighted_mae(error, target, valid)
@@ -58,6 +63,13 @@ class SynthesisLoss(nn.Module):
                 terms["ms_ssim"] = self.weights[1] * (1 - ms_ssim(target + error, target, self.data_range).mean())
             if self.weights[2]:
                 terms["gradient"] = self.weights[2] * self.gradient_scale * _gradient_difference(error, valid)
+            if self.slow_weight:
+                sums = functional.avg_pool2d(error, _SLOW_PIXELS, ceil_mode=True, divisor_override=1)
+                terms["slow"] = self.slow_weight * self.scale * sums.abs().sum() / _count(valid)
+            if pred.shape[1] > 1:  # The likelihood of a Laplace distribution, less its least value.
+                ratio = (error.detach().abs() + 1e-3 * valid) / pred[:, 1:]
+                surprise = ratio - valid * (1 + (ratio / valid.clamp(min=1e-3) + 1e-6).log())
+                terms["expected_error"] = _EXPECTED_ERROR_WEIGHT * surprise.sum() / _count(valid)
             return terms
 
     def forward(self, pred: torch.Tensor, target: torch.Tensor, valid: torch.Tensor) -> torch.Tensor:

@@ -128,8 +128,13 @@ class StagedTrainer(SupervisedTrainer):
         self.network_seconds += time.perf_counter() - started
 
         scored = batch["body"] * batch["valid"]
-        error_hu = ((pred.detach() - batch["label"]).abs() * scored).sum() * HU_PER_ATTENUATION
-        self.state.output = {"loss": loss.detach(), "error_hu": error_hu, "pixels": scored.sum(), "size": pred.numel()}
+        error_hu = ((pred.detach()[:, :1] - batch["label"]).abs() * scored).sum() * HU_PER_ATTENUATION
+        self.state.output = {
+            "loss": loss.detach(),
+            "error_hu": error_hu,
+            "pixels": scored.sum(),
+            "size": scored.numel(),
+        }
         self.state.output["stage"] = self.schedule.stage
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         return self.state.output

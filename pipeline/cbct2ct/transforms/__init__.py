@@ -2,7 +2,14 @@
 
 from cbct2ct.transforms.dose import CarryContoursd, EstimateDosed, LoadTreatmentd
 from cbct2ct.transforms.grid import CropAroundBodyd, ResampleSlicesd, SetAirOutsided, ToAttenuationd, Windowd
-from cbct2ct.transforms.guide import AddPlanningCTd, ExtendWithCTd, PlacePlanningCTd, StackCBCTAndCTd, StartPlanningCTd
+from cbct2ct.transforms.guide import (
+    AddPlanningCTd,
+    ExtendWithCTd,
+    KeepDarkRimd,
+    PlacePlanningCTd,
+    StackCBCTAndCTd,
+    StartPlanningCTd,
+)
 from cbct2ct.transforms.keys import CaseTransform, case_items
 from cbct2ct.transforms.pair import MaskDifferencesd, RegisterCTd, ReplaceImplantsd, UseCTAsLabeld
 from cbct2ct.transforms.restore import ApplyCorrectiond, CheckResultd, ChooseFramed, PlacePredictiond

@@ -10,15 +10,17 @@ import SimpleITK as sitk
 from monai.config import KeysCollection
 
 from cbct2ct.cases.treatment import read_planning_structures, read_treatment
-from cbct2ct.checks.dose import BOLUS_AS_WATER, LOST_STRUCTURE, NO_ESTIMATE, PLAN_FITS
+from cbct2ct.checks.dose import BOLUS_AS_WATER, DOUBT_IN_TARGET, LOST_STRUCTURE, NO_ESTIMATE, PLAN_FITS
 from cbct2ct.core.findings import worst
 from cbct2ct.core.grids import matrix_of, moved, to_axial
 from cbct2ct.core.units import FROM_CBCT
 from cbct2ct.dose.carry import carry_structures, marks, outline
 from cbct2ct.dose.engine.kernel import beam_quality
 from cbct2ct.dose.estimate.densities import overrides_in_use
+from cbct2ct.dose.regions import shares_of_targets
 from cbct2ct.errors import InputError
 from cbct2ct.io.site import read_site
+from cbct2ct.metrics.doubt import patches
 from cbct2ct.store.results import CarriedContours
 from cbct2ct.transforms.keys import CaseTransform, Data, to_image, to_meta_tensor
 
@@ -61,7 +63,10 @@ class LoadTreatmentd(CaseTransform):
 
 
 class CarryContoursd(CaseTransform):
-    """Adds `contours` for DICOM: the planning structures, the day's outline, and which parts are today's or unknown."""
+    """Adds `contours` for DICOM: the planning structures, the day's outline, and which parts are today's or unknown.
+
+    It also checks the targets for doubt.
+    """
 
     def __init__(self, keys: KeysCollection, *, deform_targets: bool, allow_missing_keys: bool = False) -> None:
         super().__init__(keys, allow_missing_keys)
@@ -69,8 +74,10 @@ class CarryContoursd(CaseTransform):
 
     def _changes(self, data: Mapping, key: str) -> Data:
         planning, found = data.get("planning"), data.get("structures")
+        shares = shares_of_targets(found.structures, _doubt(data), planning.rigid) if planning and found else []
+        checked = {"checks": [DOUBT_IN_TARGET(max(shares))]} if shares else {}
         if not ((planning or "no_data" in data) and data["case"].cbct.is_dicom):
-            return {}
+            return checked
         to_cbct = planning.rigid.GetInverse() if planning and data["facts"].get("frame") == "ct" else sitk.Transform()
         sct, seen = to_image(data[key]), to_image(data["cbct_frame_source"]) == FROM_CBCT if planning else None
         slices, planned = to_axial(sct), found.structures if found else ()
@@ -83,7 +90,11 @@ class CarryContoursd(CaseTransform):
             left_out = [*(one.name for one in (*planned, *found.unusable) if one.number not in kept), *found.skipped]
             facts = {"contours": CarriedContours(carried=records, left_out=left_out)}
         contours += marks(slices, to_cbct, [*planned, *contours], seen=seen, no_data=_no_data(data))
-        return {"contours": contours, "facts": facts}
+        return checked | {"contours": contours, "facts": facts}
+
+
+def _doubt(data: Mapping) -> sitk.Image:
+    return patches(to_image(data["cbct_frame_doubt"]))
 
 
 def _no_data(data: Mapping) -> sitk.Image | None:
@@ -111,7 +122,7 @@ class EstimateDosed(CaseTransform):
         masks: Data = {"seen": to_image(data["cbct_frame_source"]) == FROM_CBCT, "no_data": _no_data(data)}
         settings: Data = {"deform_targets": self.deform_targets, "cgy_per_mu": self.cgy_per_mu, **self.limits}
         structures, sct = data["structures"].structures, to_image(data[key])
-        day = assess_day(treatment, structures, planning, sct, **masks | settings)
+        day = assess_day(treatment, structures, planning, sct, doubt=_doubt(data), **masks | settings)
         if worst(day.checks) == "fail":  # No figure must stand, nor a word that the plan still fits.
             return {"checks": [*(check for check in day.checks if check.name != PLAN_FITS.name), NO_ESTIMATE()]}
         dose_gy = moved(day.dose_gy, matrix_of(planning.rigid)) if data["facts"].get("frame") == "ct" else day.dose_gy

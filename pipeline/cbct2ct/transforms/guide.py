@@ -17,7 +17,7 @@ from cbct2ct.core.grids import Grid, axial_axis, on_grid_of, ras_affine
 from cbct2ct.core.units import AIR_HU, FROM_CBCT, NO_DATA, UNKNOWN, to_attenuation
 from cbct2ct.errors import InputError
 from cbct2ct.planning_ct.cache import PlanningCTCache
-from cbct2ct.planning_ct.extension import cut_off, extend
+from cbct2ct.planning_ct.extension import cut_off, dark_rim, extend
 from cbct2ct.planning_ct.placement import Planning, place_ct
 from cbct2ct.planning_ct.shading import shading_gain
 from cbct2ct.transforms.keys import CaseTransform, Data, from_slices, on_input_grid, slices_of, to_image, to_meta_tensor
@@ -82,6 +82,15 @@ class AddPlanningCTd(CaseTransform):
             values = torch.full(slices_of(data[key]).shape, torch.nan)
         made = {"valid": values.isfinite().to(torch.uint8), "planning_ct": values.nan_to_num(AIR_HU)}
         return {name: from_slices(each, data[key].affine) for name, each in made.items()}
+
+
+class KeepDarkRimd(CaseTransform):
+    """Widens `body` to the planning CT's tissue at the field's edge, so that the network can tell shading from air."""
+
+    def _changes(self, data: Mapping, key: str) -> Data:
+        ct, fov_mask, body = (slices_of(data[each]).numpy() for each in ("planning_ct", "fov_mask", key))
+        rim = dark_rim(ct, fov_mask > 0, affine_to_spacing(data[key].affine).numpy()[::-1])
+        return {key: from_slices(body | rim, data[key].affine)}
 
 
 class StackCBCTAndCTd(CaseTransform):

@@ -34,7 +34,7 @@ class CaseData(TypedDict, total=False):
     image_grid: Grid  # LoadScand, which gives each of its keys one: the grid that it was read on
     label_grid: Grid
     fov_mask: MetaTensor  # FieldOfViewd
-    body: MetaTensor  # BodyMaskd; SurroundBodyd widens it
+    body: MetaTensor  # BodyMaskd; SurroundBodyd and KeepDarkRimd widen it
     outline: MetaTensor  # SurroundBodyd: the bare body
     covered: MetaTensor  # RegisterCTd, UseCTAsLabeld: where both scans have data
     valid: MetaTensor  # The same, less what MaskDifferencesd finds; AddPlanningCTd
@@ -45,11 +45,13 @@ class CaseData(TypedDict, total=False):
     planning_ct: MetaTensor  # AddPlanningCTd: the guide, on the CBCT's grid
     full_image: MetaTensor  # AliasItemsd, which keeps each of its keys as it was before resampling
     pred: MetaTensor  # The network; from ApplyCorrectiond or PlacePredictiond on, the synthetic CT in HU
+    expected_error: MetaTensor  # Those two, if the network gives it
     spread: MetaTensor  # Those two: an ensemble's standard deviation
     cbct: MetaTensor  # Those two: `full_image`, on the grid that it was read on
     pred_in_fov: MetaTensor  # ExtendWithCTd: `pred` before it was filled in
     source: MetaTensor  # ExtendWithCTd: where each voxel came from
     no_data: MetaTensor  # ExtendWithCTd, if the body is cut off where no CT reaches. It stays in the CBCT's frame
+    doubt: MetaTensor  # CheckResultd: on the grid of `pred`, why each voxel may be wrong
     cbct_frame_pred: MetaTensor  # ChooseFramed, which keeps each of its keys as it was in the CBCT's frame
     contours: list[Structure]  # CarryContoursd
     dose_estimate: MetaTensor  # EstimateDosed

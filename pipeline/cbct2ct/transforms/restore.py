@@ -9,35 +9,36 @@ from monai.config import KeysCollection
 from torch.nn import functional
 
 from cbct2ct.core.grids import Grid, ras_affine
-from cbct2ct.core.units import AIR_HU, HU_PER_ATTENUATION
+from cbct2ct.core.units import AIR_HU, FROM_CBCT, FROM_CT, HU_PER_ATTENUATION, TOO_LITTLE_DATA
 from cbct2ct.errors import Cbct2ctError, InputError
 from cbct2ct.metrics.anatomy import check_against_cbct, check_values
 from cbct2ct.metrics.coverage import check_coverage, check_metal, check_no_data, depth_change
+from cbct2ct.metrics.doubt import check_doubt, doubt_map
 from cbct2ct.metrics.traits import check_familiar
 from cbct2ct.planning_ct.placement import in_ct_frame
+from cbct2ct.registration.differences import AnatomyComparison
 from cbct2ct.transforms.keys import CaseTransform, Data, from_slices, on_input_grid, slices_of, to_image, to_meta_tensor
 
-_HAZE_BELOW_HU, _METAL_ABOVE_HU = -985.0, 2000.0
+_HAZE_BELOW_HU, _MATTER_HU, _METAL_ABOVE_HU = -985.0, -900.0, 2000.0
 
 
 class ApplyCorrectiond(CaseTransform):
     """Makes the network's output a synthetic CT: the full-size CBCT plus its correction, with air round the body.
 
     Only the correction (the output less `image`) is resampled, so the CBCT's sharpness and its values beyond the window
-    survive. Adds `cbct`, and `spread` where the output has a second channel, as an ensemble's does. All are in HU.
+    survive. Adds `cbct`. A second channel becomes `expected_error`, and an ensemble's third `spread`. All are in HU.
     """
 
     def _changes(self, data: Mapping, key: str) -> Data:
-        if len(pred := data[key]) > 2:
-            raise InputError(f"The network gives {len(pred)} channels. It must give the middle slice alone.")
-        cbct = on_input_grid(data["full_image"], data)
+        pred, cbct = data[key], on_input_grid(data["full_image"], data)
         before_hu = sitk.GetArrayFromImage(cbct)
         body = sitk.GetArrayFromImage(on_input_grid(data["full_body"], data)) > 0
         results = {key: np.where(body, self._corrected_hu(slices_of(pred), before_hu, data), np.float32(AIR_HU))}
         if not np.isfinite(results[key]).all():
             raise Cbct2ctError("The network gave values that are not numbers. Its training diverged: train it again.")
-        if len(pred) > 1:
-            results["spread"] = _enlarged_hu(slices_of(pred[1:]), data) * body
+        for name, channel in zip(("expected_error", "spread"), pred[1:], strict=False):
+            errors_hu = from_slices(slices_of(channel[None]) * HU_PER_ATTENUATION, data["image"].affine)
+            results[name] = sitk.GetArrayFromImage(on_input_grid(errors_hu, data)) * body
         affine = ras_affine(Grid.of(cbct))
         return {name: from_slices(hu, affine) for name, hu in (results | {"cbct": before_hu}).items()}
 
@@ -68,7 +69,7 @@ class PlacePredictiond(ApplyCorrectiond):
 
 
 class CheckResultd(CaseTransform):
-    """Adds the `checks` of a synthetic CT. `seen_ranges` holds the traits of the scans that the network knows."""
+    """Adds a synthetic CT's `checks` and `doubt`. `seen_ranges` holds the traits that the network knows."""
 
     def __init__(self, keys: KeysCollection, *, seen_ranges: Mapping | None, allow_missing_keys: bool = False) -> None:
         super().__init__(keys, allow_missing_keys)
@@ -82,13 +83,30 @@ class CheckResultd(CaseTransform):
         no_data = to_image(data["no_data"]) if "no_data" in data else None
         ranges_mm, cuts = check_no_data(no_data, fov_mask, has_ct=bool(planning))
         checks += [*check_coverage(body, fov_mask, whole=whole), *cuts, check_metal(sct)]
-        checks += check_values(sct, planning.placed.on_cbct() if planning else None, body)
-        checks += check_against_cbct(cbct, sct, fov_mask=fov_mask, body=body)
+        ct = planning.placed.on_cbct() if planning else None
+        both = AnatomyComparison.of(cbct, sct, fov_mask=fov_mask, where=fov_mask)
+        checks += [*check_values(sct, ct, body), *check_against_cbct(both, body)]
+        errors_hu = [on_input_grid(data[each], data) for each in ("expected_error", "spread") if each in data]
+        doubt = _on_whole_grid(doubt_map(both, body, ct=ct, errors_hu=errors_hu), fov_mask, data, key)
+        checks.append(check_doubt(doubt[planning.placed.cbct_box] if planning else doubt, body))
+        found = {"doubt": from_slices(doubt, data[key].affine)}
         if not (planning and whole):
-            return {"checks": checks, "facts": {"no_data_z_mm": ranges_mm}}
+            return found | {"checks": checks, "facts": {"no_data_z_mm": ranges_mm}}
         position = series.position if (series := data["case"].cbct.series) else ""
         change, more = depth_change(whole[0], planning.ct, planning.rigid, fov_mask=fov_mask, position=position)
-        return {"checks": checks + more, "facts": {"depth_change": change, "no_data_z_mm": ranges_mm}}
+        return found | {"checks": checks + more, "facts": {"depth_change": change, "no_data_z_mm": ranges_mm}}
+
+
+def _on_whole_grid(doubt: np.ndarray, fov_mask: sitk.Image, data: Mapping, key: str) -> np.ndarray:
+    """The `doubt` on the filled-in grid, with the gaps: the rim that gave way to the planning CT, and `no_data`."""
+    if planning := data.get("planning"):
+        box, source = planning.placed.cbct_box, slices_of(data["source"]).numpy()
+        doubt, in_field = np.zeros_like(source), doubt * (source[box] == FROM_CBCT)
+        is_rim = (source[box] == FROM_CT) & (sitk.GetArrayViewFromImage(fov_mask) > 0)
+        doubt[box] = np.where(is_rim & (slices_of(data[key]).numpy()[box] > _MATTER_HU), TOO_LITTLE_DATA, in_field)
+    if "no_data" in data:
+        doubt[slices_of(data["no_data"]).numpy() > 0] = TOO_LITTLE_DATA
+    return doubt
 
 
 def _enlarged_hu(attenuation: torch.Tensor, data: Mapping) -> np.ndarray:

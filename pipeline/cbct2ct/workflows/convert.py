@@ -97,11 +97,15 @@ def convert(
 
 @dataclass(frozen=True)
 class SyntheticCT(Checked):
-    """A synthetic CT in whole HU, and its checks. With a planning CT, `source` says which scan each voxel is from."""
+    """A synthetic CT in whole HU, and its checks. With a planning CT, `source` says which scan each voxel is from.
+
+    `doubt` says where it may be wrong, as `doubt.nii.gz` does.
+    """
 
     image: sitk.Image
     source: sitk.Image | None
     checks: Sequence[Check]
+    doubt: sitk.Image
 
 
 @job("convert_image")
@@ -138,7 +142,7 @@ def convert_image(
     from cbct2ct.transforms.keys import to_image
 
     source = to_image(data["source"]) if "source" in data else None
-    return SyntheticCT(to_image(data["pred"], rounded=True), source, checks)
+    return SyntheticCT(to_image(data["pred"], rounded=True), source, checks, to_image(data["doubt"]))
 
 
 def _config(bundle: Bundles, frame: str | None, mask: str | None, overrides: Any, **settings: Any) -> BundleConfig:

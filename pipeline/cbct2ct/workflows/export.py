@@ -84,7 +84,7 @@ def export(
     facts["validated_cases"] = facts["validation_cases"] if record.validated_cases is None else record.validated_cases
     if data is not None:
         if config["network_def"].get("guided"):
-            raise InputError("A guided run's prepared data has no CBCTs to score. Leave out --data.")
+            raise InputError("A guided run has no CBCTs to score but against their guides. Leave out --data.")
         test_metrics, test_facts = _score_test_cases(root, Path(data))
         metrics, facts = metrics | test_metrics, facts | test_facts
     # A scan of a few slices has no SSIM.
@@ -150,7 +150,7 @@ def _describe(folder: Path, *, name: str, authors: str | None, config: dict, met
     metadata = bundles.read_metadata(folder)
     metadata["data_source"] = (
         f"Treatment days simulated from {facts['training_cases']} planning CTs."
-        if config["network_def"].get("guided")
+        if config["network_def"].get("guided") and config["simulated_share"] == 1
         else f"{facts['training_cases']} CBCT and CT pairs, of which {facts['simulated_training_cases']} are simulated."
     )
     metadata["eval_metrics"] = metrics

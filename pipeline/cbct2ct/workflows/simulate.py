@@ -108,7 +108,9 @@ def _write_pairs(
 ) -> Iterator[dict[str, str]]:
     def write(number: int) -> dict[str, str]:
         case = f"{patient}_sim{number:02d}"
-        pair = simulate_pair(ct, _seed(seed, case), length_mm=length_mm, severity=SCANNERS[scanner], vary_anatomy=True)
+        pair = simulate_pair(
+            ct, _seed(seed, case), length_mm=length_mm, severity=SCANNERS[scanner], vary_anatomy=True, restless=True
+        )
         files = {"cbct": f"{case}/cbct.nii.gz", "ct": f"{case}/ct.nii.gz"}
         for name, image in zip(files.values(), (pair.cbct, pair.ct), strict=True):
             write_image(as_whole_numbers(image), folder / name)

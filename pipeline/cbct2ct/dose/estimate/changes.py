@@ -10,6 +10,7 @@ import SimpleITK as sitk
 from cbct2ct.checks.dose import (
     BEAM_MODEL,
     DOSE_SCALE,
+    DOUBT_IN_BEAMS,
     NO_TARGET,
     PLAN_FITS,
     REPLAN,
@@ -27,7 +28,7 @@ from cbct2ct.dose.analysis.dvh import DVH, dvh_of
 from cbct2ct.dose.carry import NOT_CARRIED
 from cbct2ct.dose.estimate.day import estimate_dose, place_plan
 from cbct2ct.dose.estimate.densities import TreatmentDay
-from cbct2ct.dose.regions import contour_region, share_inside, slice_spacing_mm, source_box_mm
+from cbct2ct.dose.regions import contour_region, share_inside, shares_of_targets, slice_spacing_mm, source_box_mm
 from cbct2ct.errors import InputError
 from cbct2ct.planning_ct.placement import Planning
 from cbct2ct.registration.resampling import resample
@@ -36,6 +37,8 @@ from cbct2ct.registration.resampling import resample
 TARGET_FIGURES, ORGAN_FIGURES = {"d95_gy": -1, "d2_gy": 1}, {"dmean_gy": 1, "d2_gy": 1}
 # A target that the plan does not treat is not judged by a share of its own dose.
 _LEAST_TARGET_SHARE = 0.3
+# The beams are where the planned dose is at least this share of its highest.
+_BEAM_SHARE = 0.1
 _NOT_TISSUE = (*NOT_CARRIED, "BOLUS", "FIXATION")
 
 
@@ -132,11 +135,15 @@ def assess_day(
     *,
     seen: sitk.Image,
     no_data: sitk.Image | None,
+    doubt: sitk.Image,
     deform_targets: bool,
     cgy_per_mu: float,
     **limits: float,
 ) -> DayAssessment:
-    """Place the plan on `sct`, estimate its dose there, and judge the changes by the `limits` of `dvh_changes`."""
+    """Place the plan on `sct`, estimate its dose there, and judge the changes by the `limits` of `dvh_changes`.
+
+    `doubt` masks the patches that may be wrong.
+    """
     to_plan, placed = place_plan(treatment, planning.rigid)
     day = TreatmentDay(sct, to_plan, planning.rigid, planning.cbct_to_ct, deform_targets, seen, no_data)
     estimate = estimate_dose(treatment.planned_gy, treatment.beams, structures, planning.ct, day)
@@ -150,7 +157,8 @@ def assess_day(
     checks.append(
         of_targets(TARGETS_IN_GRID, [min(one.planned.in_grid_share, one.today.in_grid_share) for one in targets])
     )
-    if no_data is not None and any(_reaches(one, no_data, planning.rigid) for one in structures if one.is_target):
+    checks.append(_doubt_in_beams(treatment.planned_gy, doubt, to_plan))
+    if no_data is not None and any(shares_of_targets(structures, no_data, planning.rigid)):
         checks.append(TARGET_IN_NO_DATA())
     return DayAssessment(moved(estimate.dose, np.linalg.inv(matrix_of(to_plan))), changes, checks)
 
@@ -162,6 +170,8 @@ def _scale_check(treatment: Treatment, scale: float) -> Check:
     return limit(max(scale, 1 / scale), scale)
 
 
-def _reaches(structure: Structure, mask: sitk.Image, rigid: sitk.Transform) -> bool:
-    region = contour_region(structure.contours_mm, slice_mm=3, coarsest_mm=3, samples=3e4)
-    return share_inside(region, mask, rigid.GetInverse()) > 0
+def _doubt_in_beams(planned: sitk.Image, doubt: sitk.Image, to_plan: sitk.Transform) -> Check:
+    dose_gy, on_dose = sitk.GetArrayViewFromImage(planned), resample(doubt, Grid.of(planned), to_plan.GetInverse(), 0)
+    in_beams = dose_gy >= _BEAM_SHARE * dose_gy.max()
+    shares, dose_gy = sitk.GetArrayViewFromImage(on_dose)[in_beams], dose_gy[in_beams]
+    return DOUBT_IN_BEAMS(float(shares @ dose_gy / dose_gy.sum()), shares.sum() * np.prod(planned.GetSpacing()) / 1000)

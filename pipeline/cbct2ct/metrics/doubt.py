@@ -1,0 +1,52 @@
+"""The map of doubt: where a synthetic CT may be wrong, and why."""
+
+import numpy as np
+import SimpleITK as sitk
+
+from cbct2ct.checks.images import DOUBT
+from cbct2ct.core.axial import AxialStack, block_mean, enlarged
+from cbct2ct.core.findings import Check
+from cbct2ct.core.grids import like
+from cbct2ct.core.morphology import opened
+from cbct2ct.core.units import DEPARTS, HU_PER_ATTENUATION, TOO_LITTLE_DATA, UNCERTAIN, to_attenuation
+from cbct2ct.registration.differences import AnatomyComparison
+
+# The network's own expected error, or an ensemble's spread, that counts as doubt.
+UNCERTAIN_HU = 40.0
+# A result departs if it lies this far outside the range between the two scans. Scatter takes up to this share of a
+# CBCT's contrast, and giving that back is no departure.
+DEPARTS_HU, LOST_CONTRAST = 100.0, 0.45
+# Doubt that is thinner than twice this is mostly an edge whose place is a fraction of a voxel off.
+PATCH_RADIUS_MM = 3.0
+
+
+def doubt_map(
+    both: AnatomyComparison, body: sitk.Image, *, ct: sitk.Image | None, errors_hu: list[sitk.Image]
+) -> np.ndarray:
+    """The kind of doubt in each voxel of the CBCT's grid, or 0.
+
+    `both` compares the CBCT with the result. `ct` is the registered planning CT, which is NaN where it has no data.
+    """
+    stack = AxialStack.of(body)
+    planned = both.cbct if ct is None else to_attenuation(block_mean(stack.read(ct), both.block))
+    beyond = np.maximum(np.fmin(both.cbct, planned) - both.ct, both.ct - np.fmax(both.cbct, planned))
+    departs = both.thick(beyond > DEPARTS_HU / HU_PER_ATTENUATION + LOST_CONTRAST * np.abs(both.ct - 1))
+    marked = stack.to_mask(enlarged(departs, both.block, stack.values.shape) & (stack.values > 0))
+    doubt = sitk.GetArrayFromImage(marked) * np.uint8(DEPARTS)
+    for error_hu in errors_hu:
+        np.maximum(doubt, (sitk.GetArrayViewFromImage(error_hu) > UNCERTAIN_HU) * np.uint8(UNCERTAIN), out=doubt)
+    return doubt
+
+
+def patches(doubt: sitk.Image) -> sitk.Image:
+    """1 where doubt is more than a thin edge."""
+    stack = AxialStack.of(doubt)
+    return stack.to_mask(opened(stack.values > 0, PATCH_RADIUS_MM, stack.spacing_mm))
+
+
+def check_doubt(doubt: np.ndarray, body: sitk.Image) -> Check:
+    """Measure the patches in the `body`, on whose grid the `doubt` lies. Gaps in the data have checks of their own."""
+    inside = sitk.GetArrayViewFromImage(body) > 0
+    found = patches(like((inside & (doubt != TOO_LITTLE_DATA)) * doubt, body))
+    count = int(np.count_nonzero(sitk.GetArrayViewFromImage(found)))
+    return DOUBT(100 * count / max(int(np.count_nonzero(inside)), 1), count * np.prod(body.GetSpacing()) / 1000)
