@@ -237,7 +237,7 @@ def estimated(source, out, *, status, cli, options=()):
 
 @pytest.mark.parametrize(("place_mm", "names"), [((0, 0, 0), ["target", "beams"]), ((75, 0, 0), ["beams"])])
 def test_doubt_in_a_target_or_a_beam_is_a_finding(cli, export, copy, tmp_path, monkeypatch, place_mm, names):
-    unsure = np.uint8(ball(export.day.cbct, place_mm, 20))
+    unsure = np.uint8(ball(export.day.cbct, place_mm, 17))
     monkeypatch.setattr("cbct2ct.transforms.restore.doubt_map", lambda *_, **__: unsure)
     found = estimated(copy, tmp_path / "out", status=0, cli=cli, options=["--frame", "ct"])
     assert {name: found[name] for name in found if "doubt" in name} == {f"doubt_in_{name}": "warn" for name in names}

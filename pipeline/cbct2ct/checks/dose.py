@@ -92,10 +92,10 @@ TARGETS_SEEN = Limit("targets_seen", warn=0.99, fail=0.25).saying(
     "The CBCT shows at least {:.0%} of each target.", "A change round the rest is not in the estimate."
 )
 _SEE_DOUBT = "The dose there may be off. Look at the map of doubt in the viewer."
-DOUBT_IN_TARGET = Limit("doubt_in_target", warn=0.02, fail=1).saying(
-    "Patches of doubt take up at most {:.1%} of each target.", _SEE_DOUBT
+DOUBT_IN_TARGET = Limit("doubt_in_target", warn=0.98, fail=0.1).saying(
+    "At least {:.1%} of each target is clear of patches of doubt.", _SEE_DOUBT
 )
-DOUBT_IN_BEAMS = Limit("doubt_in_beams", warn=0.01, fail=1).saying(
+DOUBT_IN_BEAMS = Limit("doubt_in_beams", warn=0.01, fail=0.5).saying(
     "Patches of doubt take up {1:.1f} cc of the beams, and get {0:.1%} of the planned dose in them.", _SEE_DOUBT
 )
 REPLAN = Finding(

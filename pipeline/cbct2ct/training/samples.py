@@ -24,6 +24,7 @@ from cbct2ct.io.nifti import map_volume
 from cbct2ct.store.datalist import TRAINING_FILES
 from cbct2ct.training.schedule import Schedule
 
+_SHARING_SAMPLES, _SHARED_SCANS = 48, 4
 _SURVEY_STEP, _MOST_WORKERS = 8, 16
 # Scans that were resampled to a CT's grid end in blank slices, which the network must learn to ignore.
 _BLANK_NEIGHBOUR_CHANCE = 0.04
@@ -32,7 +33,8 @@ _BLANK_NEIGHBOUR_CHANCE = 0.04
 class SliceDataset(Dataset):
     """Slices of prepared cases: `image` with its neighbours, `label`, and the masks `body` and `valid`.
 
-    An epoch takes each slice once, in a fresh order; numbers beyond the length go on into later epochs.
+    An epoch takes each slice once, in a fresh order, unless it gives way to a simulated one. Numbers beyond the length
+    go on into later epochs.
 
     Args:
         patch_size: the side of a random square on the body, or None for whole slices.
@@ -60,7 +62,7 @@ class SliceDataset(Dataset):
         self.context_slices, self.patch_size = context_slices, patch_size
         self.simulated_share, self.mirror = simulated_share, mirror
         self.places = np.array([(case, z) for case, entry in enumerate(data) for z in entry["slices"]])
-        self._order = (-1, np.empty(0, int))
+        self._order, self._scans = (-1, np.empty(0, int)), dict[tuple[int, int], dict[str, np.ndarray]]()
 
     def __len__(self) -> int:
         return len(self.places)
@@ -72,9 +74,14 @@ class SliceDataset(Dataset):
         epoch, place = divmod(index, len(self))
         if self._order[0] != epoch:
             self._order = epoch, np.random.default_rng([self.seed, 0, epoch]).permutation(len(self))
-        case, z = self.places[self._order[1][place]]
         rng = np.random.default_rng([self.seed, 1, index])
-        sample = self._read({key: map_volume(self.data[case][key]) for key in TRAINING_FILES}, z, rng)
+        if rng.random() >= self.simulated_share:
+            slices = self._read(self._order[1][place])
+        else:  # A scan takes longer than a patch is learnt from, so neighbouring samples share a few.
+            slices = self._scanned(
+                index // _SHARING_SAMPLES if self.patch_size else index, int(rng.integers(_SHARED_SCANS))
+            )
+        sample = self._cut(slices, rng)
         if self.context_slices and rng.random() < _BLANK_NEIGHBOUR_CHANCE:
             sample["image"][slice(self.context_slices) if rng.random() < 0.5 else slice(-self.context_slices, None)] = 0
         step = -1 if self.mirror and rng.random() < 0.5 else 1
@@ -84,25 +91,40 @@ class SliceDataset(Dataset):
         changed = self.transform.set_random_state(seed=int(rng.integers(2**31)))(sample)
         return {key: np.asarray(changed[key], np.float32) for key in sample}
 
-    def _read(self, volumes: Mapping[str, np.ndarray], z: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        body = volumes["body"]
-        sparse = np.s_[z, ::_SURVEY_STEP, ::_SURVEY_STEP]
-        survey = np.argwhere(body[sparse] & volumes["valid"][sparse]) * _SURVEY_STEP
-        survey = survey if len(survey) else np.array([body.shape[1:]]) // 2
-        rows, columns = self._patch(survey[rng.integers(len(survey))], body.shape[1:])
-        stack = np.clip(z + np.arange(-self.context_slices, self.context_slices + 1), 0, len(body) - 1)
-        sample = {key: np.array(volumes[key][z : z + 1, rows, columns]) for key in ("label", "body", "valid")}
-        if rng.random() >= self.simulated_share:
-            return sample | {"image": volumes["image"][stack, rows, columns]}
+    def _read(self, place: int) -> dict[str, np.ndarray]:
+        """The slice at this place, with its neighbours, in each volume."""
+        case, z = self.places[place]
+        volumes = {key: map_volume(self.data[case][key]) for key in TRAINING_FILES}
+        stack = np.clip(z + np.arange(-self.context_slices, self.context_slices + 1), 0, len(volumes["body"]) - 1)
+        return {key: volume[stack] for key, volume in volumes.items()}
+
+    def _scanned(self, group: int, number: int) -> dict[str, np.ndarray]:
+        """Random slices, whose CBCT is simulated from their CT."""
         from cbct2ct.simulation.scanner import Scanner, draw_field_radius_mm  # Loads numba.
 
-        radius_mm = draw_field_radius_mm(rng, np.ptp(survey[:, 1]) * self.pixel_mm)
-        scanner, patch = Scanner.draw(rng, field_radius_mm=radius_mm), np.zeros(body.shape[1:], bool)
-        patch[rows, columns] = True
-        image = scanner.scan(volumes["label"][stack], rng, pixel_mm=self.pixel_mm, where=patch)[:, rows, columns]
-        fov_mask = scanner.field(patch.shape, None, self.pixel_mm)[rows, columns]
-        sample = {key: values * fov_mask for key, values in sample.items()}
-        return sample | {"image": np.minimum(image, self.ceiling) * body[stack, rows, columns]}
+        self._scans = {key: slices for key, slices in self._scans.items() if key[0] == group}
+        if (group, number) not in self._scans:
+            rng = np.random.default_rng([self.seed, 2, group, number])
+            slices = self._read(int(rng.integers(len(self))))
+            body = slices["body"].any(axis=0)
+            scanner = Scanner.draw(
+                rng, field_radius_mm=draw_field_radius_mm(rng, body.any(axis=0).sum() * self.pixel_mm)
+            )
+            image = scanner.scan(slices["label"], rng, pixel_mm=self.pixel_mm, where=body)
+            fov_mask = scanner.field(body.shape, None, self.pixel_mm)
+            self._scans[group, number] = {key: values * fov_mask for key, values in slices.items()}
+            self._scans[group, number]["image"] = np.minimum(image, self.ceiling) * slices["body"]
+        return self._scans[group, number]
+
+    def _cut(self, slices: Mapping[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
+        middle, shape = self.context_slices, slices["body"].shape[1:]
+        sparse = np.s_[middle, ::_SURVEY_STEP, ::_SURVEY_STEP]
+        survey = np.argwhere(slices["body"][sparse] & slices["valid"][sparse]) * _SURVEY_STEP
+        rows, columns = self._patch(survey[rng.integers(len(survey))] if len(survey) else np.array(shape) // 2, shape)
+        return {
+            key: np.array(values[slice(None) if key == "image" else slice(middle, middle + 1), rows, columns])
+            for key, values in slices.items()
+        }
 
     def _patch(self, centre: np.ndarray, shape: tuple[int, ...]) -> tuple[slice, slice]:
         sides = np.minimum(self.patch_size or shape, shape)

@@ -10,7 +10,7 @@ import SimpleITK as sitk
 from monai.config import KeysCollection
 
 from cbct2ct.cases.treatment import read_planning_structures, read_treatment
-from cbct2ct.checks.dose import BOLUS_AS_WATER, DOUBT_IN_TARGET, LOST_STRUCTURE, NO_ESTIMATE, PLAN_FITS
+from cbct2ct.checks.dose import BOLUS_AS_WATER, DOUBT_IN_TARGET, LOST_STRUCTURE, NO_ESTIMATE, PLAN_FITS, of_targets
 from cbct2ct.core.findings import worst
 from cbct2ct.core.grids import matrix_of, moved, to_axial
 from cbct2ct.core.units import FROM_CBCT
@@ -75,7 +75,7 @@ class CarryContoursd(CaseTransform):
     def _changes(self, data: Mapping, key: str) -> Data:
         planning, found = data.get("planning"), data.get("structures")
         shares = shares_of_targets(found.structures, _doubt(data), planning.rigid) if planning and found else []
-        checked = {"checks": [DOUBT_IN_TARGET(max(shares))]} if shares else {}
+        checked = {"checks": [of_targets(DOUBT_IN_TARGET, [1 - share for share in shares])]} if shares else {}
         if not ((planning or "no_data" in data) and data["case"].cbct.is_dicom):
             return checked
         to_cbct = planning.rigid.GetInverse() if planning and data["facts"].get("frame") == "ct" else sitk.Transform()
