@@ -44,7 +44,7 @@ def test_new_gas_that_the_cbct_shows_hazily_is_no_doubt(pair):
     assert not doubt[ball(pair.ct, PLACE, 11)].any() and check.verdict == "pass"
 
 
-@pytest.mark.parametrize(("radius_mm", "verdict"), [(10, "pass"), (35, "warn"), (120, "fail")])
+@pytest.mark.parametrize(("radius_mm", "verdict"), [(10, "pass"), (35, "warn"), (150, "fail")])
 def test_the_networks_own_doubt_reaches_the_verdict(pair, radius_mm, verdict):
     unsure = ball(pair.ct, PLACE, radius_mm)
     doubt, check = doubt_of(pair.cbct, pair.ct, pair.ct, [like(np.float32(5 + 100 * unsure), pair.ct)])

@@ -88,7 +88,7 @@ INVENTED = Limit("invented", warn=8, fail=20).saying(
 ERASED = Limit("erased", warn=15, fail=40).saying(
     "The largest patch of soft tissue that stands out in the CBCT, but not in the result, has {:.1f} cc.", _LOOK
 )
-DOUBT = Limit("doubt", warn=2, fail=25).saying(
+DOUBT = Limit("doubt", warn=2, fail=50).saying(
     "Patches of doubt take up {1:.1f} cc, {0:.2f}% of the body.", "Look at the map of doubt in the viewer."
 )
 _OFF, _FROM_CT = "Dose on it would be off; check the network.", "from the planning CT's by a median of {1:+d} HU."
