@@ -1,4 +1,4 @@
-"""Prepare the CTs of the shipped `ct_guided` weights, for the bundle's `shipped` overlay to train on.
+"""Prepare the CTs that the shipped `ct_guided` weights were trained and validated on.
 
 CBCT2CT_DATA=FOLDER python benchmarks/guided_weights.py OUT
 

@@ -82,7 +82,7 @@ def _check_patches(cbct: np.ndarray, sct: np.ndarray, soft: np.ndarray, spacing_
     sigma = EDGE_MM / spacing_mm
     weight = ndimage.gaussian_filter(soft, sigma, output=np.float32, truncate=2) + 1e-6
     scans = [ndimage.gaussian_filter(each * soft, sigma, truncate=2) / weight for each in (sct, cbct)]
-    sources, bending = np.zeros((2, *soft.shape), np.float32), np.float32(MASS_MM**-2)
+    sources, bending = np.zeros((2, *soft.shape), np.float32), np.array(MASS_MM**-2, np.float32)
     for axis, step_mm in enumerate(spacing_mm.tolist()):
         ahead = np.roll(soft, -1, axis) & soft
         np.moveaxis(ahead, axis, 0)[-1] = False
@@ -92,7 +92,7 @@ def _check_patches(cbct: np.ndarray, sct: np.ndarray, soft: np.ndarray, spacing_
         edges = (slopes - slopes[::-1]) * ndimage.maximum_filter1d(alone & (sharp * slopes > 0), 3, axis + 1)
         sources += (np.roll(edges, 1, axis + 1) - edges) / step_mm
         waves = 2 * np.sin(np.pi / 2 * np.arange(soft.shape[axis], dtype=np.float32) / soft.shape[axis]) / step_mm
-        bending = bending + np.expand_dims(waves**2, [other for other in range(3) if other != axis])
+        bending = bending + np.expand_dims(waves**2, tuple(other for other in range(3) if other != axis))
     patches = fft.idctn(fft.dctn(sources, axes=(1, 2, 3)) / bending, axes=(1, 2, 3))
     labels = (ndimage.label(soft & (np.abs(each) > MASS_CONTRAST))[0] for each in patches)
     volumes_cc = [np.bincount(each.ravel())[1:].max(initial=0) * spacing_mm.prod() / 1000 for each in labels]

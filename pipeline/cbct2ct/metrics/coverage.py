@@ -20,9 +20,9 @@ from cbct2ct.checks.images import (
 from cbct2ct.core.axial import AxialStack
 from cbct2ct.core.findings import Check
 from cbct2ct.core.grids import index_to_mm
-from cbct2ct.core.morphology import erode
 from cbct2ct.core.radiotherapy import PATIENT_TO_COUCH
 from cbct2ct.core.units import AIR_HU, DENSITY_TABLE, FROM_CT
+from cbct2ct.masks.couch import field_edge
 
 # Slices with less of the widest field than this are the cone's ends.
 FULL_FIELD_SHARE = 0.9
@@ -41,7 +41,7 @@ def check_coverage(
     """Measure how much of the body the CBCT shows. `whole` is the filled-in synthetic CT, and its source."""
     stack = AxialStack.of(fov_mask)
     in_fov, pixel_mm = stack.values > 0, stack.spacing_mm[1:].max()
-    edge = in_fov & ~erode(in_fov, pixel_mm, stack.spacing_mm, border=False)
+    edge = in_fov & field_edge(in_fov, stack.spacing_mm)
     cut = np.count_nonzero(edge & (stack.read(body) > 0), axis=(1, 2)) * pixel_mm > CUT_EDGE_MM
     full = full_slices(in_fov)
     length_mm = np.count_nonzero(full | ~cut & in_fov.any(axis=(1, 2))) * stack.spacing_mm[0]

@@ -12,6 +12,7 @@ from cbct2ct.core.grids import Grid, axial_axis, like
 from cbct2ct.core.morphology import dilate, erode
 from cbct2ct.core.units import AIR_HU, FROM_CBCT, FROM_CT
 from cbct2ct.masks.air_level import measure_levels
+from cbct2ct.masks.couch import field_edge
 from cbct2ct.masks.tissue import end_slice_gains
 from cbct2ct.planning_ct.placement import Box, PlacedCT
 from cbct2ct.planning_ct.seam import close_seam
@@ -56,7 +57,7 @@ def extend(sct: sitk.Image, cbct: sitk.Image, fov_mask: sitk.Image, placed: Plac
 def dark_rim(ct: np.ndarray, fov: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
     """Where a CBCT's mask may have lost tissue: the planning CT's, in the rim of a field that cuts it."""
     tissue = ct > TISSUE_ABOVE_HU
-    edge = fov & ~erode(fov, spacing_mm[1:].max(), spacing_mm, border=False)
+    edge = fov & field_edge(fov, spacing_mm)
     return fov & dilate(tissue, RIM_MM, spacing_mm) & dilate(tissue & edge, DARK_RIM_MM, spacing_mm)
 
 

@@ -8,7 +8,7 @@ from scipy import ndimage
 from torch.nn import functional
 
 from cbct2ct.core.axial import block_mean, block_shape, enlarged, whole_blocks
-from cbct2ct.core.morphology import Regions, dilate
+from cbct2ct.core.morphology import Regions, dilate, erode, opened
 from cbct2ct.core.separable import Neighbourhoods
 from cbct2ct.core.units import AIR_HU
 from cbct2ct.planning_ct.placement import Box
@@ -88,7 +88,7 @@ class _Seam:
         """Carry today's soft-tissue level a little way outwards."""
         steps = np.clip(self.today - self.planned, -LARGEST_STEP_HU, LARGEST_STEP_HU)
         # Cells at the edge of gas or bone differ by their share in it.
-        soft = ~dilate(~(_is_soft(self.today) & _is_soft(self.planned)), CELL_MM, self.cell_mm)
+        soft = erode(_is_soft(self.today) & _is_soft(self.planned), CELL_MM, self.cell_mm)
         level = self._carried(steps, soft.astype(np.float32), self.known & soft, LEVEL_MM)
         np.add(self.near, self._at_voxels(level), out=self.near, where=_is_soft(self.near))
 
@@ -118,8 +118,8 @@ class _Seam:
 def _has_washed_out(planned: np.ndarray, today: np.ndarray, known: np.ndarray, cell_mm: np.ndarray) -> bool:
     lost = known & (planned > UNENHANCED_HU + _WASHED_OUT_HU) & (planned < CORTEX_HU) & (today > -SOFT_HU / 4)
     lost &= (planned - today > _WASHED_OUT_HU) & (today < UNENHANCED_HU + _WASHED_OUT_HU)
-    thick = ~dilate(~lost, CELL_MM, cell_mm)  # A bone's misplaced edge is thin.
-    return bool(np.count_nonzero(dilate(thick, CELL_MM, cell_mm)) * cell_mm.prod() > _WASHED_OUT_MM3)
+    thick = opened(lost, CELL_MM, cell_mm)  # A bone's misplaced edge is thin.
+    return bool(np.count_nonzero(thick) * cell_mm.prod() > _WASHED_OUT_MM3)
 
 
 def _is_soft(hu: np.ndarray) -> np.ndarray:
