@@ -29,20 +29,20 @@ class Level(NamedTuple):
 
 
 # Coarse levels are stiff: they see little but the skin, along which a soft field would slide.
-LEVELS = (Level(8, 16, 24, 1000, 6), Level(4, 10, 14, 100, 8), Level(2, 8, 9, 8, 6))
+LEVELS = (Level(8, 16, 24, 1000, 6), Level(4, 10, 14, 100, 6), Level(2, 8, 9, 8, 7))
 # Beyond the CBCT, the field fades to the rigid fit over this distance.
 FADE_MM = 60.0
 STORED_MM = 5.0
-# Reweighting makes the steps fall short, so they are lengthened.
-STRIDE = 1.4
+# Reweighting makes the steps fall short, so each is lengthened, and repeats a share of the one before.
+STRIDE, MOMENTUM = 1.25, 0.35
 BONE_STIFFNESS = 12.0
 # Where a cell shrinks or swells past the first factor it is stiffened. No step may take it past the second.
 STRAINED_RATIO, LEAST_RATIO = 0.4, 0.15
 # The scans differ by this much noise and, at an edge, by as much as a shift of this many voxels would make.
-NOISE_INTENSITY, EDGE_VOXELS = 0.015, 0.4
-FLAT_VARIANCE = 0.006
+NOISE_INTENSITY, EDGE_VOXELS = 0.008, 0.7
+FLAT_VARIANCE = 0.002
 GAS_INTENSITY, LUNG_INTENSITIES = 0.6, (0.08, 0.5)
-SHADING_MM, NOISE_MM, GAS_MM, LUNG_MM = 6.5, 6.0, 10.0, 30.0
+SHADING_MM, NOISE_MM, GAS_MM, LUNG_MM = 4.5, 6.0, 10.0, 30.0
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class _Fit:
         usable = self.known & ~self._changed_gas(values, body)
         bone = self.nodes.means((values > BONE_INTENSITY).float())
         stiffness = BONE_STIFFNESS * (2 * functional.avg_pool3d(bone[None], 2, 1)[0]).clamp(max=1).square()
-        weights = usable.float()
+        weights, change = usable.float(), torch.zeros_like(amplitudes)
         for step in range(self.level.steps):
             if step:
                 values = self._warped(amplitudes, self.moving.values)
@@ -99,7 +99,8 @@ class _Fit:
             curvature = torch.stack([products[min(i, j), max(i, j)] for i, j in np.ndindex(3, 3)]).unflatten(0, (3, 3))
             pull = along_axes(weighted.mul_(residual), transposed(self.at_voxels))
             roughness = self.level.bending * self.waves.roughness
-            change = STRIDE * newton_step(amplitudes, pull, curvature, stiffness, roughness, self.at_nodes, step_mm)
+            newton = newton_step(amplitudes, pull, curvature, stiffness, roughness, self.at_nodes, step_mm)
+            change = STRIDE * newton + MOMENTUM * change
             for _ in range(6):
                 ratios = volume_ratios(along_axes(amplitudes + change, self.at_nodes), step_mm)
                 ratios = torch.minimum(ratios, 1 / ratios.abs())
@@ -145,7 +146,7 @@ class _Fit:
         squared = residual.square()
         nearby = self.noise.spread(self.noise.sums(squared) / (self.noise.sums(seen) + 1e-3))
         variance = steepness.mul_((EDGE_VOXELS * self.level.voxel_mm) ** 2).add_(NOISE_INTENSITY**2)
-        return residual, gradient, seen.div_(variance.add_(nearby, alpha=0.5).add_(squared, alpha=0.25))
+        return residual, gradient, seen.div_(variance.add_(nearby, alpha=0.5).add_(squared, alpha=0.05))
 
     def _without_shading(self, values: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """The CBCT with the brightness and contrast of the CT's `values`, by a straight line in each neighbourhood."""
