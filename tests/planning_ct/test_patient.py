@@ -39,3 +39,21 @@ def test_nothing_that_carries_the_patient_stays_and_a_shell_on_top_does(prone):
     kept = sitk.GetArrayFromImage(patient_alone(ct))[:, :: -1 if prone else 1] > -800
     assert kept[radius < 1].all() and kept[shell].all()
     assert [int(kept[part & (radius > 1.04)].sum()) for part in (couch, pad, bar)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "noise_hu", [0, 5]
+)  # Flat air and foam look like fill, which puts the top on the field's edge.
+@pytest.mark.parametrize("roll_deg", [0, 1.7, -3.2])
+def test_a_couch_top_just_under_the_back_goes_however_it_is_rolled(roll_deg, noise_hu):
+    y, x = np.mgrid[-120:135, -140:140]
+    turn = np.radians(roll_deg)
+    y, x = y * np.cos(turn) - x * np.sin(turn), x * np.cos(turn) + y * np.sin(turn)
+    radius = (np.abs(x / 165) ** 2.5 + np.abs(y / 100) ** 2.5) ** 0.4
+    hu = np.interp(y, [102, 103, 105, 106], [-1000, -250, -250, -930]) + 1040 * np.clip((1 - radius) * 100 + 0.5, 0, 1)
+    hu = hu + np.random.default_rng(0).normal(0, noise_hu, (12, *y.shape))
+    ct = sitk.GetImageFromArray(np.round(hu).astype(np.float32))
+    ct.SetSpacing((1, 1, 3))
+    kept = sitk.GetArrayFromImage(patient_alone(ct)) > -700
+    assert kept[:, radius < 0.995].all()
+    assert kept[:, y > 103].sum() == 0  # The 2 mm round the skin stay, for its blur.

@@ -71,10 +71,11 @@ def _outline(
     at_edge = contact | dilate(contact, step_mm, spacing_mm) & ~inside
     certain = body & (erode(body | ~inside, step_mm, spacing_mm) | smooth)
 
-    shell = couch_shell(values, enlarged(inside & ~possible, block, values.shape), levels, voxel_mm)
-    in_shell = ~whole_blocks(shell[:, :, None] == 0, (1, block[1], 1))
-    at_couch = in_shell | dilate(in_shell, COUCH_REACH_MM, spacing_mm) & ~smooth
-    certain = certain & (~at_couch | erode(body | ~inside, COUCH_REACH_MM, spacing_mm)) | at_edge
+    shell = couch_shell(values, in_fov & ~enlarged(possible, block, values.shape), levels, voxel_mm)
+    z, y, x = np.indices(values.shape, sparse=True)
+    in_shell = ~whole_blocks(shell.at(z, y, x[..., :: block[2]]) == 0, (1, block[1], 1))
+    at_couch = in_shell | dilate(in_shell, COUCH_REACH_MM, spacing_mm) & ~(smooth & (intensity > DENSE))
+    certain = (certain | at_edge) & (~at_couch | erode(body, COUCH_REACH_MM, spacing_mm))
 
     mask, doubtful = (enlarged(part, block, values.shape) for part in (certain, possible & ~certain))
     mask[under_skin(values, doubtful, levels, gains=gains.ravel(), shell=shell)] = True

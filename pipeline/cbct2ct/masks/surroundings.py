@@ -64,7 +64,7 @@ def with_bolus(image: sitk.Image, body: sitk.Image) -> sitk.Image:
     coarse, spacing_mm, clear = block_mean(values, block), stack.spacing_mm * block, whole_blocks(~inside, block)
     levels = measure_levels(coarse, coarse > CERTAIN_FILL_HU, spacing_mm).widened()
     matter = clear & (coarse > levels.air + BOLUS_INTENSITY * levels.contrast)
-    matter[:, couch_rows(coarse, ~clear, spacing_mm)] = False
+    matter &= ~_couch_side(coarse, ~clear, spacing_mm)
     if not matter.any():
         return body
     parts = Regions(
@@ -83,12 +83,17 @@ def with_surroundings(image: sitk.Image, body: sitk.Image) -> sitk.Image:
     """`body`, widened to hold an immobilisation shell, but not downwards into the couch."""
     stack = AxialStack.of(image)
     inside, spacing_mm = stack.read(body) > 0, stack.spacing_mm
-    near = dilate(inside, SHELL_REACH_MM, spacing_mm)
-    rows = couch_rows(stack.values, inside, spacing_mm)
-    near[:, rows] = False
+    near = dilate(inside, SHELL_REACH_MM, spacing_mm) & ~_couch_side(stack.values, inside, spacing_mm)
+    return stack.to_mask(near | dilate(inside, SKIN_BLUR_MM, spacing_mm))
+
+
+def _couch_side(values: np.ndarray, inside: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
+    """Where anything that is not the body must be the couch, or what lies between the two."""
+    rows, side = couch_rows(values, inside, spacing_mm), np.zeros_like(inside)
+    side[:, rows] = True
     # The back is not level, and nor is every couch: what lies right under the body carries it.
     down = np.s_[:, :: 1 if rows.stop is None else -1]
     if len(filled := np.flatnonzero(inside[down].any(axis=(0, 2)))):
         low = round(filled[-1] - _UNDERSIDE_SHARE * (filled[-1] - filled[0]))
-        near[down][:, low:] &= ~np.logical_or.accumulate(inside[down][:, low:], axis=1)
-    return stack.to_mask(near | dilate(inside, SKIN_BLUR_MM, spacing_mm))
+        side[down][:, low:] |= np.logical_or.accumulate(inside[down][:, low:], axis=1)
+    return side

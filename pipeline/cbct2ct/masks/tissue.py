@@ -1,5 +1,7 @@
 """Matter, as opposed to air, in a scan that may be shaded. Intensities run from 0 for air to 1 for soft tissue."""
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy import ndimage
 
@@ -63,34 +65,57 @@ SKIN_INTENSITY = 0.55
 # shaded skin, a thin ear or an immobilisation shell loses nothing by it.
 SLOPE_INTENSITY = 0.65
 SLOPE_RISE = 0.1
-# A couch top's shell is a thin ridge that runs level for this far, clear of the patient.
+# A couch top's shell is a thin ridge that runs straight for this far, clear of the patient.
 SHELL_WIDTH_MM = 120.0
 SHELL_DEPTH_MM = 12.0
 SHELL_INTENSITY = 0.2
+# A couch can roll, and an export can turn the image. The roll with the sharpest top counts; level wins a tie.
+ROLLS_DEG = sorted(np.arange(-5, 5.1, 0.5), key=abs)
+_SURVEYED_SLICES = 5
 
 
-def couch_shell(values: np.ndarray, clear: np.ndarray, levels: Levels, spacing_mm: np.ndarray) -> np.ndarray:
-    """The intensity that a flat couch top adds to each row (z, y), from the voxels that are `clear` of the body."""
+def couch_shell(values: np.ndarray, clear: np.ndarray, levels: Levels, spacing_mm: np.ndarray) -> CouchShell:
+    """A flat couch top, from the voxels that are `clear` of the body."""
     every = max(1, round(SHELL_DEPTH_MM / 2 / spacing_mm[2]))
     samples = np.where(clear[:, :, ::every], values[:, :, ::every], levels.air)
     rank = min(round(SHELL_WIDTH_MM / (every * spacing_mm[2])), samples.shape[2])
-    level = (np.sort(samples, axis=2)[:, :, -rank] - levels.air) / levels.contrast
+    (height, width), survey = values.shape[1:], samples[:: max(len(samples) // _SURVEYED_SLICES, 1)]
+
+    def levelled(samples: np.ndarray, drops: np.ndarray) -> np.ndarray:
+        rows = np.clip(np.arange(height)[:, None] + drops[::every], 0, height - 1)
+        return samples[:, rows, np.arange(samples.shape[2])]
+
+    across = (np.arange(width) - width / 2) * spacing_mm[2] / spacing_mm[1]
+    tried = np.round(np.outer(np.tan(np.radians(ROLLS_DEG)), across)).astype(int)
+    drops = max(tried, key=lambda drops: np.square(np.diff(levelled(survey, drops).mean(axis=2))).sum())
+    level = (np.sort(levelled(samples, drops), axis=2)[:, :, -rank] - levels.air) / levels.contrast
     ridge = ndimage.white_tophat(level, (1, max(3, round(SHELL_DEPTH_MM / spacing_mm[1]))))
-    return np.where(ridge > SHELL_INTENSITY, ridge, 0)
+    return CouchShell(np.where(ridge > SHELL_INTENSITY, ridge, 0), drops)
+
+
+class CouchShell(NamedTuple):
+    """The intensity that a couch top adds to each row (z, y), and how many rows lower that lies in each column."""
+
+    ridge: np.ndarray
+    drops: np.ndarray
+
+    def at(self, z: np.ndarray, y: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """What it adds to these voxels."""
+        return self.ridge[z, np.clip(y - self.drops[x], 0, self.ridge.shape[1] - 1)]
 
 
 def under_skin(
-    values: np.ndarray, doubtful: np.ndarray, levels: Levels, *, gains: np.ndarray, shell: np.ndarray
+    values: np.ndarray, doubtful: np.ndarray, levels: Levels, *, gains: np.ndarray, shell: CouchShell
 ) -> tuple[np.ndarray, ...]:
-    """The indices of the `doubtful` voxels that lie inside the skin. `gains` is by slice, and `shell` by row."""
+    """The indices of the `doubtful` voxels that lie inside the skin. `gains` is by slice."""
     z, y, x = np.unravel_index(np.flatnonzero(doubtful), doubtful.shape)
 
     def intensity(z: np.ndarray, y: np.ndarray, x: np.ndarray) -> np.ndarray:
-        return ((values[z, y, x] - levels.air) / levels.contrast - shell[z, y]) / gains[z]
+        return ((values[z, y, x] - levels.air) / levels.contrast - shell.at(z, y, x)) / gains[z]
 
     own = intensity(z, y, x)
     inside = own > SKIN_INTENSITY
-    faint = np.flatnonzero(inside & (own <= SLOPE_INTENSITY) & (shell[z, y] == 0))
+    faint = np.flatnonzero(inside & (own <= SLOPE_INTENSITY) & (shell.at(z, y, x) == 0))
     rows = np.clip(y[faint] + np.array([[-1], [1], [0], [0]]), 0, values.shape[1] - 1)
     columns = np.clip(x[faint] + np.array([[0], [0], [-1], [1]]), 0, values.shape[2] - 1)
     around = intensity(z[faint], rows, columns)
