@@ -72,8 +72,8 @@ def _outline(
     certain = body & (erode(body | ~inside, step_mm, spacing_mm) | smooth)
 
     shell = couch_shell(values, in_fov & ~enlarged(possible, block, values.shape), levels, voxel_mm)
-    z, y, x = np.indices(values.shape, sparse=True)
-    in_shell = ~whole_blocks(shell.at(z, y, x[..., :: block[2]]) == 0, (1, block[1], 1))
+    rows = shell.level_rows(*np.ogrid[: values.shape[1], : values.shape[2] : block[2]])
+    in_shell = ~whole_blocks((shell.ridge == 0).take(rows, axis=1), (1, block[1], 1))
     at_couch = in_shell | dilate(in_shell, COUCH_REACH_MM, spacing_mm) & ~(smooth & (intensity > DENSE))
     certain = (certain | at_edge) & (~at_couch | erode(body, COUCH_REACH_MM, spacing_mm))
 

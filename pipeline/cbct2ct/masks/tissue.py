@@ -99,9 +99,13 @@ class CouchShell(NamedTuple):
     ridge: np.ndarray
     drops: np.ndarray
 
+    def level_rows(self, y: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """The row of `ridge` for each pixel."""
+        return np.clip(y - self.drops[x], 0, self.ridge.shape[1] - 1)
+
     def at(self, z: np.ndarray, y: np.ndarray, x: np.ndarray) -> np.ndarray:
         """What it adds to these voxels."""
-        return self.ridge[z, np.clip(y - self.drops[x], 0, self.ridge.shape[1] - 1)]
+        return self.ridge[z, self.level_rows(y, x)]
 
 
 def under_skin(

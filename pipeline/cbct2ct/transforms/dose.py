@@ -1,6 +1,7 @@
 """The planning system's part of a case: its contours on the synthetic CT, and the day's dose."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -81,11 +82,13 @@ class CarryContoursd(CaseTransform):
         to_cbct = planning.rigid.GetInverse() if planning and data["facts"].get("frame") == "ct" else sitk.Transform()
         sct, seen = to_image(data[key]), to_image(data["cbct_frame_source"]) == FROM_CBCT if planning else None
         slices, planned = to_axial(sct), found.structures if found else ()
-        contours, facts = [outline(sct, slices, planned)], {}
-        if planning and found and seen is not None:
-            options = {"to_cbct": to_cbct, "seen": seen, "deform_targets": self.deform_targets}
-            carried, records = carry_structures(planned, slices, planning, **options)  # type: ignore[arg-type]
-            contours += carried
+        with ThreadPoolExecutor(1) as beside:
+            external, carried, facts = beside.submit(outline, sct, slices, planned), None, {}
+            if planning and found and seen is not None:
+                options = {"to_cbct": to_cbct, "seen": seen, "deform_targets": self.deform_targets}
+                carried, records = carry_structures(planned, slices, planning, **options)  # type: ignore[arg-type]
+        contours = [external.result(), *(carried or ())]
+        if found and carried is not None:
             kept = {one.number for one in contours}
             left_out = [*(one.name for one in (*planned, *found.unusable) if one.number not in kept), *found.skipped]
             facts = {"contours": CarriedContours(carried=records, left_out=left_out)}

@@ -1,6 +1,7 @@
 """From the network's output back to a synthetic CT on the input's own grid: its checks, and its frame."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import SimpleITK as sitk
@@ -37,8 +38,7 @@ class ApplyCorrectiond(CaseTransform):
         if not np.isfinite(results[key]).all():
             raise Cbct2ctError("The network gave values that are not numbers. Its training diverged: train it again.")
         for name, channel in zip(("expected_error", "spread"), pred[1:], strict=False):
-            errors_hu = from_slices(slices_of(channel[None]) * HU_PER_ATTENUATION, data["image"].affine)
-            results[name] = sitk.GetArrayFromImage(on_input_grid(errors_hu, data)) * body
+            results[name] = _enlarged_hu(slices_of(channel[None]), data) * body
         affine = ras_affine(Grid.of(cbct))
         return {name: from_slices(hu, affine) for name, hu in (results | {"cbct": before_hu}).items()}
 
@@ -85,10 +85,12 @@ class CheckResultd(CaseTransform):
         checks += [*check_coverage(body, fov_mask, whole=whole), *cuts, check_metal(sct)]
         ct = planning.placed.on_cbct() if planning else None
         both = AnatomyComparison.of(cbct, sct, fov_mask=fov_mask, where=fov_mask)
-        checks += [*check_values(sct, ct, body), *check_against_cbct(both, body)]
         errors_hu = [on_input_grid(data[each], data) for each in ("expected_error", "spread") if each in data]
-        doubt = _on_whole_grid(doubt_map(both, body, ct=ct, errors_hu=errors_hu), fov_mask, data, key)
-        checks.append(check_doubt(doubt[planning.placed.cbct_box] if planning else doubt, body))
+        with ThreadPoolExecutor(1) as beside:
+            against_cbct = beside.submit(check_against_cbct, both, body)
+            doubt = _on_whole_grid(doubt_map(both, body, ct=ct, errors_hu=errors_hu), fov_mask, data, key)
+            in_doubt = check_doubt(doubt[planning.placed.cbct_box] if planning else doubt, body)
+            checks += [*check_values(sct, ct, body), *against_cbct.result(), in_doubt]
         found = {"doubt": from_slices(doubt, data[key].affine)}
         if not (planning and whole):
             return found | {"checks": checks, "facts": {"no_data_z_mm": ranges_mm}}
