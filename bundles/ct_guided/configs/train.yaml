@@ -96,7 +96,7 @@ freeze_norms_from: 0.5
 loss_weights: [1, 0, 0]  # MAE, MS-SSIM, gradient difference
 loss_unit_hu: 100
 slow_weight: 0.5
-change_weight: 1.5
+change_weight: 3
 simulated_share: 1.0
 patch_size: 256
 patches_per_day: 16

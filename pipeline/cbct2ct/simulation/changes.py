@@ -115,10 +115,11 @@ class Painter:
         )
         return grain / (grain.std() + 1e-6)
 
-    def denser_or_lighter(self) -> None:
-        """Paint a region of slightly other density."""
+    def denser_or_lighter(self, where: np.ndarray | None = None) -> None:
+        """Paint a region of slightly other density: anywhere in soft tissue, or about a pixel of the mask `where`."""
+        centre = None if where is None else self._place(where[:: self._step, :: self._step])
         step = self.size_mm(0.03, 0.25) * int(self.rng.choice([-1, 1, 1]))
-        self._mix(self.blob(self.size_mm(5, 35)), lambda old: old + step)
+        self._mix(self.blob(self.size_mm(5, 35), centre=centre), lambda old: old + step)
 
     def organ(self) -> None:
         """Paint a bladder that filled, a tumour, or the fat that took their place."""

@@ -29,7 +29,7 @@ _EITHER: Rates = {Painter.organ: 0.35, Painter.moved: 0.3, Painter.gas_gone: 0.4
 _EITHER |= {Painter.shell: 0.06}
 _TODAY = _EITHER | {Painter.denser_or_lighter: 1.3, Painter.gas: 1.2, Painter.mass_in_lung: 1.0}
 _TODAY |= {Painter.metal: 0.12, Painter.contrast_agent: 0.1}
-_PLANNED = _EITHER | {Painter.denser_or_lighter: 0.5, Painter.gas: 0.8, Painter.mass_in_lung: 0.4}
+_PLANNED = _EITHER | {Painter.denser_or_lighter: 0.8, Painter.gas: 0.8, Painter.mass_in_lung: 0.4}
 _PLANNED |= {Painter.metal: 0.06, Painter.contrast_agent: 0.7}
 _TRUNK_MM2, _CHANGED_ATTENUATION = 55_000.0, 0.03
 _DEPTH_SLICES, _SLICE_MM, _MARGIN_MM, _WIDEST_MM, _SURVEY_STEP = 3, 3.0, 22.0, 600.0, 4
@@ -64,7 +64,10 @@ def simulate_day(ct: np.ndarray, z: int, rng: Generator, *, pixel_mm: float, cei
     busy = float(rng.choice([0.3, 1.0, 1.6]))
     for slices, rates in (today, _TODAY), (planned, _PLANNED):
         _paint(slices, rates, rng, pixel_mm, busy)
-        np.clip(slices, 0, ceiling, out=slices)
+    # Where the guide is no help, the network would otherwise learn to give usual tissue, whatever the CBCT shows.
+    if (unlike := (np.abs(today[1] - planned[1]) > 0.1) & (np.abs(today[1] - 1) < 0.15)).any() and rng.random() < 0.5:
+        Painter(today, rng, pixel_mm).denser_or_lighter(unlike)
+    today, planned = np.clip(today, 0, ceiling), np.clip(planned, 0, ceiling)
     cbct, shown = _scan(today, planned, rng, pixel_mm)
     changed = np.abs(today[1] - before[0]) + np.abs(planned[1] - before[1]) > _CHANGED_ATTENUATION
     if (planned[1] >= ceiling).sum() * pixel_mm**2 > 30 and rng.random() < 0.4:  # Metal streaks a planning CT too.
