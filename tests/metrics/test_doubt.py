@@ -51,6 +51,13 @@ def test_the_networks_own_doubt_reaches_the_verdict(pair, radius_mm, verdict):
     assert np.array_equal(doubt == UNCERTAIN, unsure) and check.verdict == verdict
 
 
+def test_slight_doubt_is_marked_along_an_edge_and_not_over_an_area(pair):
+    line, area = np.zeros((2, *pair.ct.GetSize()[::-1]), bool)
+    line[:, 30, 20:80], area[:, 50:80, 20:80] = True, True
+    doubt, check = doubt_of(pair.cbct, pair.ct, pair.ct, [like(np.float32(5 + 25 * (line | area)), pair.ct)])
+    assert (doubt[line] == UNCERTAIN).all() and not doubt[:, 52:78, 22:78].any() and check.verdict == "pass"
+
+
 def test_a_thin_edge_is_no_patch(pair):
     solid, skin = ball(pair.ct, (70, 0, 0), 10), ball(pair.ct, PLACE, 40) & ~ball(pair.ct, PLACE, 38)
     skin[np.abs(np.arange(len(skin)) - len(skin) / 2) > 6] = False

@@ -11,8 +11,9 @@ from cbct2ct.core.morphology import opened
 from cbct2ct.core.units import DEPARTS, HU_PER_ATTENUATION, TOO_LITTLE_DATA, UNCERTAIN, to_attenuation
 from cbct2ct.registration.differences import AnatomyComparison
 
-# The network's own expected error, or an ensemble's spread, that counts as doubt.
-UNCERTAIN_HU = 40.0
+# The network's own expected error, or an ensemble's spread, that counts as doubt. Along a thin edge less does:
+# most of its voxels are nearly right, and a few far off.
+UNCERTAIN_HU, UNCERTAIN_EDGE_HU = 40.0, 22.0
 # A result departs if it lies this far outside the range between the two scans. Scatter takes up to this share of a
 # CBCT's contrast, and giving that back is no departure.
 DEPARTS_HU, LOST_CONTRAST = 100.0, 0.45
@@ -33,8 +34,10 @@ def doubt_map(
     departs = both.thick(beyond > DEPARTS_HU / HU_PER_ATTENUATION + LOST_CONTRAST * np.abs(both.ct - 1))
     marked = stack.to_mask(enlarged(departs, both.block, stack.values.shape) & (stack.values > 0))
     doubt = sitk.GetArrayFromImage(marked) * np.uint8(DEPARTS)
-    for error_hu in errors_hu:
-        np.maximum(doubt, (sitk.GetArrayViewFromImage(error_hu) > UNCERTAIN_HU) * np.uint8(UNCERTAIN), out=doubt)
+    for error_hu in map(stack.read, errors_hu):
+        slight = error_hu > UNCERTAIN_EDGE_HU
+        marked = stack.to_mask((error_hu > UNCERTAIN_HU) | slight & ~opened(slight, PATCH_RADIUS_MM, stack.spacing_mm))
+        np.maximum(doubt, sitk.GetArrayViewFromImage(marked) * np.uint8(UNCERTAIN), out=doubt)
     return doubt
 
 

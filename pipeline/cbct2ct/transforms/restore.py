@@ -88,7 +88,7 @@ class CheckResultd(CaseTransform):
         errors_hu = [on_input_grid(data[each], data) for each in ("expected_error", "spread") if each in data]
         with ThreadPoolExecutor(1) as beside:
             against_cbct = beside.submit(check_against_cbct, both, body)
-            doubt = _on_whole_grid(doubt_map(both, body, ct=ct, errors_hu=errors_hu), fov_mask, data, key)
+            doubt = _on_whole_grid(doubt_map(both, body, ct=ct, errors_hu=errors_hu), fov_mask, body, data, key)
             in_doubt = check_doubt(doubt[planning.placed.cbct_box] if planning else doubt, body)
             checks += [*check_values(sct, ct, body), *against_cbct.result(), in_doubt]
         found = {"doubt": from_slices(doubt, data[key].affine)}
@@ -99,13 +99,14 @@ class CheckResultd(CaseTransform):
         return found | {"checks": checks + more, "facts": {"depth_change": change, "no_data_z_mm": ranges_mm}}
 
 
-def _on_whole_grid(doubt: np.ndarray, fov_mask: sitk.Image, data: Mapping, key: str) -> np.ndarray:
+def _on_whole_grid(doubt: np.ndarray, fov_mask: sitk.Image, body: sitk.Image, data: Mapping, key: str) -> np.ndarray:
     """The `doubt` on the filled-in grid, with the gaps: the rim that gave way to the planning CT, and `no_data`."""
     if planning := data.get("planning"):
         box, source = planning.placed.cbct_box, slices_of(data["source"]).numpy()
         doubt, in_field = np.zeros_like(source), doubt * (source[box] == FROM_CBCT)
         is_rim = (source[box] == FROM_CT) & (sitk.GetArrayViewFromImage(fov_mask) > 0)
-        doubt[box] = np.where(is_rim & (slices_of(data[key]).numpy()[box] > _MATTER_HU), TOO_LITTLE_DATA, in_field)
+        is_matter = (slices_of(data[key]).numpy()[box] > _MATTER_HU) | (sitk.GetArrayViewFromImage(body) > 0)
+        doubt[box] = np.where(is_rim & is_matter, TOO_LITTLE_DATA, in_field)
     if "no_data" in data:
         doubt[slices_of(data["no_data"]).numpy() > 0] = TOO_LITTLE_DATA
     return doubt
