@@ -26,6 +26,7 @@ from common import data_folder, planning_ct, unpack_dicom
 CASES = ("pelvis_a", "pelvis_b", "head_a", "abdomen_a", "thorax_a", "abdomen")
 REGIONS = {"new gas": 2, "gas that has gone": 3, "beside moving gas": 4, "new mass": 5}
 SPHERES, RADIUS_MM, APART_MM, TODAY_HU, PLANNED_HU, WRONG_HU = 12, 12.0, 45.0, 100, 250, 100
+ORGAN_MM, HIP_MM, METAL_HU = 40.0, 22.0, 3071
 
 Point = tuple[float, ...]
 
@@ -81,7 +82,7 @@ class Day:
         change = Day(cbct, ct, self.bundle).plain - self.plain
         true_hu = np.broadcast_to(true_hu, change.shape)
         shares = [change[sphere].mean() / true_hu[sphere].mean() for sphere in (ball(cbct, at) for at in places)]
-        return f"{min(shares):.0%} to {max(shares):.0%} (median {np.median(shares):.0%}) of {len(shares)} spheres"
+        return f"median {np.median(shares):.0%}, of {' '.join(f'{share:.0%}' for share in sorted(shares))}"
 
     def in_cbct_alone(self) -> str:
         places = self.soft_places_mm()
@@ -93,6 +94,43 @@ class Day:
         places, cbct_to_ct = self.soft_places_mm(), align(self.cbct, self.ct, deformable=True).cbct_to_ct
         ct = with_balls(self.ct, [cbct_to_ct.TransformPoint(place) for place in places], PLANNED_HU)
         return "in the planning CT alone, copied: " + self.shown(self.cbct, ct, places, PLANNED_HU)
+
+    def with_moved_organ(self, truth: sitk.Image) -> str:
+        """A bladder-sized ball of the CBCT takes the tissue from beside it. How much of the change shows?"""
+        shares, scanned, before = [], self.on_cbct(self.cbct), self.on_cbct(truth)
+        x, y, z = self.cbct.TransformContinuousIndexToPhysicalPoint([(n - 1) / 2 for n in self.cbct.GetSize()])
+        for centre, axis, sign in ((x, y - 25, z + 35), 2, 1), ((x, y - 10, z), 1, -1), ((x, y + 10, z + 20), 1, 1):
+            organ, steps = ball(self.cbct, centre, ORGAN_MM), sign * round(ORGAN_MM / self.cbct.GetSpacing()[2 - axis])
+            moved, after = (np.where(organ, np.roll(each, steps, axis), each) for each in (scanned, before))
+            soft = organ & (np.abs(after) < 150) & (np.abs(before) < 150)
+            wanted, found = after - before, Day(like(moved, self.cbct), self.ct, self.bundle).plain - self.plain
+            shares.append(f"{wanted[soft] @ found[soft] / (wanted[soft] @ wanted[soft]):.0%}")
+        return f"an organ moved by {ORGAN_MM:.0f} mm, followed: {', '.join(shares)}"
+
+
+def with_metal_hips(ct: sitk.Image, day: Day) -> str:
+    """Both of the `day`'s femoral heads become metal, in the planning CT and in a scan by our own simulator."""
+    bone = np.argwhere(day.plain > 300)
+    across = bone[:, 2] - np.median(bone[:, 2])
+    sides = (np.median(bone[across * sign > 0.6 * np.abs(across).max()], axis=0)[::-1] for sign in (-1, 1))
+    cbct_to_ct = align(day.cbct, ct, deformable=False).cbct_to_ct
+    heads = [cbct_to_ct.TransformPoint(day.cbct.TransformContinuousIndexToPhysicalPoint(at.tolist())) for at in sides]
+    metal = np.any([ball(ct, head, HIP_MM) for head in heads], axis=0)
+    ct = like(np.where(metal, np.float32(METAL_HU), sitk.GetArrayViewFromImage(ct)), ct)
+    middle, reach = ct.TransformPhysicalPointToIndex(heads[0])[2], round(70 / ct.GetSpacing()[2])
+    scanner = Scanner(field_radius_mm=225, orbit="half fan", metal=3, hardening=0.3, scatter=0.08, noise_hu=25)
+    pair = simulate_pair(ct[:, :, max(middle - reach, 0) : middle + reach], 0, motion_mm=3, scanner=scanner)
+    result, truth = Day(pair.cbct, ct, day.bundle), sitk.GetArrayFromImage(pair.ct)
+    soft = (
+        ndimage.binary_erosion(np.abs(truth) < 150, np.ones((1, 5, 5))) & (truth > 3000).any(axis=(1, 2))[:, None, None]
+    )
+    before, after = (np.abs(each - truth)[soft] for each in (result.on_cbct(pair.cbct), result.plain))
+    metal_hu = np.median(result.plain[truth > 3000])
+    wrong_cc = (after > 2 * WRONG_HU).sum() * np.prod(pair.ct.GetSpacing()) / 1000
+    return (
+        f"two metal hips: {result.result.verdict}, soft tissue in their slices from {before.mean():.0f} to "
+        f"{after.mean():.1f} HU, {wrong_cc:.1f} cc over 200 HU off, metal at {metal_hu:.0f} HU"
+    )
 
 
 def before_the_scan(ct: sitk.Image, bundle: str | Path, seed: int, scanner: Scanner | None = None) -> str:
@@ -119,6 +157,8 @@ def main(bundle: str = "ct_guided", *names: str) -> None:
             day = Day(cbct, ct, bundle)
             print(f"{name} (simulated): {day.result.verdict}\n  {day.errors(truth, labels)}", flush=True)
             print(f"  {before_the_scan(ct, bundle, CASES.index(name))}\n  {day.in_ct_alone()}", flush=True)
+            if name == "pelvis_a":
+                print(f"  {day.with_moved_organ(truth)}\n  {with_metal_hips(ct, day)}", flush=True)
 
 
 if __name__ == "__main__":
