@@ -73,13 +73,14 @@ def test_invented_and_erased_anatomy_is_caught(scans, spoil, expected):
     assert expected.items() <= found.items() and bool(found) == bool(expected)
 
 
-@pytest.mark.parametrize("seed", [4, 5, 6, 8])
-def test_the_dark_band_between_the_hips_is_not_taken_for_anatomy(seed):
+# Seed 4's half fan and strong scatter also leave a disc with an edge round the axis, which is worth a look.
+@pytest.mark.parametrize(("seed", "verdict"), [(4, "warn"), (5, "pass"), (6, "pass"), (8, "pass")])
+def test_the_dark_band_between_the_hips_is_not_taken_for_anatomy(seed, verdict):
     ct = generate_patient("pelvis", seed, spacing_mm=(2, 2, 3), length_mm=120)
     pair = simulate_pair(ct, seed, pixel_mm=2.0, length_mm=75, severity=0.6, field_radius_mm=225)
     body = body_mask(pair.cbct)
     found = against_cbct(pair.cbct, sitk.Mask(pair.ct, body, -1000), fov_mask=field_of_view(pair.cbct), body=body)
-    assert not tripped(found).keys() & {"invented", "erased"}
+    assert [check.verdict for check in found if check.name in ("invented", "erased")] == [verdict] * 2
 
 
 def test_a_mass_that_the_result_lacks_is_caught(scans):

@@ -18,6 +18,8 @@ from cbct2ct.workflows.export import export
 from cbct2ct.workflows.train import train
 from small_jobs import TINY, lopsided, voxels, weights
 
+COUCH_TOP_ROW = 51  # It is rolled, and 0.1.0 left its strip under the back in the image.
+
 
 @pytest.fixture
 def stored(tmp_path):
@@ -29,7 +31,8 @@ def stored(tmp_path):
 def test_a_run_and_its_export_give_the_voxels_that_they_gave(stored, name):
     convert(stored / "pairs" / "test_cbct.nii", bundle=stored / name, out=stored / "again")
     now, then = (voxels(stored / path / "sct.nii.gz") for path in ("again/test_cbct", "converted/test"))
-    assert np.abs(now - then).max() <= 1
+    differs = np.abs(now - then) > 1
+    assert set(np.nonzero(differs)[1]) == {COUCH_TOP_ROW} and (now[differs] == -1000).all()
 
 
 def test_a_stopped_run_resumes_on_its_prepared_data(stored):
@@ -44,8 +47,11 @@ def test_a_stopped_run_resumes_on_its_prepared_data(stored):
 
 def test_a_run_exports_and_its_results_are_scored(stored):
     metrics = export(stored / "run", out=stored / "new", data=stored / "prepared").metrics
-    scored = evaluate(stored / "converted", stored / "prepared").summary()["mae_hu"].mean
-    assert scored == pytest.approx(metrics["test_mae_hu"], abs=0.5)
+    convert(stored / "pairs", bundle=stored / "run", out=stored / "again")
+    then, now = (
+        evaluate(stored / name, stored / "prepared").summary()["mae_hu"].mean for name in ("converted", "again")
+    )
+    assert then == pytest.approx(44.5, abs=0.5) and now == pytest.approx(metrics["test_mae_hu"], abs=0.5)
     assert "test_ssim" not in metrics and "| n/a |" in (stored / "new/cervical_pelvis/README.md").read_text("utf-8")
 
 

@@ -12,6 +12,7 @@ import SimpleITK as sitk
 import torch
 
 import cbct2ct
+from cbct2ct.registration import deformable
 from cbct2ct.workflows.convert import convert
 from cbct2ct.workflows.evaluate import evaluate
 from cbct2ct.workflows.export import export
@@ -21,6 +22,10 @@ from small_jobs import COARSE, TINY, as_options, run_module, voxels, weights
 
 STEPS = TINY | {"epoch_steps": 12}
 GUIDED = {"pixel_mm": 6.0, "patch_size": 16, "network_def::widths": [4, 8], "stage_epochs": [1], "epoch_steps": 4}
+# Today's deformable fit is closer, so a stored result comes back only with the settings that it was made with.
+FIT_OF_0_2_0 = {"STRIDE": 1.4, "MOMENTUM": 0, "NOISE_INTENSITY": 0.015, "EDGE_VOXELS": 0.4, "OUTLIER_SHARE": 0.25}
+FIT_OF_0_2_0 |= {"FLAT_VARIANCE": 0.006, "SHADING_MM": 6.5}
+FIT_OF_0_2_0["LEVELS"] = [level._replace(steps=n) for level, n in zip(deformable.LEVELS, (6, 8, 6), strict=True)]
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +70,9 @@ def test_a_run_and_its_export_give_the_voxels_that_they_gave(name):
 
 
 @pytest.mark.parametrize("name", ["guided_run", "zoo/ct_guided"])
-def test_a_guided_run_and_its_export_give_the_voxels_that_they_gave(name):
+def test_a_guided_run_and_its_export_give_the_voxels_that_they_gave(name, monkeypatch):
+    for constant, value in FIT_OF_0_2_0.items():
+        monkeypatch.setattr(deformable, constant, value)
     assert_same_guided_result(convert("phantom", bundle=name, out="now")[0].folder, "guided/phantom")
 
 
@@ -78,7 +85,9 @@ def test_plain_monai_runs_and_loads_an_export_and_leaves_it_unchanged():
         loaded = monai.bundle.load(name, bundle_dir="zoo").state_dict()
         assert all(torch.equal(value, loaded[key]) for key, value in weights(Path("zoo", name)).items())
     assert differences_hu("cervical_pelvis/test", "converted/test").max() <= 1
-    assert_same_guided_result("ct_guided/phantom", "guided/phantom")
+    assert (
+        differences_hu("ct_guided/phantom", convert("phantom", bundle="zoo/ct_guided", out="now")[0].folder).max() <= 1
+    )
     assert before == {path: path.read_bytes() for path in before}
 
 

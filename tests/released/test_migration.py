@@ -20,7 +20,7 @@ from small_jobs import run_module, voxels
 
 RECORDS = (ConversionResult, PreparedCase, Datalist, TrainingRecord, EvaluationRecord, DoseComparisonRecord)
 # The shipped weights' own recipe. A stored bundle keeps the one that it was trained by.
-CHANGED_SINCE = {"ct_guided": {"network_def", "planning_transforms", "patch_size", "loss", "train"}}
+CHANGED_SINCE = {"ct_guided": {"network_def", "change_weight", "planning_transforms", "patch_size", "loss", "train"}}
 
 
 @pytest.fixture(scope="module")

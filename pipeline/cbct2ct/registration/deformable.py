@@ -40,6 +40,8 @@ BONE_STIFFNESS = 12.0
 STRAINED_RATIO, LEAST_RATIO = 0.4, 0.15
 # The scans differ by this much noise and, at an edge, by as much as a shift of this many voxels would make.
 NOISE_INTENSITY, EDGE_VOXELS = 0.008, 0.7
+# This share of its own squared difference counts as noise too, which limits the pull of an artefact.
+OUTLIER_SHARE = 0.05
 FLAT_VARIANCE = 0.002
 GAS_INTENSITY, LUNG_INTENSITIES = 0.6, (0.08, 0.5)
 SHADING_MM, NOISE_MM, GAS_MM, LUNG_MM = 4.5, 6.0, 10.0, 30.0
@@ -146,7 +148,7 @@ class _Fit:
         squared = residual.square()
         nearby = self.noise.spread(self.noise.sums(squared) / (self.noise.sums(seen) + 1e-3))
         variance = steepness.mul_((EDGE_VOXELS * self.level.voxel_mm) ** 2).add_(NOISE_INTENSITY**2)
-        return residual, gradient, seen.div_(variance.add_(nearby, alpha=0.5).add_(squared, alpha=0.05))
+        return residual, gradient, seen.div_(variance.add_(nearby, alpha=0.5).add_(squared, alpha=OUTLIER_SHARE))
 
     def _without_shading(self, values: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """The CBCT with the brightness and contrast of the CT's `values`, by a straight line in each neighbourhood."""
