@@ -60,7 +60,7 @@ def test_the_shipped_weights_give_their_known_output(good, day):
     body = ndimage.binary_erosion(truth > -300, iterations=3)
     parts = [error[body & (low < truth) & (truth < high)] for low, high in [(-150, -50), (0, 100), (200, 2000)]]
     assert [float(each) for part in parts for each in (part.mean(), part.std())] == pytest.approx(
-        [0.4, 4.6, -0.1, 4.9, 2.9, 27.0], abs=0.5
+        [0.5, 4.7, 0.0, 4.6, 3.1, 23.4], abs=0.5
     )
 
 

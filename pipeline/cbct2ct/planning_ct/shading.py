@@ -8,6 +8,7 @@ from scipy import ndimage
 from torch.nn import functional
 
 from cbct2ct.core.separable import Neighbourhoods
+from cbct2ct.masks.tissue import end_slice_gains
 
 CELL_MM = 4.0
 # Node spacings and the residuals that count as anatomy. Finer nodes would take a filled bladder for shading.
@@ -34,14 +35,15 @@ def shading_gain(
         functional.avg_pool2d(torch.where(each < 0, torch.nan, each), block, ceil_mode=True) for each in (cbct, ct)
     )
     fov_mask, guided = scanned.isfinite(), planned.isfinite()
+    dimmed = torch.from_numpy(end_slice_gains((scanned / scanned[scanned > 0.35].median()).numpy(), fov_mask.numpy()))
+    tissue = scanned > 0.35 * dimmed
     # A sliver of the CT's slanted end must not set a whole slice's gain.
-    tissue = scanned > 0.35
     guided &= 2 * (guided & tissue).sum((1, 2), keepdim=True) >= tissue.sum((1, 2), keepdim=True)
     scanned = scanned.nan_to_num()
     is_soft = (planned > SOFT_TISSUE[0]) & (planned < SOFT_TISSUE[1])
     weights = torch.where(guided, is_soft, UNGUIDED_WEIGHT * tissue) * (scanned > 0)
     target = torch.where(guided, planned, USUAL_TISSUE).clamp(SOFT_TISSUE[0], DENSEST_TISSUE)
-    ratios, gain = scanned / target, torch.ones_like(scanned)
+    ratios, gain = scanned / target, dimmed.expand_as(scanned)
 
     def refined(gain: torch.Tensor, smooth: Smoother, outlier: float) -> torch.Tensor:
         error = ratios / gain - 1
