@@ -49,7 +49,7 @@ def write_pairs(out: Path) -> Path:
     return out / "pairs.csv"
 
 
-def main(out: Path, steps: int = 600) -> None:
+def main(out: Path, steps: int = 400) -> None:
     out.mkdir(parents=True, exist_ok=True)
     cbct2ct.prepare(write_pairs(out), bundle="ct_guided", out=out / "prepared", overlays=["pairs"]).raise_failures()
     settings = {"initial_run": "ct_guided", "stage_epochs": [1], "epoch_steps": steps}
@@ -64,6 +64,7 @@ def main(out: Path, steps: int = 600) -> None:
         body = (before.on_cbct(before.result.source) == FROM_CBCT) & (before.plain > -950) & (truth > -950)
         errors = " to ".join(f"{np.abs(day.plain - truth)[body].mean():.1f}" for day in (before, after))
         print(f"{name}'s patient (simulated): MAE from {errors} HU", flush=True)
+        print(f"  with the shipped weights, {before_the_scan(ct, 'ct_guided', seed, UNLIKE)}")
         print(f"  {before_the_scan(ct, out / 'run', seed, UNLIKE)}\n  {after.in_ct_alone()}", flush=True)
 
 
