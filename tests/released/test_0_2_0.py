@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import starmap
 from pathlib import Path
 from pydoc import locate
 
@@ -12,7 +13,7 @@ import SimpleITK as sitk
 import torch
 
 import cbct2ct
-from cbct2ct.registration import deformable
+from cbct2ct.registration import deformable, waves
 from cbct2ct.workflows.convert import convert
 from cbct2ct.workflows.evaluate import evaluate
 from cbct2ct.workflows.export import export
@@ -25,7 +26,7 @@ GUIDED = {"pixel_mm": 6.0, "patch_size": 16, "network_def::widths": [4, 8], "sta
 # Today's deformable fit is closer, so a stored result comes back only with the settings that it was made with.
 FIT_OF_0_2_0 = {"STRIDE": 1.4, "MOMENTUM": 0, "NOISE_INTENSITY": 0.015, "EDGE_VOXELS": 0.4, "OUTLIER_SHARE": 0.25}
 FIT_OF_0_2_0 |= {"FLAT_VARIANCE": 0.006, "SHADING_MM": 6.5}
-FIT_OF_0_2_0["LEVELS"] = [level._replace(steps=n) for level, n in zip(deformable.LEVELS, (6, 8, 6), strict=True)]
+FIT_OF_0_2_0["LEVELS"] = [*starmap(deformable.Level, [(8, 16, 24, 1000, 6), (4, 10, 14, 100, 8), (2, 8, 9, 8, 6)])]
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +74,7 @@ def test_a_run_and_its_export_give_the_voxels_that_they_gave(name):
 def test_a_guided_run_and_its_export_give_the_voxels_that_they_gave(name, monkeypatch):
     for constant, value in FIT_OF_0_2_0.items():
         monkeypatch.setattr(deformable, constant, value)
+    monkeypatch.setattr(waves, "GRAIN_MM", 8.0)
     assert_same_guided_result(convert("phantom", bundle=name, out="now")[0].folder, "guided/phantom")
 
 

@@ -29,7 +29,7 @@ class Level(NamedTuple):
 
 
 # Coarse levels are stiff: they see little but the skin, along which a soft field would slide.
-LEVELS = (Level(8, 16, 24, 1000, 6), Level(4, 10, 14, 100, 6), Level(2, 8, 9, 8, 7))
+LEVELS = (Level(8, 16, 24, 1000, 6), Level(4, 10, 14, 100, 6), Level(2, 8, 9, 4, 7))
 # Beyond the CBCT, the field fades to the rigid fit over this distance.
 FADE_MM = 60.0
 STORED_MM = 5.0

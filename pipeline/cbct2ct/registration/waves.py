@@ -8,7 +8,7 @@ import torch
 from cbct2ct.core.separable import along_axes, transposed
 
 # Bending is penalised. Motion wider than REACH_MM is not free, and detail finer than GRAIN_MM costs extra.
-REACH_MM, GRAIN_MM = 60.0, 8.0
+REACH_MM, GRAIN_MM = 60.0, 12.0
 _CG_STEPS = 12
 
 

@@ -37,8 +37,11 @@ class ApplyCorrectiond(CaseTransform):
         results = {key: np.where(body, self._corrected_hu(slices_of(pred), before_hu, data), np.float32(AIR_HU))}
         if not np.isfinite(results[key]).all():
             raise Cbct2ctError("The network gave values that are not numbers. Its training diverged: train it again.")
-        for name, channel in zip(("expected_error", "spread"), pred[1:], strict=False):
-            results[name] = _enlarged_hu(slices_of(channel[None]), data) * body
+        if len(pred) > 1:  # It is only set against a limit, so the nearest pixel will do.
+            error_hu = from_slices(slices_of(pred[1:]) * HU_PER_ATTENUATION, data["image"].affine)
+            results["expected_error"] = sitk.GetArrayFromImage(on_input_grid(error_hu, data)) * body
+        if len(pred) > 2:
+            results["spread"] = _enlarged_hu(slices_of(pred[2:]), data) * body
         affine = ras_affine(Grid.of(cbct))
         return {name: from_slices(hu, affine) for name, hu in (results | {"cbct": before_hu}).items()}
 
