@@ -9,7 +9,7 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
-from cbct2ct.core.grids import Grid, axial_grid, corners_mm
+from cbct2ct.core.grids import Grid, axial_grid, corners_mm, grid_difference
 from cbct2ct.core.radiotherapy import Structure
 from cbct2ct.dose.regions import contour_region, share_inside, slice_spacing_mm, source_box_mm
 from cbct2ct.masks.body import body_mask
@@ -106,6 +106,8 @@ def _traced_mask(
     corners = corners_mm(slices)
     grid = _box_of(slices, corners.min(axis=0), corners.max(axis=0), max(min(slices.GetSpacing()), pixel_mm))
     assert grid is not None
+    if to_mask.GetTransformEnum() == sitk.sitkIdentity and not grid_difference(Grid.of(grid), Grid.of(mask)):
+        return _traced(mask)
     return _traced(sitk.Resample(mask, grid, to_mask, sitk.sitkLinear, 0, sitk.sitkFloat32))
 
 
@@ -125,7 +127,7 @@ def _traced(shares: sitk.Image) -> tuple[np.ndarray, ...]:
     for index, plane in enumerate(sitk.GetArrayViewFromImage(shares)):
         if plane.max() < 0.5:
             continue
-        smooth = ndimage.gaussian_filter(np.pad(plane, 2), _SMOOTHING_PIXELS)
+        smooth = ndimage.gaussian_filter(np.pad(plane, 2), _SMOOTHING_PIXELS, output=np.float32)
         origin_mm = np.array(shares.TransformIndexToPhysicalPoint((-2, -2, index)))
         for line in contourpy.contour_generator(z=smooth, line_type="Separate").lines(0.5):
             points_mm = _thinned(np.asarray(line)[:-1] * shares.GetSpacing()[:2])

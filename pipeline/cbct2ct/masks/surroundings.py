@@ -95,5 +95,8 @@ def _couch_side(values: np.ndarray, inside: np.ndarray, spacing_mm: np.ndarray) 
     down = np.s_[:, :: 1 if rows.stop is None else -1]
     if len(filled := np.flatnonzero(inside[down].any(axis=(0, 2)))):
         low = round(filled[-1] - _UNDERSIDE_SHARE * (filled[-1] - filled[0]))
-        side[down][:, low:] |= np.logical_or.accumulate(inside[down][:, low:], axis=1)
+        under = np.zeros_like(inside[:, 0])
+        for row in range(low, inside.shape[1]):  # Several times as fast as `accumulate` along this axis.
+            under |= inside[down][:, row]
+            side[down][:, row] |= under
     return side
