@@ -41,9 +41,8 @@ def test_nothing_that_carries_the_patient_stays_and_a_shell_on_top_does(prone):
     assert [int(kept[part & (radius > 1.04)].sum()) for part in (couch, pad, bar)] == [0, 0, 0]
 
 
-@pytest.mark.parametrize(
-    "noise_hu", [0, 5]
-)  # Flat air and foam look like fill, which puts the top on the field's edge.
+# Flat air and foam look like fill, which puts the top on the field's edge.
+@pytest.mark.parametrize("noise_hu", [0, 5])
 @pytest.mark.parametrize("roll_deg", [0, 1.7, -3.2])
 def test_a_couch_top_just_under_the_back_goes_however_it_is_rolled(roll_deg, noise_hu):
     y, x = np.mgrid[-120:135, -140:140]

@@ -81,9 +81,7 @@ class _Seam:
         comparable = self.known & (self.today > -SOFT_HU / 4)
         weights = np.minimum(uptake, 100)
         gone = self._carried(lost * weights, uptake * weights, comparable, CONTRAST_MM).clip(0, 1) * soft
-        enhanced = self.near > UNENHANCED_HU
-        values = self.near[enhanced]
-        self.near[enhanced] = values - self._at_voxels(gone)[enhanced] * np.minimum(values - UNENHANCED_HU, CORTEX_HU)
+        self.near -= self._at_voxels(gone) * np.clip(self.near - UNENHANCED_HU, 0, CORTEX_HU)
         self.planned -= gone * uptake
 
     def level_soft_tissue(self) -> None:

@@ -13,7 +13,7 @@ from cbct2ct.masks.tissue import end_slice_gains
 CELL_MM = 4.0
 # Node spacings and the residuals that count as anatomy. Finer nodes would take a filled bladder for shading.
 ROUNDS = ((400.0, 1.0), (96.0, 0.3), (96.0, 0.12), (40.0, 0.08), (40.0, 0.05))
-SOFT_TISSUE = (0.82, 1.2)
+SOFT_TISSUE, DARKEST_TISSUE = (0.82, 1.2), 0.35
 # Soft tissue is no denser than this without contrast agent, which must not be copied.
 DENSEST_TISSUE = 1.06
 USUAL_TISSUE, UNGUIDED_WEIGHT = 0.99, 0.02
@@ -35,8 +35,9 @@ def shading_gain(
         functional.avg_pool2d(torch.where(each < 0, torch.nan, each), block, ceil_mode=True) for each in (cbct, ct)
     )
     fov_mask, guided = scanned.isfinite(), planned.isfinite()
-    dimmed = torch.from_numpy(end_slice_gains((scanned / scanned[scanned > 0.35].median()).numpy(), fov_mask.numpy()))
-    tissue = scanned > 0.35 * dimmed
+    intensity = scanned / scanned[scanned > DARKEST_TISSUE].median()
+    dimmed = torch.from_numpy(end_slice_gains(intensity.numpy(), fov_mask.numpy()))
+    tissue = scanned > DARKEST_TISSUE * dimmed
     # A sliver of the CT's slanted end must not set a whole slice's gain.
     guided &= 2 * (guided & tissue).sum((1, 2), keepdim=True) >= tissue.sum((1, 2), keepdim=True)
     scanned = scanned.nan_to_num()

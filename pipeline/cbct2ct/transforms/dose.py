@@ -14,6 +14,7 @@ from cbct2ct.cases.treatment import read_planning_structures, read_treatment
 from cbct2ct.checks.dose import BOLUS_AS_WATER, DOUBT_IN_TARGET, LOST_STRUCTURE, NO_ESTIMATE, PLAN_FITS, of_targets
 from cbct2ct.core.findings import worst
 from cbct2ct.core.grids import matrix_of, moved, to_axial
+from cbct2ct.core.radiotherapy import Structure
 from cbct2ct.core.units import FROM_CBCT
 from cbct2ct.dose.carry import carry_structures, marks, outline
 from cbct2ct.dose.engine.kernel import beam_quality
@@ -83,15 +84,14 @@ class CarryContoursd(CaseTransform):
         sct, seen = to_image(data[key]), to_image(data["cbct_frame_source"]) == FROM_CBCT if planning else None
         slices, planned = to_axial(sct), found.structures if found else ()
         with ThreadPoolExecutor(1) as beside:
-            external, carried, facts = beside.submit(outline, sct, slices, planned), None, {}
+            external, carried, facts = beside.submit(outline, sct, slices, planned), list[Structure](), {}
             if planning and found and seen is not None:
                 options = {"to_cbct": to_cbct, "seen": seen, "deform_targets": self.deform_targets}
                 carried, records = carry_structures(planned, slices, planning, **options)  # type: ignore[arg-type]
-        contours = [external.result(), *(carried or ())]
-        if found and carried is not None:
-            kept = {one.number for one in contours}
-            left_out = [*(one.name for one in (*planned, *found.unusable) if one.number not in kept), *found.skipped]
-            facts = {"contours": CarriedContours(carried=records, left_out=left_out)}
+                kept = {one.number for one in (external.result(), *carried)}
+                left_out = [one.name for one in (*planned, *found.unusable) if one.number not in kept]
+                facts = {"contours": CarriedContours(carried=records, left_out=[*left_out, *found.skipped])}
+        contours = [external.result(), *carried]
         contours += marks(slices, to_cbct, [*planned, *contours], seen=seen, no_data=_no_data(data))
         return checked | {"contours": contours, "facts": facts}
 
