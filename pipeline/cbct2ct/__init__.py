@@ -8,6 +8,7 @@ from cbct2ct.errors import Cbct2ctError, InputError, LimitError
 if TYPE_CHECKING:
     from cbct2ct.workflows.compare_dose import compare_dose
     from cbct2ct.workflows.convert import convert, convert_image
+    from cbct2ct.workflows.course import course
     from cbct2ct.workflows.doses import dvh
     from cbct2ct.workflows.evaluate import evaluate
     from cbct2ct.workflows.export import export
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0"
 __all__ = ["Cbct2ctError", "InputError", "LimitError", "compare_dose", "convert", "convert_image", "dvh", "evaluate"]
-__all__ += ["export", "gamma", "inspect", "mask", "prepare", "register", "simulate", "train"]
+__all__ += ["course", "export", "gamma", "inspect", "mask", "prepare", "register", "simulate", "train"]
 
 
 def __getattr__(name: str) -> Any:

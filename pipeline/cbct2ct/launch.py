@@ -26,6 +26,7 @@ _KINDS: dict[str, Any] = {"true or false": bool, "a number": Real, "a list, such
 _OPTIONAL_NUMBERS = ("minutes", "epoch_steps", "patch_size", "freeze_norms_from", "workers", "extend_mm")
 _COUNTS = ("seed", "workers", "patch_size", "patch_slices", "context_slices", "val_interval", "inference_batch_size")
 _PATHS = ("source", "dataset_dir", "output_dir", "initial_run", "site", "ct", "rtstruct", "rtplan", "rtdose", "reg")
+_PATHS += ("goals",)  # type: ignore[assignment]
 
 
 def as_text(words: Sequence[str] | str) -> list[str]:

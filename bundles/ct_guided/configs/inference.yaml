@@ -18,6 +18,7 @@ isocentre: null
 output_dir: synthetic_ct
 overwrite: false
 site: null
+goals: null
 other_runs: []
 inference_batch_size: 2
 crop_grows_to_body: true
@@ -107,7 +108,7 @@ postprocessing:
     - {_target_: cbct2ct.transforms.CheckResultd, keys: pred, seen_ranges: "@seen_ranges"}
     - {_target_: cbct2ct.transforms.ChooseFramed, keys: [pred, source, spread, doubt], allow_missing_keys: true, frame: "@frame"}
     - {_target_: cbct2ct.transforms.CarryContoursd, keys: pred, deform_targets: "@deform_targets"}
-    - {_target_: cbct2ct.transforms.EstimateDosed, keys: cbct_frame_pred, deform_targets: "@deform_targets", site: "@site"}
+    - {_target_: cbct2ct.transforms.EstimateDosed, keys: cbct_frame_pred, deform_targets: "@deform_targets", site: "@site", goals: "@goals"}
 cases:
   _target_: cbct2ct.cases.find.conversion_cases
   source: "@dataset_dir"

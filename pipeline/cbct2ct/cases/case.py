@@ -12,7 +12,7 @@ from cbct2ct.core.findings import Check, Checked
 from cbct2ct.core.radiotherapy import Source, with_paths_masked, without_folders
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.registration import Matrix
-from cbct2ct.io.files import File, content_hash, short_digest
+from cbct2ct.io.files import File, content_hash, file_states, short_digest
 from cbct2ct.io.images import Scan
 from cbct2ct.io.rt_files import RTObject
 
@@ -53,6 +53,7 @@ class Case(Checked):
     rt_given: tuple[tuple[str, Path], ...] = field(default=(), compare=False)  # Where the user said to look.
     objects: Mapping[File, Source] = field(default_factory=dict, compare=False)  # How results name the files above.
     copies: Mapping[File, Sequence[File]] = field(default_factory=dict, compare=False, repr=False)  # Of those objects.
+    records: Sequence[File] = field(default=(), compare=False, repr=False)  # The patient's, which only a course reads.
     # The roles that the files leave open to doubt, and by UID all that could fill them. A finished case keeps its own.
     open_roles: frozenset[str] = frozenset()
     candidates: Mapping[str, Scan | File] = field(default_factory=dict, compare=False, repr=False)
@@ -110,9 +111,20 @@ class Case(Checked):
             return Source(series.uid, f"series {series.id}", str(series.date or ""))
         return self.objects.get(one) or Source(label=self.masked(f"/{Path(one.path).name}")[1:])  # type: ignore[arg-type]
 
-    def content_hashes(self) -> dict[str, str]:
-        """A SHA-256 for each of the `inputs`."""
-        return {role: _content_hash(chosen) for role, chosen in self.inputs().items()}
+    def content_hashes(self, known: dict[str, str] | None = None) -> dict[str, str]:
+        """A SHA-256 for each of the `inputs`. Those that are `known` by their `file_states` are not read again."""
+        known, states = {} if known is None else known, self.file_states()
+        for role, chosen in self.inputs().items():
+            if states[role] not in known:
+                known[states[role]] = _content_hash(chosen)
+        return {role: known[state] for role, state in states.items()}
+
+    def file_states(self) -> dict[str, str]:
+        """For each of the `inputs`, a digest of its files' places, sizes and times. Any write to them changes it."""
+        return {
+            role: file_states(chosen[0].files() if isinstance(chosen[0], Scan) else chosen)
+            for role, chosen in self.inputs().items()
+        }
 
     def hashes_as_before(self, hashes: Mapping[str, str], earlier: Mapping[str, str]) -> dict[str, str]:
         """`hashes`, with the `earlier` one for each object that was exported again and whose used copy is there."""
@@ -123,14 +135,19 @@ class Case(Checked):
                 kept[role] = earlier[role] if earlier[role] in map(_content_hash, exports) else hashes[role]
         return kept
 
-    def still_offers(self, used: Mapping[str, Sequence[Source]], hashes: Mapping[str, str]) -> bool:
+    def as_used(self, used: Mapping[str, Sequence[Source]]) -> Case:
+        """The case with what a result `used` in its `open_roles`. What is no longer there is left out."""
+        chosen: dict[str, Any] = {}
+        for role in self.open_roles:
+            found = tuple(self.candidates.get(source.uid) for source in used.get(role, ()))
+            chosen[role] = (found if all(found) else ()) if role == "doses" else next(iter(found), None)
+        return replace(self, **chosen)
+
+    def still_offers(
+        self, used: Mapping[str, Sequence[Source]], hashes: Mapping[str, str], known: dict[str, str]
+    ) -> bool:
         """Whether a result's inputs are there unchanged, and differ from today's choice in `open_roles` alone."""
-        chosen = {role: own for role, own in self.inputs().items() if role not in self.open_roles}
-        for role in self.open_roles & used.keys():
-            chosen[role] = tuple(self.candidates.get(source.uid) for source in used[role])
-        if not all(map(all, chosen.values())):
-            return False
-        return self.hashes_as_before({role: _content_hash(own) for role, own in chosen.items()}, hashes) == hashes
+        return self.hashes_as_before(self.as_used(used).content_hashes(known), hashes) == hashes
 
     def choices(self) -> list[Any]:
         """All else about the case that can change its result. What is said of files that it does not use cannot."""

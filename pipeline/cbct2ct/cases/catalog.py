@@ -12,7 +12,7 @@ from cbct2ct.core.radiotherapy import with_paths_masked
 from cbct2ct.errors import AmbiguityError, InputError
 from cbct2ct.io.contents import Contents, read_contents
 from cbct2ct.io.dicom.registration import Registration
-from cbct2ct.io.dicom.series import REGISTRATION, RT_KINDS, Kind, Series, series_table
+from cbct2ct.io.dicom.series import REGISTRATION, RT_KINDS, TREATMENT_RECORD, Kind, Series, series_table
 from cbct2ct.io.files import File, Noticed, image_suffix, require_exists
 from cbct2ct.io.images import Scan, scan_checks
 from cbct2ct.io.rt_files import distinct
@@ -69,7 +69,7 @@ class Choices:
             raise several_series(question, volumes, "Give an ID from the first column.")
 
 
-_RT_MODALITIES = {kind: modality for modality, kind in RT_KINDS.items()}
+_RT_MODALITIES = {kind: modality for modality, kind in RT_KINDS.items()} | {TREATMENT_RECORD: "RTRECORD"}
 
 
 class Catalog:
@@ -105,6 +105,8 @@ class Catalog:
                 contents.stacks.clear()
             for series in contents.series:
                 if modality := _RT_MODALITIES.get(series.kind):
+                    if series.is_ours and modality == "RTDOSE":  # An estimate that has come back is no planned dose.
+                        continue
                     self.rt.files[series.patient, modality] += series.files
                 elif series.is_volume:
                     self._volumes[series.patient][series.id] = series
@@ -113,9 +115,9 @@ class Catalog:
                 file: series.patient
                 for series in contents.series
                 for file in series.files
-                if series.kind == REGISTRATION
+                if series.kind == REGISTRATION and not series.is_ours  # Nor is our fit the treated position.
             }
-            for registration in contents.registrations:
+            for registration in (one for one in contents.registrations if one.file in patients):
                 self._registrations[patients[registration.file]].append(registration)
         return self.read[path]
 

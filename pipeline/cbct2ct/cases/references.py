@@ -13,6 +13,7 @@ from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.dose import read_dose_label
 from cbct2ct.io.dicom.objects import plans_named_by
 from cbct2ct.io.dicom.plan import RTPlan, read_plan_label
+from cbct2ct.io.dicom.records import read_record
 from cbct2ct.io.dicom.series import Series
 from cbct2ct.io.dicom.structures import StructureSet, read_structure_set
 from cbct2ct.io.files import File
@@ -57,6 +58,7 @@ class RTObjects:
         self.files: dict[tuple[str, str], list[File]] = defaultdict(list)  # By patient and modality.
         readers = {"RTSTRUCT": _without_contours, "RTPLAN": read_plan_label, "RTDOSE": read_dose_label}
         self._readers: dict[str, Any] = {modality: cache(read) for modality, read in readers.items()}
+        self._read_record = cache(read_record)
         self._files_at, self.plans_named_by = cache(files_at), cache(plans_named_by)
 
     def files_for(self, modality: str, scan: Series | None, given: Given) -> list[File]:
@@ -74,6 +76,14 @@ class RTObjects:
         with suppress(InputError):
             return self.read(modality, scan, given or {})[0]
         return []
+
+    def was_treated(self, plan: RTPlan, cbct: Series | None) -> bool:
+        """Whether a treatment record has the plan on the CBCT's day."""
+        with suppress(InputError):
+            records = readable(self._read_record, self.files_for("RTRECORD", cbct, {}))[0]
+            given = {(one.plan_uid, one.date) for record in records for one in record.deliveries}
+            return bool(cbct and cbct.date) and (plan.source.uid, cbct and cbct.date) in given
+        return False
 
     def copies(self, scan: Series | None, given: Given) -> dict[str, list[File]]:
         """The files of each object that was met, by its UID."""

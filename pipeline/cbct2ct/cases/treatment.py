@@ -67,6 +67,7 @@ class TreatmentChooser:
 
     def with_treatment(self, case: Case, say: Callable[[InputError], Check], *, placed: bool = False) -> Case:
         """Likewise choose the plan, its dose and structure set; and the isocentre, unless the user has `placed` it."""
+        case = replace(case, records=self.rt.files_for("RTRECORD", _ct_of(case), {}))
         try:
             case, plan = self._with_plan(case)
             case = self._with_plans_own(case, plan)
@@ -182,6 +183,8 @@ class TreatmentChooser:
             *[Rule("The named dose refers to it", has_dose)] * ("RTDOSE" in given),
             Rule("The CBCT refers to it", lambda plan: plan.source.uid in wanted),
             Rule("It was made on the planning CT", lambda plan: not is_of_another_series(plan)),
+            *[Rule("That day's treatment record has it", lambda plan: self.rt.was_treated(plan, cbct))]
+            * bool(plans[1:]),
             Rule("The others are later than the CBCT", lambda plan: not is_later(plan)),
             Rule(_SUPERSEDES, lambda plan: plan.source.uid not in replaced),
             Rule("It is the only approved one", was_approved, weak=True),
@@ -318,7 +321,7 @@ def read_treatment(case: Case) -> Treatment:
         raise InputError(
             f"The dose {dose.file} is one plane, or is of the Dose Type EFFECTIVE. Export the physical 3D dose."
         )
-    treatment = Treatment(plan.beams, dose.image, fractions_known=all(one.fractions for one in plan.groups.values()))
+    treatment = Treatment(plan.beams, dose.image, fractions=plan.fractions, prescriptions_gy=plan.prescriptions_gy)
     if case.cbct_isocentre_mm:
         return replace(treatment, placed_by="cbct_isocentre", place=np.array(case.cbct_isocentre_mm))
     if case.cbct_to_ct:

@@ -47,7 +47,7 @@ PLACED_BY_FIT = Finding(
 )
 # A failure of either stops the case. An engine that is this far off has other beams or another patient in it.
 ISOCENTRE = Limit("isocentre", warn=10, fail=50).saying(
-    "The plan is placed by {1}. By the bones, its isocentre is {0:.1f} mm off.",
+    "The plan is placed by {1}. By {2}, its isocentre is {0:.1f} mm off.",
     "That is hardly how the patient was treated. Export the treatment's REG, or give `--isocentre X,Y,Z` in the "
     "CBCT's frame, or `--isocentre fit`.",
 )
@@ -77,11 +77,11 @@ OVERRIDE_HIDES = Finding(
     "Under the density override of structure number {}, the relative density has gone from {:.2f} to {:.2f}. The "
     "estimate keeps the override, and so misses that change.",
 )
-DOSE_IN_NO_DATA = Limit("no_data", warn=2, fail=5).saying(
+DOSE_IN_NO_DATA = Limit("dose_in_no_data", warn=2, fail=5).saying(
     "Where neither scan shows the body, the beams give up to {:.1f}% of the highest dose.",
     "A dose through that part is wrong. Give a planning CT that covers it.",
 )
-TARGET_IN_NO_DATA = Finding("no_data", "fail", "A target lies where neither scan shows the whole body.")
+TARGET_IN_NO_DATA = Finding("dose_in_no_data", "fail", "A target lies where neither scan shows the whole body.")
 LOST_STRUCTURE = Finding(
     "contours", "fail", "Structure number {} is a target or overrides the density, so no dose is estimated without it."
 )
@@ -99,7 +99,9 @@ DOUBT_IN_BEAMS = Limit("doubt_in_beams", warn=0.01, fail=0.5).saying(
     "Patches of doubt take up {1:.1f} cc of the beams, and get {0:.1%} of the planned dose in them.", _SEE_DOUBT
 )
 REPLAN = Finding(
-    "replanning", "warn", "Replanning deserves a look: the estimate exceeds a limit for {} target(s) and {} organ(s)."
+    "replanning",
+    "warn",
+    "Replanning deserves a look: the estimate misses a goal or a limit for {} target(s) and {} organ(s).",
 )
 NO_TARGET = Finding(
     "replanning",
@@ -108,8 +110,24 @@ NO_TARGET = Finding(
     "Give the targets the type PTV, CTV or GTV.",
 )
 PLAN_FITS = Finding(
-    "replanning", "pass", "The estimate gives no reason to replan: every structure is within its limits."
+    "replanning", "pass", "The estimate gives no reason to replan: every structure is within its goals and limits."
 )
+UNMATCHED_GOAL = Finding("goals", "warn", "The goal `{}` {}, and is not judged. Correct it, or give an alias.")
+MISSED_GOALS = Finding("goals", "note", "The plan itself misses {} goal(s). They count only if they get worse.")
+ASSUMED_PRESCRIPTION = Finding(
+    "goals",
+    "note",
+    "The plan names no prescription that fits, so a goal's 100% is a target's planned median dose, {:g} Gy. To set "
+    "another, end the goal as in `of 60Gy`.",
+)
+TARGET_NOT_FOUND = Finding(
+    "target_fit",
+    "warn",
+    "The scan does not show clearly where {} target(s) lie: too little detail, or several places that fit. They "
+    "follow the tissue round them, so their dose may be wrong. Check their contours in the viewer.",
+)
+# Flat tissue matches noise by up to 0.2. Of the lead, 0.1 comes from agreeing with the deformation.
+LEAST_TARGET_MATCH, LEAST_TARGET_LEAD = 0.3, 0.06
 
 ASSUMED_FRAME = Finding(
     "frame", "warn", "{} are taken to share a frame of reference, though only one of them names its own."
@@ -135,6 +153,11 @@ BEYOND_GRID = Finding(
 UNMATCHED_STRUCTURES = Finding(
     "structures", "warn", "{} planning structure(s) have no match in the synthetic CT's set, and are not compared."
 )
+
+
+def is_trusted_fit(match: float, lead: float) -> bool:
+    """Whether a target's fit is good, and better than any other."""
+    return match >= LEAST_TARGET_MATCH and lead >= LEAST_TARGET_LEAD
 
 
 def of_targets(limit: Limit, shares: Sequence[float]) -> Check:

@@ -58,9 +58,10 @@ def _add(command: Callable) -> None:
     app.command(context_settings=settings, short_help=summary)(run)
 
 
-_COMMANDS: list[Callable] = [training.demo, scans.inspect, scans.convert, scans.dose, doses.gamma, doses.dvh]
-_COMMANDS += [doses.compare_dose, training.simulate, training.prepare, training.train, training.evaluate]
-_COMMANDS += [training.compare, training.export, training.bundles, scans.register, scans.mask, training.fetch_weights]
+_COMMANDS: list[Callable] = [training.demo, scans.inspect, scans.convert, scans.dose, scans.course, doses.gamma]
+_COMMANDS += [doses.dvh, doses.compare_dose, training.simulate, training.prepare, training.train]
+_COMMANDS += [training.evaluate, training.compare, training.export, training.bundles]
+_COMMANDS += [scans.register, scans.mask, training.fetch_weights]
 for _command in _COMMANDS:
     _add(_command)
 

@@ -7,28 +7,44 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.checks.images import OTHER_MASK_METHOD
 from cbct2ct.checks.inputs import NO_DICOM
 from cbct2ct.checks.registration import CT_NOT_USED
-from cbct2ct.core.findings import Check, worst
+from cbct2ct.checks.verdicts import Verdicts, without_explained_alignment
+from cbct2ct.core.findings import Check
+from cbct2ct.core.grids import matrix_of, moved, to_axial, transform_of
 from cbct2ct.core.process import timed
+from cbct2ct.dose.carry import treated_targets
+from cbct2ct.dose.motion import axial_dose
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import write_text
+from cbct2ct.io.dicom.estimate_writer import write_dose, write_registration
 from cbct2ct.io.dicom.structure_writer import write_structure_set
 from cbct2ct.io.dicom.writer import series_checks, write_ct_series
 from cbct2ct.io.images import write_image
 from cbct2ct.io.site import read_site
 from cbct2ct.outlines import AUTO, NETWORK, resolve_method
 from cbct2ct.report.conversion import conversion_page, refusal_page
+from cbct2ct.report.pages import Patient
 from cbct2ct.store import bundles
 from cbct2ct.store.records import digest
-from cbct2ct.store.results import ESTIMATE_FILE, REPORT_FILE, SCT_FILE, SEEN_DIGITS, ConversionResult, Outcome
+from cbct2ct.store.results import (
+    CURVES_FILE,
+    ESTIMATE_FILE,
+    ON_CT_FILE,
+    REFUSED_FOLDER,
+    REPORT_FILE,
+    SCT_FILE,
+    SEEN_DIGITS,
+    ConversionResult,
+    Outcome,
+)
 from cbct2ct.store.runs import TrainingRecord
 from cbct2ct.transforms.keys import to_image
 
-REFUSED_FOLDER = ".refused"
 _IMAGES = {
     "source": "source.nii.gz",
     "doubt": "doubt.nii.gz",
@@ -40,7 +56,7 @@ _IMAGES = {
 class ResultWriter:
     """Writes a case's images, DICOM and report. It first makes sure that the weights belong to these settings.
 
-    The verdict `fail` gets no DICOM without `insist`, and another patient's CT gets none even then.
+    An image that fails gets no DICOM without `insist`, and another patient's CT gets none even then.
     """
 
     def __init__(
@@ -81,42 +97,74 @@ class ResultWriter:
     def checks_of(self, data: Mapping[str, Any]) -> list[Check]:
         """All that is known of a case at the end of the chain, its weights included."""
         unused = [CT_NOT_USED()] if data["case"].ct and "planning" not in data else []
-        return list(dict.fromkeys([*self.checks, *data["checks"], *unused]))
+        return without_explained_alignment(list(dict.fromkeys([*self.checks, *data["checks"], *unused])))
 
     @timed("Writing the results")
     def __call__(self, data: Mapping[str, Any], folder: Path) -> ConversionResult:
-        case, planning, sct = data["case"], data.get("planning"), to_image(data["pred"], rounded=True)
-        result, frame_of = self._result(data, sct), case.ct if data["facts"].get("frame") == "ct" else None
+        sct, day = to_image(data["pred"], rounded=True), data.get("day")
+        result, images = self._result(data, sct), {key: to_image(data[key]) for key in _IMAGES.keys() & data.keys()}
         with ThreadPoolExecutor(1) as beside:
-            page = beside.submit(
-                conversion_page,
-                result,
-                cbct=to_image(data["cbct"]),
-                sct=to_image(data["cbct_frame_pred"]) if frame_of else sct,
-                source=to_image(data["cbct_frame_source"]) if planning else None,
-                doubt=to_image(data["cbct_frame_doubt"]),
-                ct=planning and (planning.ct, planning.rigid),
-                changes=data.get("dvh_changes", ()),
-            )
+            page = beside.submit(self._page, result, data, sct, images)
             write_image(sct, folder / SCT_FILE)
-            for key in _IMAGES.keys() & data.keys():
-                write_image(to_image(data[key]), folder / _IMAGES[key])
+            for key, image in images.items():
+                write_image(image, folder / _IMAGES[key])
+            if day:
+                write_image(day.on_ct_gy, folder / ON_CT_FILE)
+                curves = [[one.planned.packed(), one.today.packed()] for one in day.judgement.changes]
+                np.save(folder / CURVES_FILE, np.array(curves))
             if result.density_table:
-                about = {"weights_sha256": self.weights_sha256, "site": self.site, "checks": result.checks}
-                about |= {"ct": planning and case.ct.series, "used": result.used}
-                series = write_ct_series(sct, folder / "dicom", source=case.cbct, frame_of=frame_of, **about)  # type: ignore[arg-type]
-                if "contours" in data:
-                    write_structure_set(data["contours"], series, folder / "rtstruct.dcm")
+                self._write_dicom(result, data, sct, images.get("dose_estimate"), folder)
         write_text(folder / REPORT_FILE, page.result())
         return result
+
+    def _page(
+        self, result: ConversionResult, data: Mapping[str, Any], sct: sitk.Image, images: Mapping[str, sitk.Image]
+    ) -> str:
+        case, cbct, shown = data["case"], to_image(data["cbct"]), dict[str, Any]()
+        if planning := data.get("planning"):
+            to_ct = matrix_of(planning.rigid)
+            to_sct = to_ct if result.frame == "ct" else np.eye(4)
+            cbct, shown = moved(cbct, to_sct), {"ct": planning.ct, "ct_to_sct": to_sct @ np.linalg.inv(to_ct)}
+            if day := data.get("day"):
+                to_plan = transform_of(matrix_of(day.to_plan) @ np.linalg.inv(to_sct))
+                shown["treated_contours"] = treated_targets(
+                    data["motion"], to_axial(sct), to_plan, planning.ct.GetSpacing()[2]
+                )
+                shown["doses"] = images["dose_estimate"], data["treatment"].planned_gy
+                shown["changes"] = day.judgement.changes
+        patient = Patient.of(case.cbct.series or (case.ct and case.ct.series), show_names=self.site.show_names)
+        shown |= {"doubt": images["doubt"], "contours": data.get("contours", ())}
+        return conversion_page(result, patient=patient, sct=sct, cbct=cbct, **shown)
+
+    def _write_dicom(
+        self, result: ConversionResult, data: Mapping[str, Any], sct: sitk.Image, dose: sitk.Image | None, folder: Path
+    ) -> None:
+        case, planning = data["case"], data.get("planning")
+        about: dict[str, Any] = {"weights_sha256": self.weights_sha256, "site": self.site, "used": result.used}
+        about |= {"checks": result.verdicts.image.checks, "ct": (ct := planning and case.ct.series)}
+        frame_of = case.ct if result.frame == "ct" else None
+        series = write_ct_series(sct, folder / "dicom", source=case.cbct, frame_of=frame_of, **about)
+        if "contours" in data:
+            write_structure_set(data["contours"], series, folder / "rtstruct.dcm")
+        if planning and ct and ct.frame_uid and ct.frame_uid != result.frame_uid:
+            write_registration(matrix_of(planning.rigid), folder / "reg.dcm", sct=series, ct=ct)
+        if dose is not None:
+            meaning = f"all fractions as on {case.cbct.series.date or 'this day'}"
+            write_dose(
+                axial_dose(dose),
+                folder / "rtdose.dcm",
+                like=series.inherited,
+                plans=result.used["plan"],
+                meaning=meaning,
+            )
 
     def _result(self, data: Mapping[str, Any], sct: sitk.Image) -> ConversionResult:
         """It has a `density_table` if DICOM is to be written."""
         case, checks, facts = data["case"], self.checks_of(data), dict(data["facts"])
         in_frame = case.ct if facts.get("frame") == "ct" else case.cbct
         if not case.cbct.series:
-            facts["input"] = str(case.cbct.path.resolve())
-        elif worst(checks) != "fail" or (self.insist and case.verdict != "fail"):
+            facts |= {"input": str(case.cbct.path.resolve()), "contours": None}
+        elif Verdicts.of(checks).image.verdict != "fail" or (self.insist and case.verdict != "fail"):
             checks += dict.fromkeys(series_checks(sct, case.cbct.series, in_frame.series))
             facts["density_table"] = self.site.density_table()
         else:

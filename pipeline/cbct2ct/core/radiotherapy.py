@@ -1,5 +1,6 @@
 """Patients, structures and beams, as every layer knows them. Coordinates are LPS millimetres."""
 
+import datetime
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ PATIENT_TO_COUCH = {
 }
 _TARGET_TYPES = ("PTV", "CTV", "GTV", "ITV", "TREATED_VOLUME", "IRRAD_VOLUME")
 # At the start only: "Rectum-PTV" is an organ.
-_TARGET_NAME = re.compile(r"[\W\d_]*(z|x|opt|eval|hr|ir)?[\W_]*i?[pcgi]tv", re.IGNORECASE)
+_TARGET_NAME = re.compile(r"[\W\d_]*(z|x|opt|eval|hr|ir)?[\W_]*(?P<internal>i)?(?P<kind>[pcgi]tv)", re.IGNORECASE)
 
 
 # Planning systems round coordinates to 0.01 mm or 0.1 mm.
@@ -52,6 +53,13 @@ class Structure:
     def is_target(self) -> bool:
         """Whether this is a target, by its type or its name."""
         return is_target(self.name, self.interpreted_type)
+
+    @property
+    def target_kind(self) -> str:
+        """GTV, CTV, ITV or PTV; empty for an organ. The name counts first, as some systems type every target alike."""
+        if named := _TARGET_NAME.match(self.name):
+            return "ITV" if named["internal"] else named["kind"].upper()
+        return self.interpreted_type if self.interpreted_type.endswith("TV") else "PTV" * self.is_target
 
     @property
     def relative_electron_density(self) -> float | None:
@@ -164,6 +172,20 @@ class Source:
         return ", ".join(filter(None, (self.label, self.date, self.uid)))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Delivery:
+    """One beam of one session, as a treatment record has it. What the record leaves out is None."""
+
+    record_uid: str = ""
+    plan_uid: str
+    date: datetime.date | None
+    time: str = ""  # HHMMSS, or less of it.
+    group: int | None = None
+    fraction: int | None = None
+    beam: int | None = None
+    monitor_units: float | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Treatment:
     """A plan's beams and dose, and what says where the patient lay under them on the day."""
@@ -172,4 +194,5 @@ class Treatment:
     planned_gy: sitk.Image
     placed_by: str = "fit"
     place: np.ndarray | None = None  # The matrix from CBCT points to the plan's, or the isocentre in the CBCT.
-    fractions_known: bool = True
+    fractions: int | None = None  # If the plan says so.
+    prescriptions_gy: tuple[float, ...] = ()

@@ -11,15 +11,14 @@ from scipy import ndimage
 
 from cbct2ct.core.grids import Grid, axial_grid, corners_mm, grid_difference
 from cbct2ct.core.radiotherapy import Structure
+from cbct2ct.dose.motion import Motion
 from cbct2ct.dose.regions import contour_region, share_inside, slice_spacing_mm, source_box_mm
 from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.surroundings import with_bolus
-from cbct2ct.planning_ct.placement import Planning
 from cbct2ct.registration.resampling import resample
 
 # The outline comes from the day's scan, and the couch belongs to the room.
 NOT_CARRIED = ("EXTERNAL", "SUPPORT")
-_RIGID_TYPES = ("BOLUS", "FIXATION")
 _SAMPLES, _COARSEST_MM = 4e5, 1.0
 _SMOOTHING_PIXELS = 0.6
 _MARKS = {"seen": ("sCT from CBCT", (255, 255, 0)), "no_data": ("sCT NO DATA", (255, 0, 0))}
@@ -27,30 +26,25 @@ _MARKS = {"seen": ("sCT from CBCT", (255, 255, 0)), "no_data": ("sCT NO DATA", (
 _STRAIGHT_MM = 0.02
 
 
-def moves_rigidly(structure: Structure, *, deform_targets: bool) -> bool:
-    """Whether a structure follows the bones, and not the soft tissue."""
-    return structure.interpreted_type in _RIGID_TYPES or (structure.is_target and not deform_targets)
-
-
 def carry_structures(
     planned: Sequence[Structure],
     slices: sitk.Image,
-    planning: Planning,
+    motion: Motion,
     *,
     to_cbct: sitk.Transform,
     seen: sitk.Image,
-    deform_targets: bool,
+    ct_slice_mm: float,
 ) -> tuple[list[Structure], list[dict[str, Any]]]:
     """The `planned` structures on a synthetic CT's axial `slices`, and a record of each.
 
     `to_cbct` takes the slices' points to the CBCT's, where `seen` masks what the CBCT shows.
     """
-    rigid, deformed = (sitk.CompositeTransform([one, to_cbct]) for one in (planning.rigid, planning.cbct_to_ct))
-    slice_mm = slice_spacing_mm([one.contours_mm for one in planned]) or planning.ct.GetSpacing()[2]
+    slice_mm = slice_spacing_mm([one.contours_mm for one in planned]) or ct_slice_mm
     structures, records = [], []
     for structure in (one for one in planned if one.interpreted_type not in NOT_CARRIED):
-        is_rigid = moves_rigidly(structure, deform_targets=deform_targets)
-        today = carried(structure, slices, to_ct=rigid if is_rigid else deformed, rigid=rigid, slice_mm=slice_mm)
+        to_ct, is_rigid = sitk.CompositeTransform([motion.carrier(structure), to_cbct]), motion.moves_rigidly(structure)
+        rigid = to_ct if is_rigid else sitk.CompositeTransform([motion.rigid, to_cbct])
+        today = carried(structure, slices, to_ct=to_ct, rigid=rigid, slice_mm=slice_mm)
         if today.contours_mm:
             region = contour_region(today.contours_mm, slice_mm=slices.GetSpacing()[2], coarsest_mm=4, samples=3e4)
             share = round(100 * share_inside(region, seen, to_cbct), 1)
@@ -71,6 +65,12 @@ def carried(
         return replace(structure, contours_mm=())
     padded = sitk.ConstantPad(region, [1] * 3, [1] * 3)
     return replace(structure, contours_mm=_traced(resample(padded, Grid.of(grid), to_ct, 0)))
+
+
+def treated_targets(motion: Motion, slices: sitk.Image, to_plan: sitk.Transform, ct_slice_mm: float) -> list[Structure]:
+    """The targets on which coverage is judged, where the beams expect them. `to_plan` starts from the `slices`."""
+    judged = [one.structure for one in motion.targets.values() if not one.has_ctv]
+    return [carried(one, slices, to_ct=to_plan, rigid=to_plan, slice_mm=ct_slice_mm) for one in judged]
 
 
 def outline(sct: sitk.Image, slices: sitk.Image, planned: Sequence[Structure]) -> Structure:

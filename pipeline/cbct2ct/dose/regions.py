@@ -1,17 +1,19 @@
 """A structure as a mask on a lattice of its own, which is finer than any voxel of the dose."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.core.axial import index_ranges
+from cbct2ct.core.goals import Criteria
 from cbct2ct.core.grids import applied, axial_grid, matrix_of
 from cbct2ct.core.radiotherapy import PLANE_TOLERANCE_MM, Structure
 from cbct2ct.masks.contours import END_CORRECTION, rasterise
 
 # Small structures get about this many samples, and none gets more than the second number.
 USUAL_SAMPLES, MOST_SAMPLES = 1e6, 4e7
+_NOT_JUDGED = ("EXTERNAL", "SUPPORT", "BOLUS", "FIXATION")
 _INVERSION_STEPS, _INVERSION_POINTS, _INVERSION_MARGIN_MM = 12, 300, 6.0
 
 
@@ -50,6 +52,23 @@ def contour_region(
     return rasterise(contours_mm, axial_grid(low_mm + spacing_mm / 2, size, spacing_mm), slice_mm=slice_mm)
 
 
+def coarse_region(structure: Structure) -> sitk.Image:
+    """A structure, drawn just finely enough for its place, its size and what lies in it."""
+    return contour_region(structure.contours_mm, slice_mm=3, coarsest_mm=5, samples=1e5)
+
+
+def judged_regions(
+    structures: Sequence[Structure], dose: sitk.Image, criteria: Criteria
+) -> Iterator[tuple[Structure, sitk.Image]]:
+    """The targets, the organs and whatever else has a goal, each drawn for its DVH in its turn."""
+    slice_mm = slice_spacing_mm([one.contours_mm for one in structures]) or dose.GetSpacing()[2]
+    with_goals, coarsest_mm = criteria.with_goals(structures), min(dose.GetSpacing()) / 2
+    for one in sorted(structures, key=lambda one: not one.is_target):
+        if one.interpreted_type not in _NOT_JUDGED or one in with_goals:
+            sizes = {"slice_mm": one.slab_mm or slice_mm, "coarsest_mm": coarsest_mm}
+            yield one, contour_region(one.contours_mm, **sizes, to_move=True)
+
+
 def slice_spacing_mm(structures: Sequence[Sequence[np.ndarray]]) -> float | None:
     """The usual gap between neighbouring contour planes; None if each structure has one plane."""
     gaps_mm = np.concatenate([[], *(np.diff(sorted(one[:, 2].mean() for one in own)) for own in structures)])
@@ -78,13 +97,6 @@ def source_box_mm(
     for _ in range(0 if transform.IsLinear() else _INVERSION_STEPS):
         found_mm += 0.6 * (goals_mm - [transform.TransformPoint(at) for at in found_mm.tolist()]) @ back[:3, :3].T
     return found_mm.min(axis=0) - _INVERSION_MARGIN_MM, found_mm.max(axis=0) + _INVERSION_MARGIN_MM
-
-
-def shares_of_targets(structures: Sequence[Structure], mask: sitk.Image, rigid: sitk.Transform) -> list[float]:
-    """The share of each target that lies in a `mask`, whose points `rigid` takes to the planning CT's."""
-    targets = (one.contours_mm for one in structures if one.is_target)
-    regions = (contour_region(contours_mm, slice_mm=3, coarsest_mm=3, samples=3e4) for contours_mm in targets)
-    return [share_inside(region, mask, rigid.GetInverse()) for region in regions]
 
 
 def share_inside(region: sitk.Image, mask: sitk.Image, to_mask: sitk.Transform) -> float:

@@ -17,7 +17,7 @@ from cbct2ct.io.dicom.pixels import PixelReader
 from cbct2ct.io.dicom.series import XVI_RAW, Kind, Series
 from cbct2ct.io.files import Noticed, image_suffix, is_zip, list_files
 
-_RECORDS = ("case.json", "result.json")
+_RECORDS = ("case.json", "result.json", "course.json")
 _XVI_SUFFIXES = (".scan", ".his", ".ini.xvi")
 _ZIP_FAULT = "is left out. Only DICOM is read from within a zip. Unzip it to use this."
 _XVI_REMEDY = "In XVI, export the reconstruction as DICOM CT, or send it to the record system and export it there."

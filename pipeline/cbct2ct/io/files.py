@@ -96,6 +96,18 @@ def content_hash(files: Iterable[File], *, name: object, any_order: bool = True)
     return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
+def file_states(files: Iterable[File]) -> str:
+    """A digest of where the files are, how large, and when they last changed."""
+    states = []
+    for file in files:
+        try:
+            found = Path(file.path).stat()
+            states.append(f"{file} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}")
+        except OSError:  # Reading it will say why.
+            states.append(str(file))
+    return short_digest(*states, length=32)
+
+
 def image_suffix(name: str) -> str | None:
     """The NIfTI, MetaImage or NRRD suffix that `name` has, in lower case."""
     return next((suffix for suffix in IMAGE_SUFFIXES if name.lower().endswith(suffix)), None)

@@ -26,6 +26,7 @@ from cbct2ct.io.dicom.dose_sums import (
 )
 from cbct2ct.io.dicom.header import read_header
 from cbct2ct.io.dicom.plan import RTPlan, read_plan_label
+from cbct2ct.io.dicom.records import TreatmentRecord
 from cbct2ct.io.dicom.registration import Registration
 from cbct2ct.io.dicom.series import RT_KINDS, text_table
 from cbct2ct.io.dicom.structures import StructureSet, read_structure_set
@@ -34,7 +35,7 @@ from cbct2ct.io.images import read_image
 
 _MOST_LABELS = 200
 
-type RTObject = StructureSet | RTPlan | DoseLabel | Registration
+type RTObject = StructureSet | RTPlan | DoseLabel | Registration | TreatmentRecord
 
 
 def files_of(modality: str, files: Iterable[File], *, person: Person | None = None) -> list[File]:

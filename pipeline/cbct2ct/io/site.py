@@ -1,38 +1,51 @@
-"""The site file: the scanner identity by which a planning system picks a density table, and the limits on dose."""
+"""The site file: the scanner identity by which a planning system picks a density table, and how a plan is judged."""
 
 import re
-from dataclasses import asdict, dataclass
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from cbct2ct.checks import limits
+from cbct2ct.core.goals import Criteria, Goal
 from cbct2ct.errors import InputError
 from cbct2ct.io.files import read_text
+from cbct2ct.io.goals import alias_names, goal_at, read_goals
+from cbct2ct.io.manifest import is_manifest
 
 SITE_VERSION = "1"
 _MAX_CHARACTERS = {"manufacturer": 64, "model": 64, "station": 16}
 _LIMITS = ("target_limit_percent", "organ_limit_percent")
-_KEYS = (*_MAX_CHARACTERS, "kvp", "cgy_per_mu", *_LIMITS, "format_version")
+_IDENTITY, _LISTS, _MOST_DEPTH = (*_MAX_CHARACTERS, "kvp"), ("goals", "aliases"), 3
+_KEYS = (*_IDENTITY, "cgy_per_mu", *_LIMITS, *_LISTS, "show_names", "format_version")
+_YES_OR_NO = dict.fromkeys(("yes", "true", "on"), True) | dict.fromkeys(("no", "false", "off"), False)
 _NUMBERS = {"kvp": ("kvp?", "a number of kV, such as 120")} | dict.fromkeys(_LIMITS, ("%", "a percentage, such as 2.5"))
 _NUMBERS["cgy_per_mu"] = "cgy", "a number of cGy, such as 1.27"
-_ALIASES = {"maker": "manufacturer", "manufacturermodelname": "model", "stationname": "station"}
+_ALIASES = {
+    "clinicalgoals": "goals",
+    "maker": "manufacturer",
+    "manufacturermodelname": "model",
+    "stationname": "station",
+}
 _ALIASES |= {key.replace("_", ""): key for key in _KEYS}
 _EXAMPLE = "Write lines such as 'station: CT1', and save the file as UTF-8."
 _RIGHT_SCANNER = "the planning CT (for ct_guided) or of the training CTs (for other bundles), never the CBCT's."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Site:
-    """A site's scanner identity and limits. The default names no real scanner, so no table is applied unnoticed."""
+class Site(Criteria):
+    """A site's scanner identity and criteria. The default names no real scanner, so no table is applied unnoticed."""
 
     manufacturer: str = "cbct2ct"
     model: str = "Synthetic CT"
     station: str = "cbct2ct"
     kvp: float | None = None
-    target_limit_percent: float = 3.0
-    organ_limit_percent: float = 5.0
     cgy_per_mu: float = 1.0  # At the dose maximum, at the isocentre of a 10 cm square field.
+    show_names: bool = True  # On the pages.
 
     def __post_init__(self) -> None:
         for key, limit in _MAX_CHARACTERS.items():
@@ -47,28 +60,30 @@ class Site:
         if not 0.5 <= self.cgy_per_mu <= 2:
             raise InputError(f"The site's cgy_per_mu is {self.cgy_per_mu:g}. Give a number from 0.5 to 2.")
 
-    def limits(self) -> dict[str, float]:
-        """The limits on a change of dose, by name."""
-        return {key: getattr(self, key) for key in _LIMITS}
-
     def density_table(self) -> dict[str, str | float | None]:
         """The identity that the DICOM series carries, with a `note` on whose density table applies."""
         identity = f"{self.manufacturer} {self.model}, station {self.station}"
         identity += f", {self.kvp:g} kVp" if self.kvp else ""
-        if self == Site(**self.limits(), cgy_per_mu=self.cgy_per_mu):  # type: ignore[arg-type]
+        if all(getattr(self, key) == getattr(Site, key) for key in _IDENTITY):
             note = f"The series names no real scanner ({identity}), so choose its density table in the planning system:"
             note += f" that of {_RIGHT_SCANNER}"
         else:
             note = f"The series is labelled {identity}, so the planning system applies that scanner's density table."
             note += f" It must be the table of {_RIGHT_SCANNER}"
-        return {key: value for key, value in asdict(self).items() if key in (*_MAX_CHARACTERS, "kvp")} | {"note": note}
+        return {key: getattr(self, key) for key in _IDENTITY} | {"note": note}
 
 
-def read_site(path: Path | str | None) -> Site:
-    """Read a site file; with none, give the default."""
-    if path is None:
-        return Site()
-    settings: dict[str, Any] = _read_settings(Path(str(path)))
+def read_site(path: Path | str | None, goals: Path | str | None = None) -> Site:
+    """Read a site file; with none, give the default. A file of `goals` takes the place of the site's own."""
+    site = Site() if path is None else _site(Path(str(path)))
+    if goals is None:
+        return site
+    own, aliases = read_goals(Path(str(goals)))
+    return replace(site, goals=tuple(own), aliases=(*site.aliases, *aliases))
+
+
+def _site(path: Path) -> Site:
+    settings = _read_settings(path)
     if (version := settings.pop("format_version", SITE_VERSION)) != SITE_VERSION:
         raise InputError(f"{path} has format_version {version}, and only {SITE_VERSION} is known. Update cbct2ct.")
     if not settings:
@@ -78,10 +93,52 @@ def read_site(path: Path | str | None) -> Site:
         if not (number := re.fullmatch(rf"(\d+(?:[.,]\d+)?) *(?:{unit})?", settings[key], re.IGNORECASE)):
             raise InputError(f"{path} has the {key} {settings[key]!r}. Give {wanted}.")
         settings[key] = float(number[1].replace(",", "."))
+    if (show_names := _YES_OR_NO.get(settings.get("show_names", "yes").lower())) is None:
+        raise InputError(f"{path} has show_names {settings['show_names']!r}. Give yes or no.")
+    goals, aliases = _goals(settings.get("goals"), path)
+    aliases += _aliases(settings.get("aliases"), path)
+    settings |= {"goals": tuple(goals), "aliases": tuple(aliases), "show_names": show_names}
     return Site(**settings)
 
 
-def _read_settings(path: Path) -> dict[str, str]:
+def _goals(node: yaml.Node | None, path: Path) -> tuple[list[Goal], list[tuple[str, ...]]]:
+    """A list, lines of text, each structure's own list, or the name of a CSV file."""
+    if isinstance(node, yaml.ScalarNode) and is_manifest(file := path.parent / node.value.strip()):
+        return read_goals(file)
+    lines = list(islice(_lines(node, path), limits.MAX_GOALS + 1)) if node else []
+    if len(lines) > limits.MAX_GOALS:
+        raise InputError(f"{path} is past the limit of {limits.MAX_GOALS} goals. Keep one site's goals in a file.")
+    return [goal_at(" ".join(words), where) for where, words in lines], []
+
+
+def _aliases(node: yaml.Node | None, path: Path) -> list[tuple[str, ...]]:
+    lines = list(islice(_lines(node, path), limits.MAX_GOALS + 1)) if node else []
+    if len(lines) > limits.MAX_GOALS or any(len(words) != 2 for _, words in lines):
+        raise InputError(
+            f"{path}: under aliases, write up to {limits.MAX_GOALS} names as in 'Cord: [SpinalCord, Myelon]'."
+        )
+    groups: dict[str, list[str]] = defaultdict(list)
+    for _, (name, others) in lines:
+        groups[name] += alias_names(others)
+    return [(name, *others) for name, others in groups.items()]
+
+
+def _lines(
+    node: yaml.Node, path: Path, keys: tuple[str, ...] = (), depth: int = 0
+) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each line of text under a setting, after the keys that lead to it, and where it stands."""
+    where = f"{path}, line {node.start_mark.line + 1}"
+    if depth > _MOST_DEPTH or not node.value:
+        raise InputError(f"{where}: a list is empty, or nested too deeply. Give one entry on each line.")
+    if isinstance(node, yaml.ScalarNode):
+        yield from ((where, (*keys, line)) for line in node.value.strip().splitlines() or [""] if line or keys)
+        return
+    for entry in node.value:
+        key, child = ((str(entry[0].value),), entry[1]) if isinstance(node, yaml.MappingNode) else ((), entry)
+        yield from _lines(child, path, keys + key, depth + 1)
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
     # Nodes rather than values: a station called 0123 or NO stays text, and a repeated key can be seen.
     try:
         document = yaml.compose(read_text(path, remedy=_EXAMPLE).expandtabs(), yaml.SafeLoader)
@@ -90,18 +147,18 @@ def _read_settings(path: Path) -> dict[str, str]:
         raise InputError(f"{path} is not valid YAML{where}. {_EXAMPLE}") from error
     if not isinstance(document, yaml.MappingNode):
         raise InputError(f"{path} is not a site file. {_EXAMPLE}")
-    settings: dict[str, str] = {}
+    settings: dict[str, Any] = {}
     for key_node, value_node in document.value:
         where = f"{path}, line {key_node.start_mark.line + 1}"
-        if not (isinstance(key_node, yaml.ScalarNode) and isinstance(value_node, yaml.ScalarNode)):
-            raise InputError(f"{where}: a setting takes one value. {_EXAMPLE}")
-        key = key_node.value.strip().lower()
+        key = str(key_node.value).strip().lower()
         key = _ALIASES.get(re.sub(r"[ _-]", "", key), key)
+        if not (isinstance(key_node, yaml.ScalarNode) and (key in _LISTS or isinstance(value_node, yaml.ScalarNode))):
+            raise InputError(f"{where}: a setting takes one value. {_EXAMPLE}")
         if key not in _KEYS:
             raise InputError(f"{where}: {key_node.value!r} is not a setting. The settings are {', '.join(_KEYS)}.")
         if key in settings:
             raise InputError(f"{where}: {key} is set twice. Keep one.")
         if value_node.tag.endswith(":null"):
             raise InputError(f"{where}: {key} has no value. Give one, or remove the line.")
-        settings[key] = value_node.value.strip()
+        settings[key] = value_node if key in _LISTS else value_node.value.strip()
     return settings

@@ -121,7 +121,8 @@ def depth_change(
         most = int(np.abs(changes_mm).argmax())
         checks.append(limit(abs(changes_mm[most]), changes_mm[most], GANTRY_DEG[most]))
     change = {"gantry_deg": GANTRY_DEG.tolist(), "outline_mm": outline_mm, "water_equivalent_mm": water_mm}
-    return change | {"position": position}, checks
+    body_share = np.count_nonzero(today[both] > SKIN_HU) / max(int(np.sum(planned[both] > SKIN_HU)), 1)
+    return change | {"body_volume_percent": round(100 * float(body_share - 1), 2), "position": position}, checks
 
 
 def _depths_mm(planes: np.ndarray, position: str) -> np.ndarray:

@@ -14,7 +14,7 @@ from cbct2ct.store.runs import with_references
 
 # They describe one site, one job or one patient, and so take the stock bundle's values.
 _PRIVATE_IDS = (*bundles.LOCAL_IDS, "scanners", "initial_run", "other_runs", "site", "insist", "isocentre")
-_PRIVATE_IDS += ("ct", "rtstruct", "rtplan", "rtdose", "reg")  # type: ignore[assignment]
+_PRIVATE_IDS += ("ct", "rtstruct", "rtplan", "rtdose", "reg", "goals")  # type: ignore[assignment]
 _PLAIN_WORD = re.compile(r"([a-z_]+\d{0,2}[a-z_]*(\.[a-z]{2,4})?)?|[LRPAIS]{3}|@[\w:#]+")
 _QUOTED = re.compile(r"""(['"])(.*?)\1""")
 _COMMENT_KEY = "_desc_"

@@ -10,7 +10,7 @@ import SimpleITK as sitk
 
 from cbct2ct.dose.analysis.dvh import CaseDoses
 from cbct2ct.report import pictures
-from cbct2ct.report.dvh_chart import dvh_chart
+from cbct2ct.report.charts import dvh_chart
 from cbct2ct.report.pages import render
 from cbct2ct.store.evaluations import DoseComparisonRecord
 

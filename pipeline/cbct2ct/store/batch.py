@@ -33,7 +33,7 @@ class Job:
     """A case on its way through the batch."""
 
     case: Case
-    identity: Mapping[str, Any] = field(default_factory=dict)
+    identity: dict[str, Any] = field(default_factory=dict)
     replaces: bool = False
     finished_record: CaseRecord | None = None
     loading: Future = field(default_factory=Future)
@@ -84,6 +84,7 @@ class Batch:
         rank, world_size = rank_and_world_size()
         self.own_indices = range(rank, len(cases), world_size)
         self.outcomes: list[Outcome] = []
+        self._known_hashes: dict[str, str] = {}  # So that the time for a new day does not grow with the earlier ones.
         refuse_oversized(cases, self.out)
         self._refuse_collisions()
 
@@ -126,13 +127,15 @@ class Batch:
             digest([__version__, self.settings]),
         )
         same_source = not record or record.source_id == source
+        if record and not self.overwrite:
+            self._known_hashes |= {state: record.sha256[role] for role, state in record.file_states.items()}
         can_stay = record and not self.overwrite and record.files == self._sizes(folder, record.files)
         if (
             record
             and can_stay
             and case.open_roles
             and record.settings_id == settings_id
-            and case.still_offers(record.used, record.sha256)
+            and case.still_offers(record.used, record.sha256, self._known_hashes)
         ):
             job.finished_record = record  # Files that came later do not put it in doubt.
             return None
@@ -140,7 +143,7 @@ class Batch:
         job.replaces = same_source and case.cbct.path.exists()
         if case.refusal:
             raise InputError(case.refusal)
-        hashes = case.content_hashes()
+        states, hashes = case.file_states(), case.content_hashes(self._known_hashes)
         if record and not (same_source or self.overwrite or record.sha256.get("cbct") == hashes["cbct"]):
             raise InputError(
                 f"{folder} holds the result of another scan of this name. Choose another output folder, "
@@ -148,6 +151,7 @@ class Batch:
             )
         fingerprint = digest([settings_id, hashes, case.choices()])
         job.identity = {"source_id": source, "sha256": hashes, "fingerprint": fingerprint, "settings_id": settings_id}
+        job.identity |= {"file_states": states}
         job.replaces = True
         if record and can_stay:
             as_before = case.hashes_as_before(hashes, record.sha256)
@@ -191,12 +195,15 @@ class Batch:
         progress = {"progress": (len(self.outcomes), len(self.own_indices))}
         level = logging.DEBUG if error and len(self.cases) == 1 else logging.INFO  # `raise_failures` will say it.
         ending = status if error else f"{status}, {outcome.verdict}"
+        if outcome.plan_verdict != "none":
+            ending = f"{status}, image {outcome.image_verdict}, plan {outcome.plan_verdict}"
         logger.log(level, "%s: %s. %s", name, ending, outcome.message, extra=progress)
         return outcome
 
     def _replace(self, job: Job, folder: Path, write: Callable[[Any, Path], CaseRecord]) -> CaseRecord:
         # An outdated result must not stay in place, not even if its successor fails.
-        retired, loaded = self._retire(folder) if job.replaces else None, job.loading.result()
+        is_outdated = job.replaces and (folder / self.record_type.FILE).is_file()
+        retired, loaded = retire(folder) if is_outdated else None, job.loading.result()
         with atomic_folder(folder) as partial:
             record = replace(write(loaded, partial), **job.identity, files=self._files(partial))
             record = replace(record, seal=self._seal(partial, record.content()))
@@ -209,9 +216,9 @@ class Batch:
             logger.info("%s: the earlier result is kept in %s.", job.case.name, retired)
         return record
 
-    def _retire(self, folder: Path) -> Path | None:
-        if not (folder / self.record_type.FILE).is_file():
-            return None
-        (self.out / REPLACED).mkdir(exist_ok=True)
-        places = (self.out / REPLACED / f"{folder.name}-{number}" for number in count(1))
-        return folder.rename(next(place for place in places if not place.exists()))
+
+def retire(folder: Path) -> Path:
+    """Move an outdated result to `.replaced/` beside it."""
+    (folder.parent / REPLACED).mkdir(exist_ok=True)
+    places = (folder.parent / REPLACED / f"{folder.name}-{number}" for number in count(1))
+    return folder.rename(next(place for place in places if not place.exists()))

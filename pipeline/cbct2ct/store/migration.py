@@ -48,6 +48,7 @@ _ARGUMENTS |= {
 }
 _VALIDATION = {"key_val_metric": "@validate::key_metric", "val_handlers": "@validate::handlers"}
 _CONTEXT, _SLAB = {"context_slices": "@context_slices"}, {"patch_slices": "@patch_slices"}
+_ARGUMENTS["EstimateDosed"] |= {"goals": "@goals"}
 _ARGUMENTS["BodyMaskd"] |= {"device": "@device"}
 _ARGUMENTS["Converter"] |= _CONTEXT | {"find_cases": "@find_cases", "val_handlers": "@handlers"}
 _ARGUMENTS |= {
@@ -109,7 +110,7 @@ def _with_open_parts(config: dict[str, Any]) -> dict[str, Any]:
     added: dict[str, Any] = {"patch_slices": 16, "denoise": False}
     if "evaluator" in config:
         finder = config["cases"] | {"_mode_": "callable"} if isinstance(config.get("cases"), dict) else None
-        added |= {"handlers": [], "find_cases": finder}
+        added |= {"handlers": [], "goals": None, "find_cases": finder}
     if "validate" in config:
         added |= {"extra_losses": [], "inferer": (stock := naming(INSTALLED, STOCK_INFERER))}
         added["network_dims"] = {"_target_": "cbct2ct.networks.spatial_dims", "network": "@network_def"}

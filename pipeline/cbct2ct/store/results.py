@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self, TypedDict
+from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from cbct2ct import __version__
 from cbct2ct.checks.inputs import EARLIER_NOTE
-from cbct2ct.core.findings import Check, Checked
+from cbct2ct.checks.verdicts import PlanVerdict, Verdicts
+from cbct2ct.core.findings import Check, Checked, Verdict
 from cbct2ct.core.process import is_first_rank
 from cbct2ct.core.radiotherapy import Source
 from cbct2ct.errors import Cbct2ctError
@@ -15,8 +16,11 @@ from cbct2ct.store.records import Record, nullable, read_json
 
 SUMMARY = "summary.csv"
 SUMMARY_COLUMNS = ("case", "status", "verdict", "seconds", "message")
+VERDICT_COLUMNS = ("image_verdict", "plan_verdict")
 SEEN_DIGITS = 12
+REFUSED_FOLDER = ".refused"
 SCT_FILE, ESTIMATE_FILE, REPORT_FILE = "sct.nii.gz", "dose_estimate.nii.gz", "report.html"
+ON_CT_FILE, CURVES_FILE = "dose_on_ct.nii", "dvh.npy"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +40,7 @@ class CaseRecord(Record, Checked):
     # The batch adds these, by which a rerun knows what is finished.
     source_id: str = ""
     sha256: dict[str, str] = field(default_factory=dict)
+    file_states: dict[str, str] = field(default_factory=dict)  # While they hold, the hashes do.
     fingerprint: str = ""
     settings_id: str = ""
     files: dict[str, int] = field(default_factory=dict)  # Their sizes.
@@ -78,6 +83,11 @@ class DoseEstimate(TypedDict):
     target_limit_percent: float
     organ_limit_percent: float
     structures: list[dict[str, Any]]
+    # Those of format 1 lack the rest.
+    fractions_planned: NotRequired[int | None]
+    highest_gy: NotRequired[float]
+    goals: NotRequired[list[dict[str, Any]]]
+    targets: NotRequired[list[dict[str, Any]]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,11 +104,19 @@ class ConversionResult(CaseRecord):
     frame: Literal["cbct", "ct"] = "cbct"
     frame_uid: str | None = nullable()
     input: str | None = None  # Of an image file only, as exports name their folders after patients.
-    depth_change: dict[str, list[int | float] | str] | None = None
+    depth_change: dict[str, list[int | float] | float | str] | None = None
     no_data_z_mm: list[list[float]] | None = None  # The ranges in the CBCT's frame where neither scan has the body.
     contours: CarriedContours | None = None
     dose: DoseEstimate | None = None
     density_table: dict[str, str | float | None] | None = None
+
+    @property
+    def verdicts(self) -> Verdicts:
+        """Its checks, parted into the image's and the plan's. Its `verdict` is the worse of the two."""
+        return Verdicts.of(self.checks)
+
+    def _values(self) -> dict[str, Any]:
+        return super()._values() | self.verdicts.record()
 
     @classmethod
     def beside(cls, image: Path, name: str) -> Self | None:
@@ -124,6 +142,16 @@ class Outcome(Checked):
         return self.record.checks
 
     @property
+    def image_verdict(self) -> Verdict:
+        """Whether the image is sound."""
+        return Verdicts.of(self.checks).image.verdict
+
+    @property
+    def plan_verdict(self) -> PlanVerdict:
+        """Whether the plan still fits; `none` if it was not judged."""
+        return Verdicts.of(self.checks).plan_verdict
+
+    @property
     def message(self) -> str:
         """Its reasons and notes, as one text."""
         return " ".join(self.reasons + self.notes)
@@ -131,7 +159,8 @@ class Outcome(Checked):
     def row(self) -> dict[str, Any]:
         """Its row of the summary."""
         cells = self.case, self.status, self.verdict, round(self.seconds, 1), self.message
-        return dict(zip(SUMMARY_COLUMNS, cells, strict=True))
+        verdicts = self.record.verdicts.record() if isinstance(self.record, ConversionResult) else {}
+        return dict(zip(SUMMARY_COLUMNS, cells, strict=True)) | verdicts
 
 
 def raise_failures(outcomes: Sequence[Outcome]) -> None:

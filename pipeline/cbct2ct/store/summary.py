@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import atomic_file
 from cbct2ct.io.manifest import DELIMITERS, escape, unescape
-from cbct2ct.store.results import SUMMARY, SUMMARY_COLUMNS, Outcome
+from cbct2ct.store.results import SUMMARY, SUMMARY_COLUMNS, VERDICT_COLUMNS, Outcome
 
 
 class Summary(NamedTuple):
@@ -39,7 +39,10 @@ def update_summary(out: Path, outcomes: Sequence[Outcome]) -> None:
     """Give each outcome's row its own cells anew, or add the row."""
     rows, delimiter, header = read_summary(out)
     headings = [*map(_heading, rows[header])]
-    columns = {name: headings.index(name) for name in SUMMARY_COLUMNS if name in headings}
+    if added := [name for name in VERDICT_COLUMNS if name not in headings and outcomes and name in outcomes[0].row()]:
+        rows[header] += [""] * (max(map(len, rows[header:])) - len(headings)) + added  # Clear of a user's own cells.
+        headings = [*map(_heading, rows[header])]
+    columns = {name: headings.index(name) for name in (*SUMMARY_COLUMNS, *VERDICT_COLUMNS) if name in headings}
     at = columns["case"]
     by_case = {unescape(row[at].strip()): row for row in reversed(rows[header + 1 :]) if len(row) > at}
     for outcome in outcomes:
@@ -47,7 +50,7 @@ def update_summary(out: Path, outcomes: Sequence[Outcome]) -> None:
             rows.append(row := [])
         row += [""] * (len(headings) - len(row))
         for name, column in columns.items():
-            row[column] = escape(outcome.row()[name])
+            row[column] = escape(outcome.row().get(name))
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter).writerows(rows)
     with atomic_file(out / SUMMARY) as partial:

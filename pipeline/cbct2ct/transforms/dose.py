@@ -11,7 +11,15 @@ import SimpleITK as sitk
 from monai.config import KeysCollection
 
 from cbct2ct.cases.treatment import read_planning_structures, read_treatment
-from cbct2ct.checks.dose import BOLUS_AS_WATER, DOUBT_IN_TARGET, LOST_STRUCTURE, NO_ESTIMATE, PLAN_FITS, of_targets
+from cbct2ct.checks.dose import (
+    BOLUS_AS_WATER,
+    DOUBT_IN_TARGET,
+    LOST_STRUCTURE,
+    NO_ESTIMATE,
+    PLAN_FITS,
+    TARGET_NOT_FOUND,
+    of_targets,
+)
 from cbct2ct.core.findings import worst
 from cbct2ct.core.grids import matrix_of, moved, to_axial
 from cbct2ct.core.radiotherapy import Structure
@@ -19,7 +27,7 @@ from cbct2ct.core.units import FROM_CBCT
 from cbct2ct.dose.carry import carry_structures, marks, outline
 from cbct2ct.dose.engine.kernel import beam_quality
 from cbct2ct.dose.estimate.densities import overrides_in_use
-from cbct2ct.dose.regions import shares_of_targets
+from cbct2ct.dose.motion import Motion, follow_targets
 from cbct2ct.errors import InputError
 from cbct2ct.io.site import read_site
 from cbct2ct.metrics.doubt import patches
@@ -65,7 +73,7 @@ class LoadTreatmentd(CaseTransform):
 
 
 class CarryContoursd(CaseTransform):
-    """Adds `contours` for DICOM: the planning structures, the day's outline, and which parts are today's or unknown.
+    """Adds each structure's `motion`, and `contours`: those structures, the outline, and what is today's or unknown.
 
     It also checks the targets for doubt.
     """
@@ -76,24 +84,40 @@ class CarryContoursd(CaseTransform):
 
     def _changes(self, data: Mapping, key: str) -> Data:
         planning, found = data.get("planning"), data.get("structures")
-        shares = shares_of_targets(found.structures, _doubt(data), planning.rigid) if planning and found else []
-        checked = {"checks": [of_targets(DOUBT_IN_TARGET, [1 - share for share in shares])]} if shares else {}
-        if not ((planning or "no_data" in data) and data["case"].cbct.is_dicom):
-            return checked
+        if not (((planning or "no_data" in data) and data["case"].cbct.is_dicom) or (planning and found)):
+            return {}
         to_cbct = planning.rigid.GetInverse() if planning and data["facts"].get("frame") == "ct" else sitk.Transform()
-        sct, seen = to_image(data[key]), to_image(data["cbct_frame_source"]) == FROM_CBCT if planning else None
+        sct, seen = to_image(data[key]), _seen(data) if planning else None
         slices, planned = to_axial(sct), found.structures if found else ()
         with ThreadPoolExecutor(1) as beside:
-            external, carried, facts = beside.submit(outline, sct, slices, planned), list[Structure](), {}
+            external, carried, made = beside.submit(outline, sct, slices, planned), list[Structure](), Data()
             if planning and found and seen is not None:
-                options = {"to_cbct": to_cbct, "seen": seen, "deform_targets": self.deform_targets}
-                carried, records = carry_structures(planned, slices, planning, **options)  # type: ignore[arg-type]
+                made = _followed(data, seen, deform_targets=self.deform_targets)
+                options: Data = {"to_cbct": to_cbct, "seen": seen, "ct_slice_mm": planning.ct.GetSpacing()[2]}
+                carried, records = carry_structures(planned, slices, made["motion"], **options)
                 kept = {one.number for one in (external.result(), *carried)}
                 left_out = [one.name for one in (*planned, *found.unusable) if one.number not in kept]
-                facts = {"contours": CarriedContours(carried=records, left_out=[*left_out, *found.skipped])}
+                made["facts"] = {"contours": CarriedContours(carried=records, left_out=[*left_out, *found.skipped])}
         contours = [external.result(), *carried]
         contours += marks(slices, to_cbct, [*planned, *contours], seen=seen, no_data=_no_data(data))
-        return checked | {"contours": contours, "facts": facts}
+        return made | {"contours": contours}
+
+
+def _followed(data: Mapping, seen: sitk.Image, *, deform_targets: bool) -> Data:
+    """The `motion`, and the `checks` of the targets in their places."""
+    planning, structures = data["planning"], data["structures"].structures
+    motion = Motion(planning.rigid, planning.cbct_to_ct, deform_targets=deform_targets)
+    if not any(one.is_target for one in structures):
+        return {"motion": motion}
+    scans = {"scan": to_image(data["cbct"]), "hu": to_image(data["cbct_frame_pred"]), "seen": seen}
+    motion, doubt = follow_targets(structures, planning.ct, motion, **scans), _doubt(data)
+    checks = [of_targets(DOUBT_IN_TARGET, [1 - one.share_in(doubt, motion) for one in motion.targets.values()])]
+    lost = motion.lost_targets(seen)
+    return {"motion": motion, "checks": checks + [TARGET_NOT_FOUND(lost, value=lost)] * bool(lost)}
+
+
+def _seen(data: Mapping) -> sitk.Image:
+    return to_image(data["cbct_frame_source"]) == FROM_CBCT
 
 
 def _doubt(data: Mapping) -> sitk.Image:
@@ -105,14 +129,22 @@ def _no_data(data: Mapping) -> sitk.Image | None:
 
 
 class EstimateDosed(CaseTransform):
-    """Adds a `treatment`'s `dose_estimate` on a synthetic CT in the CBCT's frame, and its `dvh_changes`."""
+    """Adds a `treatment`'s `dose_estimate` on a synthetic CT in the CBCT's frame, and what the `day` comes to.
+
+    It is judged by the limits and goals of the `site` file, or by a file of `goals`.
+    """
 
     def __init__(
-        self, keys: KeysCollection, *, deform_targets: bool, site: str | None, allow_missing_keys: bool = False
+        self,
+        keys: KeysCollection,
+        *,
+        deform_targets: bool,
+        site: str | None,
+        goals: str | None = None,
+        allow_missing_keys: bool = False,
     ) -> None:
         super().__init__(keys, allow_missing_keys)
-        own = read_site(site)
-        self.deform_targets, self.limits, self.cgy_per_mu = deform_targets, own.limits(), own.cgy_per_mu
+        self.deform_targets, self.site = deform_targets, read_site(site, goals)
 
     def _changes(self, data: Mapping, key: str) -> Data:
         if "treatment" not in data:
@@ -121,15 +153,23 @@ class EstimateDosed(CaseTransform):
             return {"checks": [NO_ESTIMATE()]}
         from cbct2ct.dose.estimate.changes import assess_day  # Loads numba.
 
-        treatment, planning = data["treatment"], data["planning"]
-        masks: Data = {"seen": to_image(data["cbct_frame_source"]) == FROM_CBCT, "no_data": _no_data(data)}
-        settings: Data = {"deform_targets": self.deform_targets, "cgy_per_mu": self.cgy_per_mu, **self.limits}
+        planning, seen = data["planning"], _seen(data)
+        found = (
+            {"motion": data["motion"]}
+            if "motion" in data
+            else _followed(data, seen, deform_targets=self.deform_targets)
+        )
+        given: Data = {"seen": seen, "no_data": _no_data(data), "doubt": _doubt(data)}
+        given |= {"cgy_per_mu": self.site.cgy_per_mu, "criteria": self.site}
         structures, sct = data["structures"].structures, to_image(data[key])
-        day = assess_day(treatment, structures, planning, sct, doubt=_doubt(data), **masks | settings)
-        if worst(day.checks) == "fail":  # No figure must stand, nor a word that the plan still fits.
-            return {"checks": [*(check for check in day.checks if check.name != PLAN_FITS.name), NO_ESTIMATE()]}
+        day = assess_day(data["treatment"], structures, planning.ct, sct, found["motion"], **given)
+        if worst(checks := [*found.get("checks", ()), *day.checks]) == "fail":
+            # No figure must stand, nor a word that the plan still fits.
+            return {"checks": [*(check for check in checks if check.name != PLAN_FITS.name), NO_ESTIMATE()]}
         dose_gy = moved(day.dose_gy, matrix_of(planning.rigid)) if data["facts"].get("frame") == "ct" else day.dose_gy
-        record = {"estimate": True, "placed_by": treatment.placed_by, **self.limits}
-        facts = {"dose": record | {"structures": [change.record() for change in day.changes]}}
-        found = {"checks": day.checks, "facts": facts}
-        return found | {"dose_estimate": to_meta_tensor(dose_gy), "dvh_changes": day.changes}
+        return found | {
+            "checks": checks,
+            "facts": {"dose": day.facts},
+            "dose_estimate": to_meta_tensor(dose_gy),
+            "day": day,
+        }

@@ -14,6 +14,7 @@ from cbct2ct.core.findings import Check
 from cbct2ct.core.grids import LPS_TO_RAS, Grid, grid_difference, ras_affine, whole_numbers
 from cbct2ct.core.process import timed
 from cbct2ct.core.radiotherapy import Structure, Treatment
+from cbct2ct.dose.motion import Motion
 from cbct2ct.io.dicom.structures import StructureSet
 from cbct2ct.io.images import Scan
 from cbct2ct.planning_ct.cache import StartedCT
@@ -53,9 +54,10 @@ class CaseData(TypedDict, total=False):
     no_data: MetaTensor  # ExtendWithCTd, if the body is cut off where no CT reaches. It stays in the CBCT's frame
     doubt: MetaTensor  # CheckResultd: on the grid of `pred`, why each voxel may be wrong
     cbct_frame_pred: MetaTensor  # ChooseFramed, which keeps each of its keys as it was in the CBCT's frame
+    motion: Motion  # CarryContoursd
     contours: list[Structure]  # CarryContoursd
     dose_estimate: MetaTensor  # EstimateDosed
-    dvh_changes: list[Any]  # EstimateDosed
+    day: Any  # EstimateDosed: a DayAssessment, whose module loads numba
 
 
 def case_items(*, cases: Sequence[Case], labelled: bool) -> list[Data]:

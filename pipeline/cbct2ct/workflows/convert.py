@@ -45,6 +45,7 @@ def convert(
     isocentre: Sequence[float] | str | None = None,
     deform_targets: bool = False,
     site: Path | str | None = None,
+    goals: Path | str | None = None,
     series: Sequence[str] = (),
     overwrite: bool = False,
     overrides: Mapping[str, Any] | None = None,
@@ -61,8 +62,9 @@ def convert(
         mask: the method of the body mask, in place of the bundle's.
         insist: write DICOM even if the verdict is `fail`.
         dose: also estimate the day's dose. `isocentre` places the plan, as X, Y, Z in the CBCT or as `fit`.
-        deform_targets: deform the targets as the organs are, in place of moving them with the bones.
-        site: a file with the scanner identity for DICOM, and the limits on dose.
+        deform_targets: deform the targets as the organs are, in place of keeping their shape.
+        site: a file with the scanner identity for DICOM, and the goals and limits on dose.
+        goals: a CSV file of clinical goals, in place of those in the site file.
         series: choices among DICOM series, such as `ct=ID`.
         overrides: any other settings of the bundle.
 
@@ -73,26 +75,28 @@ def convert(
     """
     if isinstance(source, sitk.Image) or isinstance(ct, sitk.Image):
         raise InputError("`convert` takes paths. For SimpleITK images, use `cbct2ct.convert_image`.")
-    settings: dict[str, Any] = {"dataset_dir": source, "output_dir": out, "ct": ct, "site": site}
-    settings |= {
-        "rtstruct": rtstruct,
-        "rtplan": rtplan,
-        "rtdose": rtdose,
-        "reg": reg,
-        "series": as_text(series) or None,
-    }
+    settings: dict[str, Any] = {"ct": ct, "site": site, "goals": goals, "overwrite": overwrite}
+    settings |= {"rtstruct": rtstruct, "rtplan": rtplan, "rtdose": rtdose, "reg": reg}
     settings |= {"insist": insist or None, "dose": dose or None, "deform_targets": deform_targets or None}
     place = as_text(isocentre)[0] if isinstance(isocentre, str) else np.asarray(isocentre).tolist()
-    config = _config(bundle, frame, mask, overrides, isocentre=place, overwrite=overwrite, **settings)
+    return run_conversion(source, out, bundle, frame, mask, overrides, series=series, isocentre=place, **settings)[1]
+
+
+def run_conversion(
+    source: Path | str, out: Path | str, *chosen: Any, series: Sequence[str], **settings: Any
+) -> tuple[Sequence[Case], list[Outcome]]:
+    """Convert with the `chosen` bundle, frame, mask and overrides, and give the cases with their outcomes."""
+    config = _config(*chosen, dataset_dir=source, output_dir=out, series=as_text(series) or None, **settings)
     cases, cache = config.cases(), PlanningCTCache()
     refuse_oversized(cases or (), Path(out))
-    for case in (cases or ())[rank_and_world_size()[0] :][:1]:
+    own = (cases or ())[rank_and_world_size()[0] :: rank_and_world_size()[1]]
+    for case in [case for case in own if settings["overwrite"] or not Path(out, case.name).exists()][:1]:
         if case.ct and case.verdict != "fail":  # It is made ready while MONAI is imported, which takes only one core.
             cache.start(case.ct)
     with config.parsed(cases=cases, planning_ct_cache=cache) as parser:
         converter = parser.get_parsed_content("evaluator")
         converter.run()
-    return converter.outcomes
+    return converter.batch.cases, converter.outcomes
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from cbct2ct.errors import InputError
 
 USUAL_METRICS = ("Dmin", "Dmean", "Dmax", "D98", "D95", "D50", "D5", "D2")
 _BINS = 4000
+# Part of a stored format. They lie closer at both ends, where a goal such as D0.03cc looks.
+_PACKED_SHARES = (1 + np.cos(np.linspace(0, np.pi, 601))) / 2
 _METRIC = re.compile(r"d(min|mean|max)|d(\d+(?:\.\d+)?)(%|cc)?|v(\d+(?:\.\d+)?)(?:gy)?(%|cc)?")
 
 
@@ -37,6 +39,22 @@ class DVH:
     def share(self, dose_gy: np.ndarray | float) -> np.ndarray:
         """The share of the volume that gets this dose or more."""
         return np.interp(dose_gy, self.doses_gy, self.share_above, left=1, right=0)
+
+    def scaled(self, factor: float) -> DVH:
+        """The histogram of that many times the dose."""
+        return replace(self, mean_gy=self.mean_gy * factor, doses_gy=self.doses_gy * factor)
+
+    def packed(self) -> np.ndarray:
+        """The histogram as a few hundred numbers, to be stored."""
+        doses_gy = np.interp(-_PACKED_SHARES, -self.share_above, self.doses_gy)
+        doses_gy[0] = self.doses_gy[0]
+        return np.r_[self.volume_cc, self.in_grid_share, self.mean_gy, doses_gy].astype(np.float32)
+
+    @classmethod
+    def unpacked(cls, numbers: np.ndarray) -> DVH:
+        """Undo `packed`."""
+        volume_cc, in_grid_share, mean_gy = numbers[:3].tolist()
+        return cls(volume_cc, in_grid_share, mean_gy, numbers[3:].astype(float), _PACKED_SHARES)
 
     def figure(self, key: str) -> float | None:
         """The figure that a key from `metric_key` names; None if it cannot be had."""
@@ -73,6 +91,11 @@ def metric_label(key: str) -> str:
     """Spell a key as a column's heading, with its unit."""
     name, unit = key.split("_")
     return f"{name.capitalize().replace('gy', 'Gy')} {'%' if unit == 'percent' else unit.replace('gy', 'Gy')}"
+
+
+def highest_of(dose: sitk.Image) -> float:
+    """The dose in the hottest voxel."""
+    return float(sitk.GetArrayViewFromImage(dose).max())
 
 
 @timed("A dose-volume histogram")

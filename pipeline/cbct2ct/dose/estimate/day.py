@@ -24,6 +24,7 @@ from cbct2ct.errors import InputError
 
 # Below this share of the highest dose the engine's ratio means little, so its difference is added instead.
 LOW_DOSE_SHARE = 0.02
+_CLEARLY_NEARER_MM = 2.0
 _HIGH_DOSE_SHARE, _NO_DATA_STEP_MM = 0.5, 3.0
 
 
@@ -89,8 +90,13 @@ _SOURCES = {
 }
 
 
-def place_plan(treatment: Treatment, rigid: sitk.Transform) -> tuple[sitk.Transform, Check]:
-    """The transform from the CBCT's points to the plan's, and its check against `rigid`, the fit of the bones."""
+def place_plan(
+    treatment: Treatment, rigid: sitk.Transform, target_shifts_mm: Sequence[np.ndarray] = ()
+) -> tuple[sitk.Transform, Check]:
+    """The transform from the CBCT's points to the plan's, and its check against `rigid`, the fit of the bones.
+
+    A couch may as well have been matched on a target, which has moved against the bones.
+    """
     if (known := treatment.place) is None:
         return rigid, PLACED_BY_FIT()
     isocentres_mm = np.array([beam.isocentre_mm for beam in treatment.beams])
@@ -102,7 +108,9 @@ def place_plan(treatment: Treatment, rigid: sitk.Transform) -> tuple[sitk.Transf
             )
         matrix[:3, 3] = isocentres_mm[0] - known
     on_bones_mm = applied(matrix_of(rigid) @ np.linalg.inv(matrix), isocentres_mm)
-    error_mm = float(np.linalg.norm(on_bones_mm - isocentres_mm, axis=1).max())
-    if (check := ISOCENTRE(error_mm, _SOURCES[treatment.placed_by])).verdict == "fail":
+    errors_mm = [np.linalg.norm(on_bones_mm - isocentres_mm - mm, axis=1).max() for mm in (0, *target_shifts_mm)]
+    is_on_target = min(errors_mm) < errors_mm[0] - _CLEARLY_NEARER_MM
+    error_mm, matched = (min(errors_mm), "a target") if is_on_target else (errors_mm[0], "the bones")
+    if (check := ISOCENTRE(error_mm, _SOURCES[treatment.placed_by], matched)).verdict == "fail":
         raise InputError(check.message)
     return transform_of(matrix), check

@@ -13,8 +13,8 @@ from cbct2ct.core.findings import Check
 from cbct2ct.core.grids import axial_grid, corners_mm, like
 from cbct2ct.core.radiotherapy import Beam, Structure
 from cbct2ct.core.units import AIR_HU, DENSITY_TABLE
-from cbct2ct.dose.carry import moves_rigidly
-from cbct2ct.dose.regions import contour_region
+from cbct2ct.dose.motion import Motion
+from cbct2ct.dose.regions import coarse_region
 from cbct2ct.errors import InputError
 from cbct2ct.masks.contours import rasterise
 
@@ -26,19 +26,13 @@ _LEAST_COMPARED_MM3, _LEAST_BOLUS_SHARE, _MOST_HIDDEN_DENSITY, _DENSEST = 2000.0
 
 @dataclass(frozen=True)
 class TreatmentDay:
-    """The patient of one day: the synthetic CT, and three transforms from the CBCT's points."""
+    """The patient of one day: the synthetic CT, how it lay under the beams, and how it has moved since planning."""
 
     sct: sitk.Image
     to_plan: sitk.Transform  # To the plan's frame, as the patient lay under the beams.
-    rigid: sitk.Transform  # To the same bones in the planning CT.
-    to_ct: sitk.Transform  # To the same tissue in the planning CT.
-    deform_targets: bool = False
+    motion: Motion
     seen: sitk.Image | None = None  # The part of `sct` that is from the CBCT; by default, all of it.
     no_data: sitk.Image | None = None  # Where the body goes on, but neither scan shows it.
-
-    def carrier(self, structure: Structure) -> sitk.Transform:
-        """The transform that this structure follows."""
-        return self.rigid if moves_rigidly(structure, deform_targets=self.deform_targets) else self.to_ct
 
     def seen_on(self, grid: sitk.Image, to_cbct: sitk.Transform) -> np.ndarray:
         """Which voxels of `grid` the CBCT shows."""
@@ -57,16 +51,12 @@ def overrides_in_use(structures: Sequence[Structure], beams: Sequence[Beam]) -> 
     used = [_as_bolus(one) for one in structures if one.number in boluses]
     dense = [one for one in structures if one.relative_electron_density is not None and one.number not in boluses]
     used += [one for one in dense if one.interpreted_type != "BOLUS"]
-    return sorted(used, key=lambda one: (one.interpreted_type != "EXTERNAL", -_volume_mm3(_coarse_region(one))))
+    return sorted(used, key=lambda one: (one.interpreted_type != "EXTERNAL", -_volume_mm3(coarse_region(one))))
 
 
 def _as_bolus(structure: Structure) -> Structure:
     density = 1.0 if structure.relative_electron_density is None else structure.relative_electron_density
     return replace(structure, interpreted_type="BOLUS", physical_properties={"REL_ELEC_DENSITY": density})
-
-
-def _coarse_region(structure: Structure) -> sitk.Image:
-    return contour_region(structure.contours_mm, slice_mm=3, coarsest_mm=5, samples=1e5)
 
 
 def _volume_mm3(region: sitk.Image) -> float:
@@ -75,9 +65,9 @@ def _volume_mm3(region: sitk.Image) -> float:
 
 def compare_overrides(overrides: Sequence[Structure], ct: sitk.Image, day: TreatmentDay) -> dict[int, Check]:
     """A check, by its number, for each override that the day's image does not bear out."""
-    checks, to_cbct = {}, day.rigid.GetInverse()
+    checks, to_cbct = {}, day.motion.rigid.GetInverse()
     for structure in (one for one in overrides if one.interpreted_type != "SUPPORT"):
-        region = _coarse_region(structure)
+        region = coarse_region(structure)
         inside = (sitk.GetArrayViewFromImage(region) > 0) & day.seen_on(region, to_cbct)
         if inside.sum() * np.prod(region.GetSpacing()) < _LEAST_COMPARED_MM3:
             continue
@@ -131,7 +121,7 @@ def todays_density(
     """Today's densities for beams with the boluses that are `worn`. For one that is `absent`, the CBCT is believed."""
     to_cbct = day.to_plan.GetInverse()
     densities = densities_on(grid, day.sct, to_cbct)
-    planned = np.nan_to_num(densities_on(grid, ct, sitk.CompositeTransform([day.rigid, to_cbct])))
+    planned = np.nan_to_num(densities_on(grid, ct, sitk.CompositeTransform([day.motion.rigid, to_cbct])))
     np.copyto(densities, planned, where=np.isnan(densities))
     outside = densities < TISSUE_DENSITY
     for structure in overrides:
@@ -140,7 +130,7 @@ def todays_density(
         else:
             mask = rasterise(structure.contours_mm, grid)
             if structure.interpreted_type != "SUPPORT":  # The couch stays where the plan has it.
-                to_ct = sitk.CompositeTransform([day.carrier(structure), to_cbct])
+                to_ct = sitk.CompositeTransform([day.motion.carrier(structure), to_cbct])
                 mask = sitk.Resample(mask, to_ct, sitk.sitkLinear, 0, sitk.sitkFloat32)
             share = sitk.GetArrayFromImage(mask)
         is_bolus = structure.interpreted_type == "BOLUS"

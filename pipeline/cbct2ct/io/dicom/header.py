@@ -53,6 +53,11 @@ class Labels(NamedTuple):
     LossyImageCompression: str = ""
 
     @property
+    def is_ours(self) -> bool:
+        """Whether cbct2ct wrote the file."""
+        return self.SoftwareVersions.startswith("cbct2ct")
+
+    @property
     def person(self) -> Person:
         """Whom the file names."""
         return Person.of(self.PatientID, self.PatientName, self.PatientBirthDate, self.PatientSex)
@@ -109,8 +114,9 @@ _CHARSET, _FRAMES, _LUT = _tag("SpecificCharacterSet"), _tag("NumberOfFrames"), 
 _UID = _tag("SOPInstanceUID")
 _PER_FRAME, _SHARED = _tag("PerFrameFunctionalGroupsSequence"), _tag("SharedFunctionalGroupsSequence")
 _WANTED: list[Any] = [*_LABEL_TAGS, *_PLANE_TAGS, *_STORAGE_TAGS, _FRAMES, _LUT, _PER_FRAME, _SHARED, _UID]
-# Where the bulk of a DICOMDIR, structure set or plan begins; parsing it can take seconds. A CT can have these too.
+# Where the bulk of a DICOMDIR or an RT object begins; parsing it can take seconds. A CT can have these too.
 _BULK = frozenset(map(_tag, ("DirectoryRecordSequence", "StructureSetLabel", "RTPlanLabel")))
+_BULK |= {_tag("TreatmentSessionBeamSequence")}
 _USUAL_HEADER_BYTES = 16384
 # A copy that broke off can leave the rest of a file as zeros, which pydicom would parse as millions of elements.
 ZERO_FILL = bytes(1 << 18)

@@ -136,6 +136,8 @@ def _describe(identifier: str, group: list[Header]) -> Series:
         position=labels.PatientPosition,
         single_slice=len(group) == 1 and len(group[0].slices) == 1,
         instance_uids=frozenset(header.uid for header in group) - {""},
+        sop_class=labels.SOPClassUID,
+        is_ours=labels.is_ours,
         lossy=any(header.labels.LossyImageCompression == "01" for header in group),
         units=min((units for header in group if not _HU.fullmatch(units := header.labels.RescaleType)), default=""),
     )

@@ -36,9 +36,9 @@ def read_object[Parsed](file: File, modality: str, parse: Callable[[Any, File], 
     except InputError:
         raise
     except Exception as error:  # pydicom raises a dozen unrelated types on damaged bytes.
-        name = RT_KINDS.get(modality, "registration")
+        name = RT_KINDS.get(modality, "registration" if modality == "REG" else "treatment record")
         raise InputError(f"The {name} {file} is truncated or damaged. Export it again.") from error
-    raise InputError(f"{file} is not a DICOM {RT_KINDS[modality]}. Give the {modality} file.")
+    raise InputError(f"{file} is not a DICOM {RT_KINDS.get(modality, modality)}. Give the {modality} file.")
 
 
 def _require_whole(dataset: Any) -> None:

@@ -47,8 +47,15 @@ class RTPlan:
     approved: datetime.date | None
     predecessor_uids: frozenset[str]
     groups: Mapping[int, FractionGroup]  # By number, with the beams that give dose.
+    prescriptions_gy: tuple[float, ...] = ()  # Of its targets.
     beams: tuple[Beam, ...] = ()
     unmodelled: str | None = None  # What it has that the engine lacks. It then has no `beams`.
+
+    @property
+    def fractions(self) -> int | None:
+        """How many it is given in, if it says so."""
+        counts = [group.fractions or 0 for group in self.groups.values()]
+        return sum(counts) if counts and min(counts) > 0 else None
 
 
 class _UnmodelledError(Exception):
@@ -70,6 +77,7 @@ def _label(dataset: Any, file: File) -> RTPlan:
         one for one in items(dataset, "ReferencedRTPlanSequence") if one.get("RTPlanRelationship") == "PREDECESSOR"
     ]
     made, approval = date_of(text(dataset, "RTPlanDate")), text(dataset, "ApprovalStatus").upper()
+    prescribed = [one.get("TargetPrescriptionDose") for one in items(dataset, "DoseReferenceSequence")]
     return RTPlan(
         file=file,
         source=source_of(dataset, text(dataset, "RTPlanLabel"), text(dataset, "RTPlanDate")),
@@ -82,6 +90,7 @@ def _label(dataset: Any, file: File) -> RTPlan:
         approved=date_of(text(dataset, "ReviewDate")) or made if approval == "APPROVED" else None,
         predecessor_uids=frozenset(text(one, "ReferencedSOPInstanceUID") for one in earlier),
         groups=_groups(dataset),
+        prescriptions_gy=tuple(sorted({float(gy) for gy in prescribed if gy and gy > 0})),
     )
 
 

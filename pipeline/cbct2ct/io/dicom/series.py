@@ -55,6 +55,8 @@ class Series:
     unevenness: str | None = None  # Gaps or tilt, which `resample` mends.
     resample: bool = False
     instance_uids: frozenset[str] = field(default=frozenset(), repr=False)
+    sop_class: str = ""
+    is_ours: bool = False  # cbct2ct wrote it.
     lossy: bool = False
     units: str = ""  # Its Rescale Type, unless that is HU.
 
@@ -120,7 +122,7 @@ def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-REGISTRATION = "registration"
+REGISTRATION, TREATMENT_RECORD = "registration", "RTRECORD"
 RT_KINDS = {"RTSTRUCT": "structure set", "RTPLAN": "plan", "RTDOSE": "dose"}
 
 
@@ -163,7 +165,7 @@ def volume_kind(labels: Labels) -> Kind:
     planning = _PLANNING.search(f"{text} {labels.ScanOptions}")
     derived = labels.ImageType.startswith("DERIVED")
     rules = (
-        (labels.SoftwareVersions.startswith("cbct2ct"), Kind.SYNTHETIC),
+        (labels.is_ours, Kind.SYNTHETIC),
         (derived and _SYNTHETIC.search(labels.SeriesDescription), Kind.SYNTHETIC),
         (not fan_beam and (_CONE_BEAM.search(machine) or _LINAC.search(machine)), Kind.CBCT),
         (_CONE_BEAM.search(text) and (fan_beam or planning), Kind.CT if fan_beam and planning else Kind.UNKNOWN),

@@ -7,32 +7,28 @@ import numpy as np
 from pydicom import uid
 from pydicom.dataset import Dataset
 
-from cbct2ct import __version__
 from cbct2ct.core.radiotherapy import Structure
 from cbct2ct.io.atomic import atomic_file
-from cbct2ct.io.dicom.writer import WrittenSeries, decimals, encoded, item
+from cbct2ct.io.dicom.writer import WrittenSeries, decimals, derived_object, encoded, item
 
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"  # Retired, but what planning systems expect here.
 
 
 def write_structure_set(structures: Sequence[Structure], series: WrittenSeries, path: Path) -> None:
     """Write structures that were drawn on `series`. Each contour must lie in one of its slices."""
-    ct, dataset = series.attributes, Dataset(dict(series.inherited))
-    for keyword in ("PatientPosition", "AcquisitionDate", "AcquisitionTime"):
-        dataset.pop(keyword, None)
+    ct, description = series.attributes, "Carried from the planning CT, to be reviewed"
+    dataset = derived_object(
+        series.inherited, uid.RTStructureSetStorage, "RTSTRUCT", number=9002, description=description
+    )
+    del dataset.ContentDate, dataset.ContentTime  # A structure set has its own.
     if not all(structure.name.isascii() for structure in structures):
         dataset.SpecificCharacterSet = "ISO_IR 192"
-    dataset["FrameOfReferenceUID"] = ct["FrameOfReferenceUID"]
     images = [item(ReferencedSOPClassUID=uid.CTImageStorage, ReferencedSOPInstanceUID=one) for one in series.slice_uids]
     drawn_on = item(SeriesInstanceUID=ct.SeriesInstanceUID, ContourImageSequence=images)
     study = item(ReferencedSOPClassUID=_STUDY_CLASS, ReferencedSOPInstanceUID=ct.StudyInstanceUID)
     study.RTReferencedSeriesSequence = [drawn_on]
     frame = item(FrameOfReferenceUID=ct.FrameOfReferenceUID, RTReferencedStudySequence=[study])
-    dataset.SOPClassUID, dataset.Modality = uid.RTStructureSetStorage, "RTSTRUCT"
-    dataset.SOPInstanceUID, dataset.SeriesInstanceUID = uid.generate_uid(prefix=None), uid.generate_uid(prefix=None)
-    dataset.SeriesNumber, dataset.SeriesDescription = 9002, "Carried from the planning CT, to be reviewed"
-    dataset.Manufacturer, dataset.SoftwareVersions, dataset.OperatorsName = "cbct2ct", f"cbct2ct {__version__}", None
-    dataset.StructureSetLabel, dataset.ApprovalStatus = "sCT unapproved", "UNAPPROVED"
+    dataset.StructureSetLabel, dataset.ApprovalStatus, dataset.OperatorsName = "sCT unapproved", "UNAPPROVED", None
     dataset.StructureSetDate, dataset.StructureSetTime = ct.SeriesDate, ct.SeriesTime
     dataset.ReferencedFrameOfReferenceSequence = [frame]
     dataset.StructureSetROISequence = [_roi(one, ct.FrameOfReferenceUID) for one in structures]

@@ -41,7 +41,7 @@ _PIXEL_FORMAT |= {"RescaleIntercept": "0", "RescaleSlope": "1", "RescaleType": "
 class WrittenSeries(NamedTuple):
     """What a structure set needs to refer to a series that was just written."""
 
-    inherited: Dataset  # The patient and the study.
+    inherited: Dataset  # The patient, the study, and the frame that it lies in.
     attributes: Dataset
     grid: sitk.Image
     slice_uids: list[uid.UID]
@@ -74,11 +74,11 @@ def write_ct_series(
         raise Cbct2ctError("The synthetic CT has NaN or infinite voxels, so it is not exported. Check the weights.")
     axial = to_axial(image)
     inherited = inherited_attributes(source.series)[0]
+    if frame_of and frame_of.series:
+        inherited["FrameOfReferenceUID"] = inherited_attributes(frame_of.series)[0]["FrameOfReferenceUID"]
     dataset = Dataset(dict(inherited))
     provenance = _provenance(source.series, ct, used or {}, weights_sha256) | _verdict(source.series, checks)
-    dataset.update(item(**_series_attributes(site), **provenance, **_pixel_attributes(axial)))
-    if frame_of and frame_of.series:
-        dataset["FrameOfReferenceUID"] = inherited_attributes(frame_of.series)[0]["FrameOfReferenceUID"]
+    dataset.update(item(**_series_attributes(site), **provenance, **_PIXEL_FORMAT, **plane_attributes(axial)))
     return WrittenSeries(inherited, dataset, axial, _write_slices(dataset, axial, folder))
 
 
@@ -94,7 +94,8 @@ def write_generated_series(image: sitk.Image, folder: Path, *, patient: str, des
     empty = dict.fromkeys(REQUIRED_ATTRIBUTES)
     person = {"PatientName": patient, "PatientID": patient, "PatientPosition": "HFS", "SeriesDescription": description}
     uids = {"StudyInstanceUID": uid.generate_uid(entropy_srcs=[patient]), "FrameOfReferenceUID": uid.generate_uid(None)}
-    _write_slices(item(**empty | person | uids | _series_attributes(site) | _pixel_attributes(axial)), axial, folder)
+    pixels = _PIXEL_FORMAT | plane_attributes(axial)
+    _write_slices(item(**empty | person | uids | _series_attributes(site) | pixels), axial, folder)
 
 
 @timed("Writing a DICOM series")
@@ -137,10 +138,25 @@ def item(**attributes: Any) -> Dataset:
     return item
 
 
+def derived_object(like: Dataset, sop_class: str, modality: str, *, number: int, description: str) -> Dataset:
+    """The start of an object in a series of its own, for the patient and study of `like`, and in its frame."""
+    dataset = Dataset(dict(like))
+    for keyword in ("PatientPosition", "AcquisitionDate", "AcquisitionTime"):
+        dataset.pop(keyword, None)
+    dataset.update(item(**_made_now(), SOPClassUID=sop_class, Modality=modality, InstanceNumber=1))
+    dataset.SOPInstanceUID, dataset.SeriesInstanceUID = uid.generate_uid(prefix=None), uid.generate_uid(prefix=None)
+    dataset.SeriesNumber, dataset.SeriesDescription = number, description
+    dataset.Manufacturer, dataset.SoftwareVersions = "cbct2ct", f"cbct2ct {__version__}"
+    return dataset
+
+
+def _made_now() -> dict[str, Any]:
+    now, events = datetime.datetime.now(), ("InstanceCreation", "Series", "Content")
+    return {f"{event}Date": f"{now:%Y%m%d}" for event in events} | {f"{event}Time": f"{now:%H%M%S}" for event in events}
+
+
 def _series_attributes(site: Site) -> dict[str, Any]:
-    now = datetime.datetime.now()
-    made: dict[str, Any] = {f"{event}Date": f"{now:%Y%m%d}" for event in ("InstanceCreation", "Series", "Content")}
-    made |= {f"{event}Time": f"{now:%H%M%S}" for event in ("InstanceCreation", "Series", "Content")}
+    made = _made_now()
     made |= {"SOPClassUID": uid.CTImageStorage, "Modality": "CT", "ImageType": ["DERIVED", "SECONDARY", "AXIAL"]}
     made |= {"SeriesInstanceUID": uid.generate_uid(prefix=None), "SeriesNumber": 9001, "AcquisitionNumber": 1}
     scanner = {"Manufacturer": site.manufacturer, "ManufacturerModelName": site.model, "StationName": site.station}
@@ -151,17 +167,17 @@ def _provenance(
     cbct: Series, ct: Series | None, used: Mapping[str, Sequence[Source]], weights_sha256: str
 ) -> dict[str, Any]:
     software, scans = f"cbct2ct {__version__}", [cbct, ct] if ct else [cbct]
-    origin = f"Synthetic CT from CBCT series {_plain(cbct.uid or usable_uid('', cbct))[:128]}"
-    origin += f" and planning CT series {_plain(ct.uid)[:128]}" if ct else ""
+    origin = f"Synthetic CT from CBCT series {plain(cbct.uid or usable_uid('', cbct))[:128]}"
+    origin += f" and planning CT series {plain(ct.uid)[:128]}" if ct else ""
     # A plan's dose can come in dozens of files, which the sequence lists and the description cannot.
     others = [
-        f" {role.replace('_', ' ').capitalize()}: {_plain(str(own[0]))[:110]}."
+        f" {role.replace('_', ' ').capitalize()}: {plain(str(own[0]))[:110]}."
         for role, own in used.items()
         if own[0].sop_class
     ]
     objects = [one for own in used.values() for one in own if one.sop_class and usable_uid(one.uid, cbct) == one.uid]
     equipment = item(Manufacturer="cbct2ct", SoftwareVersions=__version__)
-    equipment.PurposeOfReferenceCodeSequence = [_code("109102", "Processing Equipment")]
+    equipment.PurposeOfReferenceCodeSequence = [code("109102", "Processing Equipment")]
     found = {
         "SoftwareVersions": software,
         "SyntheticData": "YES",
@@ -180,7 +196,7 @@ def _provenance(
 
 def _related(series: Series) -> Dataset:
     study_uid = usable_uid(series.study_uid or f"StudyInstanceUID {series.id}", series)
-    purposes = [_code("121323", "Source series for image processing operation")]
+    purposes = [code("121323", "Source series for image processing operation")]
     return item(
         StudyInstanceUID=study_uid,
         SeriesInstanceUID=usable_uid(series.uid, series),
@@ -188,7 +204,8 @@ def _related(series: Series) -> Dataset:
     )
 
 
-def _code(value: str, meaning: str) -> Dataset:
+def code(value: str, meaning: str) -> Dataset:
+    """One of the standard's own coded concepts."""
     return item(CodeValue=value, CodingSchemeDesignator="DCM", CodeMeaning=meaning)
 
 
@@ -196,22 +213,23 @@ def _verdict(cbct: Series, checks: Sequence[Check]) -> dict[str, str]:
     """In the description, which is what a planning system's list of series shows; and the reasons in the comments."""
     flag = {"pass": "", "warn": "WARNINGS ", "fail": "FAILED CHECKS "}[verdict := worst(checks)]
     reasons = " ".join(check.message for check in checks if check.verdict != "pass")
-    comments = f"Synthetic CT. Made by research software, not a medical device. Verdict: {verdict}. {_plain(reasons)}"
+    comments = f"Synthetic CT. Made by research software, not a medical device. Verdict: {verdict}. {plain(reasons)}"
     description = f"{flag}Synthetic CT {cbct.date or ''}".strip() + ", research only"
     return {"SeriesDescription": description, "ImageComments": comments.strip()[:4000]}
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """Printable ASCII, which every character set has."""
     return re.sub(r"[^ -~]|\\", "?", " ".join(text.split()))
 
 
-def _pixel_attributes(axial: sitk.Image) -> dict[str, Any]:
+def plane_attributes(axial: sitk.Image) -> dict[str, Any]:
+    """The size, spacing and orientation of an image's slices."""
     columns, rows, _ = axial.GetSize()
     column_mm, row_mm, slice_mm = axial.GetSpacing()
     cosines = decimals(np.reshape(axial.GetDirection(), (3, 3)).T[:2].ravel())
     spacing = {"PixelSpacing": decimals([row_mm, column_mm]), "SliceThickness": decimals([slice_mm])}
-    return _PIXEL_FORMAT | spacing | {"ImageOrientationPatient": cosines, "Rows": rows, "Columns": columns}
+    return spacing | {"ImageOrientationPatient": cosines, "Rows": rows, "Columns": columns}
 
 
 # What a derived series takes over from its source: a short list, so nothing private or stale comes along.

@@ -1,0 +1,1 @@
+"""A course of treatment: its fractions, the dose that they add up to, and whether to replan."""

@@ -1,0 +1,154 @@
+"""From a batch's cases to each patient's course, with the days and records that earlier runs have seen."""
+
+import datetime
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cbct2ct.cases.case import Case
+from cbct2ct.checks.course import KEPT_DAYS
+from cbct2ct.checks.inputs import UNREAD_FILES
+from cbct2ct.core.findings import Check
+from cbct2ct.core.radiotherapy import Delivery, Person, without_folders
+from cbct2ct.courses.accumulation import PlanFiles
+from cbct2ct.courses.fractions import scan_order
+from cbct2ct.errors import InputError
+from cbct2ct.io.dicom.header import read_header
+from cbct2ct.io.dicom.records import read_record
+from cbct2ct.io.dicom.series import Series
+from cbct2ct.io.files import File, Opener, short_digest
+from cbct2ct.store.courses import COURSE_PREFIX, DELIVERED_FILE, CourseResult, DailyScan
+from cbct2ct.store.results import REFUSED_FOLDER, ConversionResult, Outcome
+
+# After so long without a CBCT, another course begins.
+BREAK = datetime.timedelta(90)
+
+
+@dataclass
+class Gathered:
+    """All that is known of one course. `earlier` are the stored courses that it goes on from."""
+
+    cases: list[Case] = field(default_factory=list)
+    scans: list[DailyScan] = field(default_factory=list)
+    results: dict[str, ConversionResult] = field(default_factory=dict)  # By case.
+    plans: dict[str, PlanFiles] = field(default_factory=dict)  # By UID.
+    deliveries: list[Delivery] = field(default_factory=list)
+    record_uids: set[str] = field(default_factory=set)
+    earlier: list[CourseResult] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+
+    @property
+    def series(self) -> Series | None:
+        """A scan that names the patient."""
+        scans = (scan for case in self.cases for scan in (case.cbct, case.ct))
+        return next((scan.series for scan in scans if scan and scan.series), None)
+
+    @property
+    def name(self) -> str:
+        """Its folder's name, from its first plan. That stays as days are added, and names no patient."""
+        first = next((scan.plan_uid for scan in self.scans if scan.plan_uid), self.scans[0].case)
+        return COURSE_PREFIX + short_digest(first)
+
+    def lacks_plans(self) -> bool:
+        """Whether some day's plan has left the export."""
+        return any(scan.plan_uid and scan.plan_uid not in self.plans for scan in self.scans)
+
+    def is_near(self, date: datetime.date | None) -> bool:
+        """Whether a day could belong to this course."""
+        dates = [scan.date for scan in self.scans if scan.date]
+        return not (date and dates) or min(dates) - BREAK / 2 <= date <= max(dates) + BREAK / 2
+
+
+def gather(cases: Sequence[Case], outcomes: Sequence[Outcome], out: Path) -> Iterator[Gathered]:
+    """Each course that the cases belong to."""
+    by_patient, outcome_of = defaultdict(list), {outcome.case: outcome for outcome in outcomes}
+    for case in cases:
+        by_patient[case.patient].append((case, _scan(case, outcome_of[case.name])))
+    stored = [CourseResult.read(path.parent) for path in sorted(out.glob(f"{COURSE_PREFIX}*/{CourseResult.FILE}"))]
+    for own in by_patient.values():
+        courses: list[Gathered] = []
+        for case, scan in sorted(own, key=lambda pair: scan_order(pair[1])):
+            last = courses[-1].scans[-1].date if courses else None
+            if not courses or (
+                last and scan.date and scan.date - last > BREAK and scan.plan_uid not in courses[-1].plans
+            ):
+                courses.append(Gathered())
+            _add(courses[-1], case, scan, outcome_of[case.name])
+        for course in courses:
+            _add_earlier(course, [one for one in stored if _goes_on_from(course, one, out)], set(outcome_of), out)
+            _add_records(course)
+            yield course
+
+
+def _scan(case: Case, outcome: Outcome) -> DailyScan:
+    series, plans = case.cbct.series, outcome.record.used.get("plan", ())
+    return DailyScan(
+        case=case.name,
+        date=series.date if series else None,
+        time=series.time.replace(":", "") if series else "",
+        plan_uid=plans[0].uid if plans else "",
+        image_verdict=outcome.image_verdict,
+        plan_verdict=outcome.plan_verdict,
+        has_dose=bool(outcome.record.get("dose")),
+        refused=bool(outcome.error),
+    )
+
+
+def _add(course: Gathered, case: Case, scan: DailyScan, outcome: Outcome) -> None:
+    result = outcome.record
+    assert isinstance(result, ConversionResult)
+    course.cases.append(case)
+    course.scans.append(scan)
+    course.results[case.name] = result
+    if scan.plan_uid and (scan.plan_uid not in course.plans or scan.has_dose):
+        case = case.as_used(result.used)
+        if case.plan and case.doses and case.structure_set:
+            course.plans[scan.plan_uid] = PlanFiles(case, result.sha256 or case.content_hashes())
+
+
+def _goes_on_from(course: Gathered, stored: CourseResult, out: Path) -> bool:
+    if any(scan.case in course.results or scan.plan_uid in course.plans for scan in stored.scans):
+        return True
+    is_near = any(scan.date and course.is_near(scan.date) for scan in stored.scans)
+    person = is_near and _person_in(out / stored.course / DELIVERED_FILE)  # The record itself names nobody.
+    return bool(person and course.series and person.id and person.id == course.series.person.id)
+
+
+def _person_in(path: Path) -> Person | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as stream:
+        header = read_header(stream, File.at(path))
+    return header.labels.person if header else None
+
+
+def _add_earlier(course: Gathered, earlier: list[CourseResult], in_export: set[str], out: Path) -> None:
+    """A clinic may clear its export each day. The days that were counted must not be forgotten."""
+    gone = {scan.case: scan for one in earlier for scan in one.scans if scan.case not in in_export}
+    for case, scan in gone.items():
+        if result := ConversionResult.find(out / REFUSED_FOLDER / case if scan.refused else out / case):
+            course.scans.append(scan)
+            course.results[case] = result
+    course.scans.sort(key=scan_order)
+    course.checks += [KEPT_DAYS(count) for count in [len(course.scans) - len(course.cases)] if count]
+    course.earlier, course.record_uids = earlier, {uid for one in earlier for uid in one.record_uids}
+    course.deliveries = list(dict.fromkeys(delivery for one in earlier for delivery in one.deliveries))
+
+
+def _add_records(course: Gathered) -> None:
+    """Read those that no earlier run has: with all their control points, each takes a while."""
+    with Opener() as opener:
+        for file in dict.fromkeys(file for case in course.cases for file in case.records):
+            with opener.open(file) as stream:
+                header = read_header(stream, file)
+            if header and header.uid in course.record_uids:
+                continue
+            try:
+                record = read_record(file)
+            except InputError as error:
+                course.checks.append(UNREAD_FILES(without_folders(course.cases[0].masked(f"{error} It is not used."))))
+                continue
+            if all(course.is_near(one.date) or one.plan_uid in course.plans for one in record.deliveries):
+                course.deliveries += [one for one in record.deliveries if one not in course.deliveries]
+                course.record_uids |= {record.source.uid} - {""}

@@ -1,0 +1,102 @@
+"""Our estimates for a planning system: a dose as an RT Dose, and the fit of the bones as a Spatial Registration."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import SimpleITK as sitk
+from pydicom import uid
+from pydicom.dataset import Dataset
+from pydicom.tag import Tag
+
+from cbct2ct.core.radiotherapy import Source
+from cbct2ct.io.atomic import atomic_file
+from cbct2ct.io.dicom.series import Series
+from cbct2ct.io.dicom.writer import (
+    WrittenSeries,
+    code,
+    decimals,
+    derived_object,
+    encoded,
+    inherited_attributes,
+    item,
+    plain,
+    plane_attributes,
+    usable_uid,
+)
+
+# Well inside 32 bits, which some readers take as signed.
+_HIGHEST_STORED = 1e9
+
+
+def write_dose(dose: sitk.Image, path: Path, *, like: Dataset, plans: Sequence[Source], meaning: str) -> None:
+    """Write a dose in Gy, on an axial grid, for the patient and in the frame of `like`. `meaning` says what it is."""
+    gy, label = sitk.GetArrayViewFromImage(dose), plain(f"ESTIMATE, {meaning}")[:64]
+    scaling = f"{max(float(gy.max()), 1e-3) / _HIGHEST_STORED:.6e}"
+    dataset = derived_object(like, uid.RTDoseStorage, "RTDOSE", number=9003, description=label)
+    dataset.update(item(**plane_attributes(dose), ImagePositionPatient=decimals(dose.GetOrigin()), OperatorsName=None))
+    dataset.update(item(SamplesPerPixel=1, PhotometricInterpretation="MONOCHROME2", PixelRepresentation=0))
+    dataset.update(item(BitsAllocated=32, BitsStored=32, HighBit=31, NumberOfFrames=len(gy)))
+    dataset.FrameIncrementPointer = Tag("GridFrameOffsetVector")
+    dataset.GridFrameOffsetVector = decimals(np.arange(len(gy)) * dose.GetSpacing()[2])
+    dataset.update(item(DoseUnits="GY", DoseType="PHYSICAL", DoseComment=label, DoseGridScaling=scaling))
+    dataset.DoseSummationType = "MULTI_PLAN" if len(plans) > 1 else "PLAN"
+    dataset.ReferencedRTPlanSequence = [
+        item(ReferencedSOPClassUID=plan.sop_class or uid.RTPlanStorage, ReferencedSOPInstanceUID=plan.uid)
+        for plan in plans
+    ]
+    dataset.add_new("PixelData", "OW", np.rint(np.divide(gy, float(scaling), dtype=float)).astype("<u4").tobytes())
+    with atomic_file(path) as partial:
+        partial.write_bytes(encoded(dataset, implicit_vr=True))
+
+
+def write_registration(sct_to_ct: np.ndarray, path: Path, *, sct: WrittenSeries, ct: Series) -> None:
+    """Write the rigid matrix from the points of a series that was just written to those of the planning CT."""
+    of_ct, label = inherited_attributes(ct)[0], "ESTIMATE, fit of the bones. Not the treated position"
+    dataset = derived_object(of_ct, uid.SpatialRegistrationStorage, "REG", number=9004, description=label)
+    dataset.update(item(ContentLabel="ESTIMATE", ContentDescription=label, ContentCreatorName=None, Laterality=None))
+    ct_uids = [usable_uid(one, ct) for one in sorted(ct.instance_uids)]
+    sides = [
+        (
+            of_ct,
+            usable_uid(ct.uid, ct),
+            _references(ct_uids, ct.sop_class),
+            np.eye(4),
+            "125021",
+            "Frame of Reference Identity",
+        ),
+        (
+            sct.attributes,
+            sct.attributes.SeriesInstanceUID,
+            _references(sct.slice_uids),
+            sct_to_ct,
+            "125024",
+            "Image Content-based Alignment",
+        ),
+    ]
+    dataset.RegistrationSequence, own, others = [], [], []
+    for scan, series_uid, images, matrix, *kind in sides:
+        step = item(FrameOfReferenceTransformationMatrixType="RIGID")
+        step.FrameOfReferenceTransformationMatrix = decimals(matrix.ravel())
+        side = item(
+            MatrixRegistrationSequence=[item(MatrixSequence=[step], RegistrationTypeCodeSequence=[code(*kind)])]
+        )
+        side["FrameOfReferenceUID"] = scan["FrameOfReferenceUID"]
+        dataset.RegistrationSequence.append(side)
+        if images:
+            side.ReferencedImageSequence = images
+            listed = [item(SeriesInstanceUID=series_uid, ReferencedInstanceSequence=images)]
+            if scan.StudyInstanceUID == dataset.StudyInstanceUID:
+                own += listed
+            else:
+                others.append(item(StudyInstanceUID=scan.StudyInstanceUID, ReferencedSeriesSequence=listed))
+    if own:
+        dataset.ReferencedSeriesSequence = own
+    if others:
+        dataset.StudiesContainingOtherReferencedInstancesSequence = others
+    with atomic_file(path) as partial:
+        partial.write_bytes(encoded(dataset, implicit_vr=True))
+
+
+def _references(uids: Sequence[str], sop_class: str = "") -> list[Dataset]:
+    return [item(ReferencedSOPClassUID=sop_class or uid.CTImageStorage, ReferencedSOPInstanceUID=one) for one in uids]
