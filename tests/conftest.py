@@ -97,6 +97,30 @@ def tool():
 
 
 @pytest.fixture
+def browser(tool):
+    """Open a page in Chromium, on a laptop's screen. A request or a complaint on the console fails the test."""
+    from playwright.sync_api import sync_playwright
+
+    tool("chromium", "--version")
+    quiet, faults = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"], []
+    with sync_playwright() as driver:
+        chromium = driver.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+        page, opened = chromium.new_page(viewport={"width": 1366, "height": 700}), set()
+        page.on("console", lambda message: faults.append(message.text))
+        page.on("pageerror", faults.append)
+        page.on("request", lambda request: request.is_navigation_request() or faults.append(request.url))
+        page.on("framenavigated", lambda frame: opened.add(frame.url.partition(":")[0]))
+
+        def show(path):
+            page.goto(path.as_uri())
+            page.wait_for_selector("#viewer[aria-busy=false]")
+            return page
+
+        yield show
+    assert faults == [] and opened == {"file"}
+
+
+@pytest.fixture
 def dicom_errors(tool):
     """What `dciodvfy` finds wrong with a file. Debian's is older than the attribute Synthetic Data."""
 

@@ -297,4 +297,4 @@ def test_a_beam_through_a_part_without_data_fails(cli, export, copy, tmp_path):
     end = export.ct.TransformPhysicalPointToIndex(export.isocentre)[2] + 6
     dicom_files.write_series(copy / "ct", export.ct[:, :, :end], kind="ct")
     rt.saved(export.registration(), copy / "reg")
-    assert estimated(copy, tmp_path / "out", status=1, cli=cli)["no_data"] == "fail"
+    assert estimated(copy, tmp_path / "out", status=1, cli=cli)["dose_in_no_data"] == "fail"

@@ -1,9 +1,7 @@
 """`convert` with a planning CT: the shipped weights, the fill beyond the field, and the verdict."""
 
 import json
-import os
 import shutil
-import subprocess
 from types import SimpleNamespace
 
 import numpy as np
@@ -96,7 +94,7 @@ def test_the_map_of_doubt_marks_most_of_what_is_wrong_and_little_else(ct, tmp_pa
         result_on(outcome, rough.ct, "doubt") > 0,
     )
     assert wrong.sum() > 200 and marked[wrong].mean() > 0.5 and marked[body].mean() < 0.08
-    assert 'alt="Doubt, axial"' in (outcome.folder / "report.html").read_text()
+    assert '"kind": "doubt"' in (outcome.folder / "report.html").read_text()
 
 
 def test_metal_and_bolus_stay_and_the_couch_goes(day, ct, tmp_path):
@@ -241,22 +239,6 @@ def test_wrong_calls_are_refused(cli, export_folder, identity, ct, tmp_path, mon
         assert result.status == 2 and message in result.err and not list(out.glob("*/sct*")), message
     monkeypatch.setattr("cbct2ct.planning_ct.placement.limits", SimpleNamespace(MAX_VOXELS=1000))
     assert "--extend_mm" in cli("convert", export_folder, "--out", out).err
-
-
-def test_the_report_shows_its_slices_in_a_browser(plain, tmp_path):
-    if not (browser := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
-    flags = ["--headless", "--disable-gpu", *quiet, f"--user-data-dir={tmp_path}", "--dump-dom"]
-    flags += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
-    page = (plain.folder / "report.html").read_text()
-    moved = page.replace('type="range" min="0"', 'type="range" value="0" min="0"')
-    (tmp_path / "report.html").write_text(moved)
-    shown = subprocess.run(
-        [browser, *flags, (tmp_path / "report.html").as_uri()], capture_output=True, text=True, timeout=120
-    )
-    assert "--slice: 0" in shown.stdout and "--slice: 0" not in page  # The page's script ran.
-    assert "://" not in page and page.count("not a medical device") == 1
 
 
 def test_it_trains_on_planning_cts_alone_and_exports(cli, tmp_path):

@@ -10,6 +10,7 @@ from cbct2ct.dose.engine.kernel import beam_quality
 from cbct2ct.dose.engine.pencil_beam import calculate_doses
 from cbct2ct.dose.estimate.day import estimate_dose, place_plan
 from cbct2ct.dose.estimate.densities import TreatmentDay, density_grid, overrides_in_use, planned_density
+from cbct2ct.dose.motion import Motion
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.plan import read_plan
 from cbct2ct.io.files import File
@@ -90,7 +91,7 @@ def patient(radius_mm, core_hu=0):
 def estimate(field, ct, sct, structures=(), shift_mm=(0, 0, 0), **day):
     """The planned dose is of another engine, as far as the estimate can tell."""
     planned, same = volume(lambda x, y, z: 50 * np.exp(-(x**2 + z**2) / 3000 - y / 200), 8.0), sitk.Transform()
-    day = TreatmentDay(sct, sitk.TranslationTransform(3, shift_mm), same, same, **day)
+    day = TreatmentDay(sct, sitk.TranslationTransform(3, shift_mm), Motion(same, same), **day)
     found = estimate_dose(planned, field, structures, ct, day)
     return at(found.dose, 0, 0, 0) / at(planned, 0, 0, 0), {check.name: check.verdict for check in found.checks}
 

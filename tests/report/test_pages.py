@@ -11,8 +11,9 @@ from PIL import Image
 
 from cbct2ct.core.findings import Check
 from cbct2ct.errors import InputError
-from cbct2ct.report.conversion import conversion_page, slice_viewer
+from cbct2ct.report.conversion import conversion_page
 from cbct2ct.report.gallery import CASES_SHOWN, Gallery
+from cbct2ct.report.pages import Patient
 from cbct2ct.report.pictures import cut, difference_png, slice_png, views_through
 from cbct2ct.report.review import ReviewEntry, pair_png, review_page
 from cbct2ct.store.results import ConversionResult
@@ -66,25 +67,11 @@ def test_a_positive_difference_is_red_and_none_is_white():
 def test_the_conversion_page_is_self_contained_and_keeps_text_as_text():
     checks = [Check("name", "warn", MARKUP), Check("name", "pass", MARKUP, note=True)]
     record = ConversionResult(case=MARKUP, checks=checks, bundle=MARKUP, body_mask=MARKUP)
-    images = {"cbct": marked() - 100, "sct": sitk.DICOMOrient(marked(), "IRA"), "source": None, "ct": None}
-    page = conversion_page(record, doubt=marked() > 1000, **images)
-    assert page.count("<script") == 1 and page.count("&lt;script&gt;alert(1)&lt;/script&gt;{{ 7*7 }}") == 8
-    assert re.findall(r'src="(.{14})', page) == ["data:image/jpe"] * 4 + ["data:image/png"] * 2
-    assert "http:" not in page and "https:" not in page
+    images = {"cbct": marked() - 100, "sct": sitk.DICOMOrient(marked(), "IRA"), "doubt": marked() > 1000}
+    page = conversion_page(record, patient=Patient(MARKUP), **images)
+    assert page.count("<script") == 2 and page.count("&lt;script&gt;alert(1)&lt;/script&gt;{{ 7*7 }}") == 9
+    assert "src=" not in page and "http:" not in page and "https:" not in page
     assert page.count("not a medical device") == 1
-
-
-@pytest.mark.parametrize("axes", ["LPS", "RAI", "SLP"])
-def test_the_viewer_shows_the_patients_left_on_the_right_whatever_the_axes(axes):
-    body = sitk.Image((60, 40, 5), sitk.sitkFloat32) - 1
-    body[45:55, 5:12, 4:] = 900  # Left, front, head.
-    viewer = slice_viewer(cbct=body, sct=sitk.DICOMOrient(body, axes), doubt=sitk.DICOMOrient(body > 0, axes), ct=None)
-    z, y, x = np.argwhere(
-        pixels(viewer.panels["Synthetic CT"])[..., 0].reshape(-1, viewer.height, viewer.width) > 240
-    ).mean(axis=0)
-    assert z == len(viewer.positions_mm) - 1 and y < viewer.height / 2 and x > viewer.width / 2
-    red, _, blue = pixels(viewer.panels["Doubt"]).reshape(-1, viewer.height, viewer.width, 3)[int(z), int(y), int(x)]
-    assert red > 200 > 120 > blue
 
 
 def test_an_overlay_is_grey_where_the_pair_agrees_whatever_the_cbcts_offset():
@@ -106,6 +93,12 @@ def test_the_review_shows_left_out_cases_first_and_then_the_worst():
     page = review_page([ReviewEntry(c, "train", MARKUP, verdict, s, [MARKUP], None) for c, s, verdict in cases])
     assert re.findall(r"<h3>(\w+)", page) == ["out", "poor", "good", "given"]
     assert "3 kept, 1 left out" in page and "similarity 0.00" in page and "<script" not in page
+
+
+def test_the_review_says_how_to_correct_each_pair():
+    entries = [ReviewEntry(name, None, None, "warn", 0.7, [], None, {name}) for name in ("body_mask", "similarity")]
+    mask, fit = review_page(entries).split("<section>")[1:]
+    assert "your own mask" in mask and "your own transform" in fit and "your own mask" not in fit
 
 
 def test_the_gallery_keeps_only_slices_of_only_the_worst_cases():

@@ -131,7 +131,7 @@ class ResultWriter:
                     data["motion"], to_axial(sct), to_plan, planning.ct.GetSpacing()[2]
                 )
                 shown["doses"] = images["dose_estimate"], data["treatment"].planned_gy
-                shown["changes"] = day.judgement.changes
+                shown["judgement"] = day.judgement
         patient = Patient.of(case.cbct.series or (case.ct and case.ct.series), show_names=self.site.show_names)
         shown |= {"doubt": images["doubt"], "contours": data.get("contours", ())}
         return conversion_page(result, patient=patient, sct=sct, cbct=cbct, **shown)

@@ -13,7 +13,7 @@ from cbct2ct.core.goals import Criteria
 from cbct2ct.courses.accumulation import late_cases
 from cbct2ct.courses.fractions import Timeline
 from cbct2ct.dose.analysis.dvh import DVH
-from cbct2ct.dose.analysis.judging import Change, GoalResult, Judgement, judge
+from cbct2ct.dose.analysis.judging import Change, Judgement, judge
 from cbct2ct.store.courses import Advice, Fraction
 from cbct2ct.store.results import CURVES_FILE, ConversionResult
 
@@ -92,11 +92,7 @@ def advise(found: Timeline, projected: Judgement, days: Mapping[str, Day], check
     given, breaches = len(found.fractions), projected.breaches()
     late = [days[case] for case in late_cases(found.fractions, found.fractions[-1].plan_uid)]
     misfits = [day for day in late if day.judgement.breaches()]
-    reason = (
-        _breach_text(projected, *breaches[0]) + f" (and {len(breaches) - 1} more)" * bool(breaches[1:])
-        if breaches
-        else ""
-    )
+    reason = "".join(breaches[:1]) + f" (and {len(breaches) - 1} more)" * bool(breaches[1:])
     if not any(phase.to_come for phase in found.phases):
         ending = reason or _doubt(found, projected, late, checks) or "every structure is within its goals and limits"
         return Advice("finished", f"The course is complete after {given} fractions, and {ending}.")
@@ -141,12 +137,3 @@ def _doubt(found: Timeline, projected: Judgement, late: Sequence[Day], checks: S
 
 def _has_lost_target(day: Day) -> bool:
     return any(check.name == TARGET_NOT_FOUND.name for check in day.result.checks)
-
-
-def _breach_text(judgement: Judgement, index: int, breach: str | GoalResult) -> str:
-    change = judgement.changes[index]
-    if isinstance(breach, GoalResult):
-        return f"{change.name} misses its goal {breach.goal.text}, with {breach.today:.1f} {breach.goal.unit}"
-    planned_gy, projected_gy = (curve.figure(breach) for curve in (change.planned, change.today))
-    figure = breach.removesuffix("_gy").capitalize()
-    return f"the {figure} of {change.name} comes to {projected_gy:.1f} Gy, against {planned_gy:.1f} Gy planned"

@@ -22,6 +22,7 @@ from cbct2ct.core.grids import (
 )
 from cbct2ct.core.process import timed
 from cbct2ct.core.radiotherapy import Structure
+from cbct2ct.core.units import AIR_HU
 from cbct2ct.dose.regions import coarse_region, share_inside
 from cbct2ct.registration.target import TargetFit, fit_target
 
@@ -31,6 +32,10 @@ _INNER_KINDS = {"PTV": (("CTV",), ("ITV",), ("GTV",)), "ITV": (("CTV",), ("GTV",
 _MOST_MARGIN_MM, _MARGIN_SHARE, _INSIDE_SHARE = 20.0, 0.9, 0.8
 # Where the deformation misses a target by more than the first, it is drawn after it, over at least the second.
 _MISSED_MM, _FADE_MM = 1.5, 15.0
+# On a patient who has not changed, the deformation's median is about 0.6 mm, and nearly all of it is under 2 mm.
+_STILL_MEDIANS_MM, _NOISE_MM = (0.8, 1.1), (1.5, 3.0)
+# The fits of the bones and of a target are good to about this.
+_PRECISION_MM, _BEAMS_WIDTH_MM = 0.5, 100.0
 _FIELD_MM, _FIELD_MARGIN_MM, _PROBES = 5.0, 30.0, 200
 
 
@@ -63,6 +68,7 @@ class Motion:
     to_ct: sitk.Transform
     targets: Mapping[int, Target] = field(default_factory=dict)  # By structure number.
     deform_targets: bool = False
+    is_still: bool = False  # The patient as a whole has not changed.
 
     def moves_rigidly(self, structure: Structure) -> bool:
         """Whether a structure keeps its shape."""
@@ -80,6 +86,20 @@ class Motion:
         matrix = matrix_of(self.rigid)
         matrix[:3, 3] -= target.fit.shift_mm
         return matrix
+
+    def settled_on(self, to_plan: sitk.Transform, isocentre_mm: Sequence[float]) -> Motion:
+        """For a patient who is still, and as near to the treated position as the fits can tell: exactly there."""
+        probes_mm = isocentre_mm + (np.array([*np.ndindex(2, 2, 2)]) - 0.5) * _BEAMS_WIDTH_MM
+        off_mm = applied(matrix_of(to_plan) @ np.linalg.inv(matrix_of(self.rigid)), probes_mm) - probes_mm
+        if not self.is_still or np.linalg.norm(off_mm, axis=1).mean() > _PRECISION_MM:
+            return self
+        targets = {
+            number: replace(one, fit=one.fit._replace(shift_mm=np.zeros(3)))
+            for number, one in self.targets.items()
+            if np.linalg.norm(one.fit.shift_mm) <= _PRECISION_MM
+        }
+        to_ct = sitk.CompositeTransform([to_plan, self.rigid.GetInverse(), self.to_ct])
+        return replace(self, rigid=to_plan, to_ct=to_ct, targets={**self.targets, **targets})
 
     def lost_targets(self, seen: sitk.Image) -> int:
         """How many fits cannot be trusted. A target that lies mostly outside what is `seen` has a check of its own."""
@@ -139,6 +159,7 @@ def follow_targets(
     seen: sitk.Image,
 ) -> Motion:
     """Add each target's own shift to the `motion` of the bones and the tissue. The images are as for `fit_target`."""
+    motion = _without_noise(motion, hu, seen)
     regions = {one: coarse_region(one) for one in structures if one.is_target}
     regions = {one: region for one, region in regions.items() if sitk.GetArrayViewFromImage(region).any()}
     followed, fits, to_ct = _leaders(regions), {}, motion.to_ct
@@ -151,6 +172,27 @@ def follow_targets(
             to_ct = _drawn_after(regions[leader], fit.shift_mm, replace(motion, to_ct=to_ct))
     targets = {one.number: Target(one, *own, *fits[own[0]], regions[one]) for one, own in followed.items()}
     return replace(motion, to_ct=to_ct, targets=targets)
+
+
+def _without_noise(motion: Motion, hu: sitk.Image, seen: sitk.Image) -> Motion:
+    """Drop the deformation's small shifts if the patient as a whole has not changed: they are then its own error.
+
+    Beside a beam's edge, half a millimetre would move an organ's mean dose by several percent.
+    """
+    if motion.to_ct.IsLinear():
+        return motion
+    grid = _grid_round(corners_mm(seen), 0, _FIELD_MM)
+    from_bones = sitk.CompositeTransform([motion.rigid.GetInverse(), motion.to_ct])
+    shifts_mm = sitk.GetArrayFromImage(
+        sitk.TransformToDisplacementField(from_bones, sitk.sitkVectorFloat64, *Grid.of(grid))
+    )
+    tissue = sitk.GetArrayFromImage((sitk.Resample(hu, grid) > AIR_HU / 2) & sitk.Resample(seen, grid)) > 0
+    lengths_mm = np.linalg.norm(shifts_mm, axis=-1)
+    if not tissue.any() or not (stillness := np.interp(np.median(lengths_mm[tissue]), _STILL_MEDIANS_MM, (1, 0))):
+        return motion
+    shifts_mm *= 1 - stillness * np.interp(lengths_mm, _NOISE_MM, (1, 0))[..., None]
+    to_ct = sitk.CompositeTransform([motion.rigid, sitk.DisplacementFieldTransform(like(shifts_mm, grid))])
+    return replace(motion, to_ct=to_ct, is_still=stillness == 1)
 
 
 def _leaders(regions: Mapping[Structure, sitk.Image]) -> dict[Structure, tuple[Structure, bool]]:

@@ -45,7 +45,7 @@ def trend_chart(
     """Draw the curves that stray most from a `level`, 300 units wide and 100 high. `marks` come before fractions."""
     furthest = sorted(curves, key=lambda name: -max(abs(value - level) for _, value in curves[name]))[:_MOST_TRENDS]
     values = [
-        level - least_span / 4,
+        level,
         level + least_span / 4,
         *(value for name in furthest for _, value in curves[name]),
     ]

@@ -7,7 +7,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.core.radiotherapy import Structure
-from cbct2ct.dose.analysis.judging import Change
+from cbct2ct.dose.analysis.judging import Judgement
 from cbct2ct.report.charts import dvh_chart
 from cbct2ct.report.pages import Patient, render
 from cbct2ct.report.viewer import Layer, Outline, scene, tissue_box_mm
@@ -15,6 +15,7 @@ from cbct2ct.store.results import CaseRecord, ConversionResult
 
 # Well under these scans' noise, which would otherwise double the page.
 _OTHER_SCANS_STEP_HU = 8.0
+_MOST_BREACHES = 3  # On the first screen.
 
 
 def conversion_page(
@@ -29,7 +30,7 @@ def conversion_page(
     doses: tuple[sitk.Image, sitk.Image] | None = None,
     contours: Sequence[Structure] = (),
     treated_contours: Sequence[Structure] = (),
-    changes: Sequence[Change] = (),
+    judgement: Judgement | None = None,
 ) -> str:
     """A case's report. All lies in the frame of `sct`, but the planning `ct` and the second of `doses`, the planned."""
     layers = [Layer("Synthetic CT", "scan", sct), Layer("CBCT", "scan", cbct, _OTHER_SCANS_STEP_HU)]
@@ -41,11 +42,12 @@ def conversion_page(
                 Layer("Planned dose", "dose", doses[1], to_view=ct_to_sct),
             ]
     layers.append(Layer("Doubt", "doubt", doubt))
-    outlines = [Outline(patient.masked(one.name), one) for one in contours]
+    outlines = [Outline(patient.masked(one.name), one, dashed=one.interpreted_type == "CONTROL") for one in contours]
     outlines += [
         Outline(f"{patient.masked(one.name)}, where the beams expect it", one, True) for one in treated_contours
     ]
     outlines.sort(key=lambda one: (not one.structure.is_target, one.structure.interpreted_type == "CONTROL"))
+    changes = judgement.changes if judgement else []
     return render(
         "conversion.html",
         title=f"{'Dose of the day' if record.dose else 'Synthetic CT'}: {record.case}",
@@ -54,6 +56,7 @@ def conversion_page(
         scene=scene(layers, outlines, tissue_box_mm(sct, length_of=cbct)),
         chart=record.depth_change and _depth_chart(record.depth_change),
         dvh_chart=dvh_chart([(patient.masked(one.name), one.planned, one.today) for one in changes]),
+        breaches=[*map(patient.masked, judgement.breaches())][:_MOST_BREACHES] if judgement else [],
     )
 
 

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from cbct2ct.checks.dose import UNMATCHED_GOAL
+from cbct2ct.core.findings import CheckedList
 from cbct2ct.core.goals import Criteria
 from cbct2ct.report.charts import dvh_chart, trend_chart
 from cbct2ct.report.pages import Patient, render
@@ -35,6 +37,8 @@ def course_page(record: CourseResult, patient: Patient, summed: SummedUp | None,
         shown["scene"] = scene(layers, outlines, tissue_box_mm(summed.ct, length_of=summed.doses.planned))
         shown["dvh_chart"] = dvh_chart([(patient.masked(one.name), one.planned, one.today) for one in summed.changes])
         shown["charts"] = list(_trend_charts(record, patient))
+    shown["of_goals"] = CheckedList([], (check for check in record.checks if check.name == UNMATCHED_GOAL.name))
+    shown["soundness"] = CheckedList([], (check for check in record.checks if check.name != UNMATCHED_GOAL.name))
     links = {scan.case: [*[REFUSED_FOLDER] * scan.refused, scan.case, REPORT_FILE] for scan in record.scans}
     return render(
         "course.html",

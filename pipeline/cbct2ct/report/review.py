@@ -1,6 +1,6 @@
 """The page on which a person checks registered pairs before training on them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,14 @@ from cbct2ct.report.pages import render
 # About each image's own soft tissue, since a CBCT's values can be hundreds of HU off.
 _WINDOW_ABOUT_TISSUE_HU = (-600.0, 700.0)
 _GAP_PIXELS = 6
+_REMEDIES = {
+    ("similarity", "overlap", "level", "stored_alignment", "given_alignment", "jacobian"): (
+        "If the bones show two colours, give the right CT or your own transform. If they are grey, accept the pair."
+    ),
+    ("mirroring",): "Export both scans again, as one is mirrored.",
+    ("body_mask",): "If the yellow outline misses the skin, give your own mask.",
+    ("same_patient", "patient_identity", "ct_age", "ct_values", "choice"): "Check that its row names the right CT.",
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,12 @@ class ReviewEntry:
     similarity: float | None
     notes: Sequence[str]
     png: bytes | None
+    failed_checks: Collection[str] = ()  # The names of those that did not pass.
+
+    @property
+    def remedies(self) -> list[str]:
+        """What to change in its row of the manifest."""
+        return [remedy for names, remedy in _REMEDIES.items() if any(name in self.failed_checks for name in names)]
 
 
 def review_page(entries: Sequence[ReviewEntry], notes: Sequence[str] = ()) -> str:

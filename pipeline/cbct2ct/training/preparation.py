@@ -118,4 +118,6 @@ def _review_entry(outcome: Outcome, splits: Mapping[str, str], case: Case) -> Re
     similarity: Any = (outcome.record.registration or {}).get("similarity")
     picture = None if outcome.error else (outcome.folder / _PICTURE).read_bytes()
     notes = outcome.reasons + outcome.notes
-    return ReviewEntry(case.name, splits.get(case.name), case.scanner, outcome.verdict, similarity, notes, picture)
+    failed = {check.name for check in outcome.checks if check.verdict != "pass"}
+    about = case.name, splits.get(case.name), case.scanner, outcome.verdict
+    return ReviewEntry(*about, similarity, notes, picture, failed)

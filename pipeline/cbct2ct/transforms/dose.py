@@ -107,11 +107,10 @@ def _followed(data: Mapping, seen: sitk.Image, *, deform_targets: bool) -> Data:
     """The `motion`, and the `checks` of the targets in their places."""
     planning, structures = data["planning"], data["structures"].structures
     motion = Motion(planning.rigid, planning.cbct_to_ct, deform_targets=deform_targets)
-    if not any(one.is_target for one in structures):
-        return {"motion": motion}
     scans = {"scan": to_image(data["cbct"]), "hu": to_image(data["cbct_frame_pred"]), "seen": seen}
     motion, doubt = follow_targets(structures, planning.ct, motion, **scans), _doubt(data)
-    checks = [of_targets(DOUBT_IN_TARGET, [1 - one.share_in(doubt, motion) for one in motion.targets.values()])]
+    shares = [1 - one.share_in(doubt, motion) for one in motion.targets.values()]
+    checks = [of_targets(DOUBT_IN_TARGET, shares)] * bool(shares)
     lost = motion.lost_targets(seen)
     return {"motion": motion, "checks": checks + [TARGET_NOT_FOUND(lost, value=lost)] * bool(lost)}
 

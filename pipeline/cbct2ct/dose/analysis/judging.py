@@ -79,11 +79,16 @@ class Judgement:
     goals: list[GoalResult]
     checks: list[Check]
 
-    def breaches(self) -> list[tuple[int, str | GoalResult]]:
-        """By structure, each goal that is missed and each figure that is past its limit. The targets' come first."""
-        found: list[tuple[Any, Any]] = [(one.index, one) for one in self.goals if one.status == "missed"]
-        found += [(index, key) for index, change in enumerate(self.changes) for key in change.over_limit]
-        return sorted(found, key=lambda breach: not self.changes[breach[0]].is_target)
+    def breaches(self) -> list[str]:
+        """In words, each goal that is missed and each figure that is past its limit. The targets' come first."""
+        found = []
+        for index, change in sorted(enumerate(self.changes), key=lambda pair: not pair[1].is_target):
+            for one in (one for one in self.goals if one.index == index and one.status == "missed"):
+                found.append(f"{change.name} misses its goal {one.goal.text}, with {one.today:.1f} {one.goal.unit}")
+            for key in change.over_limit:
+                figure, planned_gy, now_gy = key[:-3].capitalize(), change.planned.figure(key), change.today.figure(key)
+                found.append(f"{change.name} gets a {figure} of {now_gy:.1f} Gy, against {planned_gy:.1f} Gy planned")
+        return found
 
 
 def goal_value(goal: Goal, curve: DVH, of_gy: float | None) -> float | None:

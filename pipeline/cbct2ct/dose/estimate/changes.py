@@ -77,6 +77,8 @@ def assess_day(
     """Place the plan on `sct`, estimate its dose there, and judge it. `doubt` masks the patches that may be wrong."""
     planned, targets = treatment.planned_gy, motion.targets.values()
     to_plan, placed = place_plan(treatment, motion.rigid, [one.fit.shift_mm for one in targets if one.trusted])
+    shifts = list(_target_shifts(motion, to_plan))
+    motion = motion.settled_on(to_plan, treatment.beams[0].isocentre_mm)
     day = TreatmentDay(sct, to_plan, motion, seen, no_data)
     estimate = estimate_dose(planned, treatment.beams, structures, ct, day)
     model = [rules.BEAM_MODEL(estimate.model_error_percent), _scale_check(treatment, estimate.scale / cgy_per_mu)]
@@ -104,7 +106,7 @@ def assess_day(
             for change, (_, share) in zip(judgement.changes, found, strict=True)
         ],
         "goals": [one.record() for one in judgement.goals],
-        "targets": list(_target_shifts(motion, to_plan)),
+        "targets": shifts,
     }
     dose_gy = moved(estimate.dose, np.linalg.inv(matrix_of(to_plan)))
     on_ct_gy = like(dose_at(dose_gy, motion.places_today_mm(planned)), planned)

@@ -25,8 +25,8 @@ from cbct2ct.io.dicom.writer import (
     usable_uid,
 )
 
-# Well inside 32 bits, which some readers take as signed.
-_HIGHEST_STORED = 1e9
+# In 16 bits, whose steps are about a milligray. Some checkers and readers fail on 32.
+_HIGHEST_STORED = 65_000
 
 
 def write_dose(dose: sitk.Image, path: Path, *, like: Dataset, plans: Sequence[Source], meaning: str) -> None:
@@ -36,7 +36,7 @@ def write_dose(dose: sitk.Image, path: Path, *, like: Dataset, plans: Sequence[S
     dataset = derived_object(like, uid.RTDoseStorage, "RTDOSE", number=9003, description=label)
     dataset.update(item(**plane_attributes(dose), ImagePositionPatient=decimals(dose.GetOrigin()), OperatorsName=None))
     dataset.update(item(SamplesPerPixel=1, PhotometricInterpretation="MONOCHROME2", PixelRepresentation=0))
-    dataset.update(item(BitsAllocated=32, BitsStored=32, HighBit=31, NumberOfFrames=len(gy)))
+    dataset.update(item(BitsAllocated=16, BitsStored=16, HighBit=15, NumberOfFrames=len(gy)))
     dataset.FrameIncrementPointer = Tag("GridFrameOffsetVector")
     dataset.GridFrameOffsetVector = decimals(np.arange(len(gy)) * dose.GetSpacing()[2])
     dataset.update(item(DoseUnits="GY", DoseType="PHYSICAL", DoseComment=label, DoseGridScaling=scaling))
@@ -45,7 +45,7 @@ def write_dose(dose: sitk.Image, path: Path, *, like: Dataset, plans: Sequence[S
         item(ReferencedSOPClassUID=plan.sop_class or uid.RTPlanStorage, ReferencedSOPInstanceUID=plan.uid)
         for plan in plans
     ]
-    dataset.add_new("PixelData", "OW", np.rint(np.divide(gy, float(scaling), dtype=float)).astype("<u4").tobytes())
+    dataset.add_new("PixelData", "OW", np.rint(np.divide(gy, float(scaling), dtype=float)).astype("<u2").tobytes())
     with atomic_file(path) as partial:
         partial.write_bytes(encoded(dataset, implicit_vr=True))
 

@@ -26,7 +26,9 @@
   for (const part of [...scene.layers, ...scene.outlines]) part.data = await unpacked(part.data);
   const [scans, doses, [doubt]] = ["scan", "dose", "doubt"].map(kind => scene.layers.filter(one => one.kind === kind));
   const [changed, planned] = [doses.at(-2), doses.at(-1)], slices = scans[0];
-  const highestGy = planned && planned.step * planned.data.reduce((a, b) => Math.max(a, b), 1);
+  for (const dose of doses) dose.highestGy = dose.step * dose.data.reduce((a, b) => Math.max(a, b), 1);
+  // The two doses that are compared share their colours.
+  const topGy = () => (dose => dose === changed ? planned : dose ?? planned)(doses[control("dose").value]).highestGy;
   const stepsMm = slices.to_mm.map(row => Math.max(...row.slice(0, 3).map(Math.abs)));
 
   for (const outline of scene.outlines) {
@@ -134,6 +136,7 @@
   function paintDose(view, pixels) {
     const chosen = control("dose").value, width = view.canvas.width;
     if (chosen === "none") return;
+    const highestGy = topGy();
     const gy = cut(view, chosen === "change" ? changed : doses[chosen]), leastGy = control("least").valueAsNumber * highestGy;
     if (chosen === "change") {
       cut(view, planned).forEach((was, n) => {
@@ -221,7 +224,7 @@
     const parts = [chosen("image"), mode === "off" ? "" : `${mode === "difference" ? " less" : " and"} ${chosen("other")}`];
     parts.push(...mode === "difference" ? bar(SIGNED, -DIFFERENCE_HU, `+${DIFFERENCE_HU} HU`) : [`, level ${control("level").value}, width ${control("width").value} HU. `]);
     if (planned && control("dose").value !== "none") {
-      const limit = (CHANGE_SHARE * highestGy).toFixed(1);
+      const highestGy = topGy(), limit = (CHANGE_SHARE * highestGy).toFixed(1);
       parts.push(`${chosen("dose")}:`, ...control("dose").value === "change" ? bar(SIGNED, `-${limit}`, `+${limit} Gy`) : bar(WASH, 0, `${highestGy.toFixed(1)} Gy`));
     }
     control("caption").replaceChildren(...parts);
