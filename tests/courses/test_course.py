@@ -27,6 +27,11 @@ def day_of(out, number):
     return folder, json.loads((folder / "result.json").read_text())
 
 
+def read_by_gdcm(path):
+    image = sitk.ReadImage(path, sitk.sitkFloat32)
+    return image * float(image.GetMetaData("3004|000e"))  # ITK leaves the scaling to its caller.
+
+
 def stored(out):
     (path,) = out.glob("course-*/course.json")
     return path.parent, json.loads(path.read_text())
@@ -94,7 +99,7 @@ def the_dicom_is_valid_and_reads_back(story, scanned, tool, dicom_errors):
     assert (
         dicom_errors(folder / "rtdose.dcm", "RTDose") == dicom_errors(folder / "reg.dcm", "SpatialRegistration") == []
     )
-    by_gdcm, estimate = sitk.ReadImage(folder / "rtdose.dcm"), sitk.ReadImage(folder / "dose_estimate.nii.gz")
+    by_gdcm, estimate = read_by_gdcm(folder / "rtdose.dcm"), sitk.ReadImage(folder / "dose_estimate.nii.gz")
     assert by_gdcm.GetDirection() == tuple(np.eye(3).ravel())
     for point in np.random.default_rng(0).uniform(-12, 12, (20, 3)) + scanned.cbct_to_ct.GetInverse().TransformPoint(
         (0, 0, 0)
@@ -154,7 +159,7 @@ def the_pages_show_the_files(story, browser):
         page.locator(".trends figure").count() == 6 and page.locator(".trends figure >> nth=0 >> circle").count() == 4
     )
     place = [float(mm) for mm in page.inner_text("#place").split(",")]
-    delivered_gy = sitk.ReadImage(folder / "rtdose_delivered.dcm").EvaluateAtPhysicalPoint(place)
+    delivered_gy = read_by_gdcm(folder / "rtdose_delivered.dcm").EvaluateAtPhysicalPoint(place)
     assert float(page.inner_text("#value-1").split()[0]) == pytest.approx(delivered_gy, abs=0.02)
 
     page.click("#days tbody tr >> nth=2 >> a")
