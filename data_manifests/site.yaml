@@ -4,8 +4,15 @@ manufacturer: Philips
 model: Brilliance Big Bore
 station: CTSIM1
 kvp: 120
-# Replanning deserves a look past these changes in dose.
+# What the plan must still meet: a list, or the name of a CSV file such as goals.csv.
+goals:
+  - PTV D95 > 95%
+aliases:
+  Cord: [SpinalCord, Myelon]
+# Where no goal applies, replanning deserves a look past these changes in dose.
 target_limit_percent: 3
 organ_limit_percent: 5
 # What a monitor unit gives at the dose maximum, at the isocentre of a 10 cm field.
 cgy_per_mu: 1
+# Whether the pages name the patient.
+show_names: yes
