@@ -7,7 +7,7 @@ import pytest
 
 from cbct2ct.checks.course import UNCLEAR_REPLAN
 from cbct2ct.checks.dose import TARGET_NOT_FOUND, UNMATCHED_GOAL
-from cbct2ct.core.goals import Criteria
+from cbct2ct.core.goals import Criteria, parse_goal
 from cbct2ct.core.radiotherapy import Source
 from cbct2ct.courses.advice import Day, advise
 from cbct2ct.courses.fractions import Timeline
@@ -19,11 +19,17 @@ from cbct2ct.store.results import ConversionResult
 PLANNED = DVH(50, 1, 50, np.array([49.0, 51]), np.array([1.0, 0]))
 
 
-def advice(shares, projected, *, to_come=10, off_mm=0, of_days=(), checks=(), kind="CTV"):
+def advice(
+    shares, projected, *, to_come=10, off_mm=0, of_days=(), checks=(), kind="CTV", unseen=0, name="CTV", goals=()
+):
     """Each day gives its share of the planned dose; None is a failed image."""
 
-    def judged(share):
-        return judge([Change("CTV", kind, PLANNED, PLANNED.scaled(share))], Criteria(), highest_gy=51)
+    def judged(share, name=name):
+        return judge(
+            [Change(name, kind, PLANNED, PLANNED.scaled(share))],
+            Criteria(goals=(*map(parse_goal, goals),)),
+            highest_gy=51,
+        )
 
     dose = {"targets": [{"name": "CTV", "moves_with": "CTV", "from_treated_mm": [0, 0, off_mm]}]}
     days = {
@@ -33,8 +39,9 @@ def advice(shares, projected, *, to_come=10, off_mm=0, of_days=(), checks=(), ki
     }
     first = Fraction(date=None, plan_uid="A", known_from="cbct")
     fractions = [replace(first, case=str(n), dose_from=str(n) if share else "0") for n, share in enumerate(shares)]
+    fractions += [replace(first, dose_from="0")] * unseen
     phase = Phase(plan=Source("A"), fractions_planned=25, given=len(shares), to_come=to_come)
-    return advise(Timeline(fractions, [phase]), judged(projected), days, checks)
+    return advise(Timeline(fractions, [phase]), judged(projected, "CTV"), days, checks)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +59,11 @@ def advice(shares, projected, *, to_come=10, off_mm=0, of_days=(), checks=(), ki
         ([0.9], 0.9, {"off_mm": 8}, "replan", "Correct the set-up, which leaves a target 8 mm off, or replan"),
         ([0.5, 1, 1, 1], 0.95, {}, "review", "the latest days mostly fit"),
         ([1, 0.9, 0.9], 0.99, {}, "review", "Watch the next days"),
-        ([1, None, None], 1, {}, "review", "the latest CBCTs gave no dose"),
+        ([1, 1, None], 1, {}, "review", "the latest CBCT gave no dose"),
+        ([1], 1, {"unseen": 5}, "continue", "ends within its goals"),
+        ([1], 1, {"unseen": 6}, "review", "the last 6 fractions have no CBCT"),
+        ([0.9], 1, {"name": "CTV boost"}, "replan", "CTV boost gets a D95"),
+        ([1], 1, {"goals": ["CTV Dmean < 40Gy"]}, "continue", "but for 1 goal(s) that the plan itself misses"),
         ([1, 1], 1, {"of_days": [TARGET_NOT_FOUND(1)]}, "review", "a target was not found"),
         ([1, 1], 1, {"checks": [UNMATCHED_GOAL("", "")]}, "review", "a goal could not be judged"),
         ([1, 1], 1, {"checks": [UNCLEAR_REPLAN(2, 3, 4)]}, "review", "how the plans add up"),

@@ -15,6 +15,8 @@ import cbct2ct
 import rt_files as rt
 from cbct2ct.cases import case as case_module
 from cbct2ct.core.grids import matrix_of
+from cbct2ct.courses.accumulation import _is_cut_off
+from cbct2ct.dose.motion import voxels_mm
 from course_export import Course
 from small_jobs import mirrored
 from treated_course import BALLS, FRACTIONS, Anatomy, TreatedPatient, record, weekday
@@ -60,6 +62,7 @@ def test_a_course_from_day_to_day(story, cli, browser, tool, dicom_errors, monke
     a_replan_and_days_without_a_sound_image_add_up(story, dicom_errors)
     the_pages_show_the_files(story, browser)
     nothing_is_read_or_written_twice(story, monkeypatch)
+    what_cannot_be_added_is_said(story)
     days_that_leave_the_export_still_count(story)
 
 
@@ -135,7 +138,7 @@ def a_replan_and_days_without_a_sound_image_add_up(story, dicom_errors):
         rt.saved(own, patient.folder / "records" / str(number))
     result = story.run()
     folder, found = stored(story.out)
-    assert "6 of 25 fractions: Continue" in result.out and result.err.count(": skipped") == 3
+    assert "6 of 25 fractions: Review" in result.out and result.err.count(": skipped") == 3
     assert [one["image_verdict"] for one in found["fractions"]] == [*["pass"] * 4, "fail", "none"]
     assert [one["date"] for one in found["fractions"]] == [str(weekday(number)) for number in range(1, 7)]
     assert found["verdict"] == "warn" and "The CBCT of 1 fraction(s) failed" in found["reasons"][0]
@@ -183,6 +186,19 @@ def nothing_is_read_or_written_twice(story, monkeypatch):
     assert before == {path: path.stat().st_mtime_ns for path in story.out.glob("*/*")}
 
 
+def what_cannot_be_added_is_said(story):
+    """On a copy of the output. The replan's days are refused, so nothing is converted."""
+    rt_folder, out = story.patient.folder / "rt", story.out.with_name("copy")
+    shutil.copytree(story.out, out)
+    (rt_folder / "rd 2").rename(aside := out.with_name("rd 2"))
+    (found,) = cbct2ct.course(story.patient.folder, out=out, site=story.site)
+    aside.rename(rt_folder / "rd 2")
+    assert (found.record.action, len(found.record.fractions)) == ("review", 3)
+    assert "2 CBCT(s) are of a plan whose dose cannot be estimated, and are left out. No dose" in " ".join(
+        found.reasons
+    )
+
+
 def days_that_leave_the_export_still_count(story):
     export, (folder, before) = story.patient.folder, stored(story.out)
     for name in ("fx1", "fx2", "records"):
@@ -209,3 +225,12 @@ def test_patients_without_a_plan_each_get_a_page_that_says_so_and_a_setting_leav
         assert result.status == 1 and result.out.count("No CBCT has a plan") == len(pages) == 3
         assert all("It has no plan" in page and ("Doe, Jane" in page) == is_named for page in pages)
     assert not any("Doe" in path.read_text("utf-8") for path in tmp_path.glob("out/**/*.json"))
+
+
+def test_a_later_plans_grid_that_cuts_its_beams_is_seen():
+    beam, places_mm = (
+        rt.dose_image(lambda x, y, z: 50.0 * (np.abs(y) < 10)),
+        voxels_mm(rt.dose_image(lambda *_: 0, size=(70, 29, 17))),
+    )
+    in_body = np.ones(places_mm.shape[:-1], bool)
+    assert _is_cut_off(beam, places_mm, in_body) and not _is_cut_off(beam, places_mm, np.abs(places_mm[..., 0]) < 40)

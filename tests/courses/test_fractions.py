@@ -150,6 +150,36 @@ def test_a_second_plan_takes_over_or_is_added(first_days, counts, total, to_come
     ) and check in found.checks
 
 
+@pytest.mark.parametrize(("numbers", "first_day", "count"), [((11, 12), 12, 12), ((3, 4), 13, 14), ((1, 2), 11, 12)])
+def test_a_replans_records_go_on_counting_or_start_anew(numbers, first_day, count):
+    records = [one for day in range(1, 11) for one in given(day, day)]
+    records += [one for day, number in enumerate(numbers, first_day) for one in given(day, number, plan="B")]
+    every = [*scans(1), *scans(11) * (numbers[0] == 11), *scans(first_day, plan="B")]
+    assert len(counted(every, records, A=25, B=25).fractions) == count
+
+
+def test_a_scan_for_a_continuation_or_without_a_date_is_no_further_fraction():
+    assert len(counted(scans(1, 2), [*given(1, 1, (60, 10)), *given(2, 1, (0, 30))]).fractions) == 1
+    undated = [DailyScan(case=name, date=None, plan_uid="A") for name in "ab"]
+    assert sources(counted(undated, [*given(1, 1), *given(2, 2)])) == ["a", "b"]
+
+
+@pytest.mark.parametrize(("count", "total"), [(5, 25), (20, 20)])
+def test_a_plan_that_takes_turns_is_added_unless_it_is_for_the_whole_course(count, total):
+    assert counted([*scans(1, 2, 3, 4, 6), *scans(5, plan="B")], A=20, B=count).fractions_planned == total
+
+
+def test_a_replan_is_known_to_follow_another_plan(tmp_path):
+    course = Course(tmp_path).planning().planning("replan", "20240320")
+    for name, ct in {"fx1": "ct", "fx2": "replan"}.items():
+        course.scan(name, "20240325")
+        course.reg(f"{name} reg", name, ct, 1)
+    assert {name: case.has_earlier_plan for name, case in course.cases(dose=True).items()} == {
+        "fx1": False,
+        "fx2": True,
+    }
+
+
 def test_what_cannot_be_right_is_a_finding():
     undated = [DailyScan(case=name, date=None, plan_uid="A") for name in ("fx10", "fx2")]
     found = counted(undated, A=1, before={"earlier"})

@@ -56,6 +56,13 @@ def test_a_goal_takes_the_place_of_the_limit_in_its_own_direction_only():
     ]
 
 
+def test_a_goal_in_gy_guards_nothing_in_a_plan_that_may_be_part_of_the_course():
+    criteria = Criteria(goals=(parse_goal("Rectum Dmean < 60Gy"), parse_goal("CTV D98 > 95%")))
+    found = judge([CTV, replace(RECTUM, today=even(0, 60))], criteria, highest_gy=63, may_be_part=True)
+    assert [one.status for one in found.goals] == ["left to the course", "met"] and found.changes[1].over_limit
+    assert rules.GOALS_OF_COURSE() in found.checks
+
+
 def test_coverage_is_judged_on_the_ctv_where_there_is_one():
     ptv = Change("PTV", "PTV", even(58, 63), even(40, 63))
     assert judged([ptv]).checks[0].verdict == "warn" and judged([ptv], "PTV D95 > 95%").goals[0].status == "missed"

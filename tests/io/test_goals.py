@@ -45,6 +45,8 @@ def test_each_spelling_has_one_meaning(spellings, meant):
         ("Cord D2Gy < 45Gy", "needs its dose in Gy"),
         ("Cord Dmax < 4500Gy", "cannot be meant"),
         ("Lung V20Gy < 135%", "cannot be meant"),
+        ("Cord Dmax < 4,500 cGy", "thousands"),
+        ("Rectum V6.000cGy < 9%", "thousands"),
         ("Dmean < 26Gy", "not a goal"),
         ("Cord Dmax = 45Gy", "not a goal"),
         ("a" * 300 + " Dmax < 4Gy", "not a goal"),

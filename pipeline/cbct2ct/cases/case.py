@@ -11,6 +11,7 @@ from cbct2ct.checks.inputs import ABOUT_OTHER_FILES, REFUSED
 from cbct2ct.core.findings import Check, Checked
 from cbct2ct.core.radiotherapy import Source, with_paths_masked, without_folders
 from cbct2ct.errors import InputError
+from cbct2ct.io.dicom.plan import RTPlan
 from cbct2ct.io.dicom.registration import Matrix
 from cbct2ct.io.files import File, content_hash, file_states, short_digest
 from cbct2ct.io.images import Scan
@@ -49,11 +50,13 @@ class Case(Checked):
     accept: bool = False  # The user has seen the pair, and keeps it whatever its fit.
     cbct_to_ct: Matrix | None = None  # From CBCT points to CT points, by the registration or a shared frame.
     rival_registrations: int = 0  # Others that link the two scans differently.
+    has_earlier_plan: bool = False  # So its own may be for only a part of the course.
     cbct_isocentre_mm: tuple[float, ...] | None = None
     rt_given: tuple[tuple[str, Path], ...] = field(default=(), compare=False)  # Where the user said to look.
     objects: Mapping[File, Source] = field(default_factory=dict, compare=False)  # How results name the files above.
     copies: Mapping[File, Sequence[File]] = field(default_factory=dict, compare=False, repr=False)  # Of those objects.
     records: Sequence[File] = field(default=(), compare=False, repr=False)  # The patient's, which only a course reads.
+    plans: Sequence[RTPlan] = field(default=(), compare=False, repr=False)  # The patient's that are for treatment.
     # The roles that the files leave open to doubt, and by UID all that could fill them. A finished case keeps its own.
     open_roles: frozenset[str] = frozenset()
     candidates: Mapping[str, Scan | File] = field(default_factory=dict, compare=False, repr=False)

@@ -210,7 +210,18 @@ class TreatmentChooser:
         if cbct and (wanted := self.rt.plans_named_by(cbct)) and plan.source.uid not in wanted:
             checks.append(rules.NOT_THE_CBCTS_PLAN())
         case = _checked_own(case.leaving_open("plan") if is_open else case, "RTPLAN", plan, {plan.frame_uid})
+        live = [one for one in self.rt.known("RTPLAN", _ct_of(case)) if is_live(one)]
+        has_earlier = plan.predecessor_uids or any(self._is_earlier(one, plan, _ct_of(case)) for one in live)
+        case = replace(case, plans=live, has_earlier_plan=bool(has_earlier))
         return case.using_objects(why, "plan", plan).with_checks(*checks), plan
+
+    def _is_earlier(self, other: RTPlan, plan: RTPlan, ct: Series | None) -> bool:
+        """By their own dates, or by those of their CTs."""
+        if (first := other.approved or other.made) and (second := plan.approved or plan.made) and first != second:
+            return first < second
+        scans = self.catalog.volumes_of(ct) if ct else []
+        older = (one for one in scans if one.kind == Kind.CT and ct and one.date and ct.date and one.date < ct.date)
+        return any(self.rt.is_on(other, one, {}) for one in older)
 
     def _with_plans_own(self, case: Case, plan: RTPlan) -> Case:
         """Choose the plan's dose and structure set."""
@@ -321,7 +332,13 @@ def read_treatment(case: Case) -> Treatment:
         raise InputError(
             f"The dose {dose.file} is one plane, or is of the Dose Type EFFECTIVE. Export the physical 3D dose."
         )
-    treatment = Treatment(plan.beams, dose.image, fractions=plan.fractions, prescriptions_gy=plan.prescriptions_gy)
+    treatment = Treatment(
+        plan.beams,
+        dose.image,
+        fractions=plan.fractions,
+        prescriptions_gy=plan.prescriptions_gy,
+        may_be_part=case.has_earlier_plan,
+    )
     if case.cbct_isocentre_mm:
         return replace(treatment, placed_by="cbct_isocentre", place=np.array(case.cbct_isocentre_mm))
     if case.cbct_to_ct:

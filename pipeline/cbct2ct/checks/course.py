@@ -32,13 +32,16 @@ PARTIAL_FRACTIONS = Finding(
     "given.",
 )
 OTHER_PLANS_RECORDS = Finding(
-    "fractions",
+    "plans",
     "warn",
     "{} treatment record(s) are left out: they have no date, or are of a plan that no CBCT was estimated for. Their "
     "dose is not included.",
 )
 UNDATED_SCANS = Finding(
-    "fractions", "warn", "{} CBCT(s) have no date. Each counts as a fraction, in the order of their names."
+    "fractions",
+    "warn",
+    "{} CBCT(s) have no date. In the order of their names, they go to any recorded fractions, or else count as one "
+    "each.",
 )
 TOO_MANY_FRACTIONS = Finding(
     "fractions", "warn", "{} fractions are counted, and only {} were planned. Check the export."
@@ -88,12 +91,29 @@ ADDED_PLAN = Finding(
 CONCURRENT_PLAN = Finding(
     "plans",
     "warn",
-    "Plan {} is given on the same days as another, so its {} fraction(s) and its dose are added. Check that.",
+    "Plan {} is given beside another, so its {} fraction(s) and its dose are added. Check that.",
 )
 LACKING_PLAN = Finding(
     "plans",
     "warn",
     "The first plan here has a predecessor that no CBCT was estimated for. Any dose given with that is not included.",
+)
+UNUSABLE_PLAN = Finding(
+    "plans", "warn", "{} CBCT(s) are of a plan whose dose cannot be estimated, and are left out. {}"
+)
+UNUSED_PLANS = Finding(
+    "plans", "note", "The export has {} other plan(s) for treatment that no CBCT was taken for. They are not included."
+)
+NEW_TARGETS = Finding(
+    "plans",
+    "note",
+    "{} target(s) are not on the first plan. They are judged day by day, and their dose is not added up.",
+)
+SMALLER_GRID = Finding(
+    "dose_grid",
+    "warn",
+    "The dose grid of plan {} cuts its beams inside the first plan's grid. Structures beyond it lack that dose. "
+    "Export it on a larger grid.",
 )
 NEW_CT = Finding(
     "new_ct", "note", "The dose of plan {} is carried from its own CT to the first, by a deformable registration."

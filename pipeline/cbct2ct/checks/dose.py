@@ -114,6 +114,12 @@ PLAN_FITS = Finding(
 )
 UNMATCHED_GOAL = Finding("goals", "warn", "The goal `{}` {}, and is not judged. Correct it, or give an alias.")
 MISSED_GOALS = Finding("goals", "note", "The plan itself misses {} goal(s). They count only if they get worse.")
+GOALS_OF_COURSE = Finding(
+    "goals",
+    "note",
+    "This plan follows another, and may give only a part of the course's dose. So `cbct2ct course` judges the goals "
+    "in Gy, and the limits apply here.",
+)
 ASSUMED_PRESCRIPTION = Finding(
     "goals",
     "note",

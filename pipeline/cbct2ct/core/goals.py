@@ -18,6 +18,7 @@ _GOAL = re.compile(
     rf"(?P<limit>{_NUMBER})\s?(?P<unit>{_UNIT})?(?:\sof\s(?P<of>{_NUMBER})\s?(?P<of_unit>c?gy))?",
     re.IGNORECASE,
 )
+_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(,\d{3}(?!\d)|\.\d{3}\s?cgy)", re.IGNORECASE)
 _UNITS = {"gy": ("Gy", 1.0), "cgy": ("Gy", 0.01), "%": ("%", 1.0)} | dict.fromkeys(
     ("cc", "cm3", "cm³", "ml"), ("cc", 1.0)
 )
@@ -47,12 +48,19 @@ class Goal:
         """Whether its dose is a percentage."""
         return (self.at_unit if self.figure == "v" else self.unit) == "%"
 
+    @property
+    def is_of_prescription(self) -> bool:
+        """Whether it scales with the plan."""
+        return self.is_relative and not self.of_gy
+
 
 def parse_goal(line: str) -> Goal:
     """Read a goal. What could be meant in two ways is refused."""
     line = " ".join(line.split())
     if len(line) > MOST_CHARACTERS or not (found := _GOAL.fullmatch(line)) or not _letters(found["structure"]):
         raise InputError(f"{line[:MOST_CHARACTERS]!r} is not a goal. {EXAMPLES}")
+    if _THOUSANDS.search(line, found.end("structure")):
+        raise InputError(f"{line!r} has a number whose separator could mark thousands. Write it without.")
     figure, at_most = f"d{found['named']}" if found["named"] else found["letter"], found["sign"][0] in "<≤"
     figure, (limit, unit) = figure.lower(), _quantity(found["limit"], found["unit"] or found["bracketed"])
     at, at_unit = _quantity(found["at"] or "0", found["at_unit"])

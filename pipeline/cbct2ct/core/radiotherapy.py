@@ -196,3 +196,4 @@ class Treatment:
     place: np.ndarray | None = None  # The matrix from CBCT points to the plan's, or the isocentre in the CBCT.
     fractions: int | None = None  # If the plan says so.
     prescriptions_gy: tuple[float, ...] = ()
+    may_be_part: bool = False  # Of the course, as a replan or a boost.

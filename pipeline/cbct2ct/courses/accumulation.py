@@ -12,7 +12,7 @@ import SimpleITK as sitk
 from cbct2ct import __version__
 from cbct2ct.cases.case import Case
 from cbct2ct.cases.treatment import read_planning_structures, read_treatment
-from cbct2ct.checks.course import NEW_CT, NEW_CT_DOUBT
+from cbct2ct.checks.course import NEW_CT, NEW_CT_DOUBT, SMALLER_GRID
 from cbct2ct.checks.dose import TARGET_NOT_FOUND
 from cbct2ct.core.axial import index_ranges
 from cbct2ct.core.findings import Check
@@ -20,6 +20,7 @@ from cbct2ct.core.grids import Grid, applied, axial_axis, corners_mm, grid_diffe
 from cbct2ct.core.process import timed
 from cbct2ct.core.radiotherapy import Structure, Treatment
 from cbct2ct.courses.fractions import Timeline
+from cbct2ct.dose.analysis.dvh import highest_of
 from cbct2ct.dose.motion import Motion, dose_at, follow_targets, voxels_mm
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import atomic_file
@@ -87,10 +88,21 @@ def accumulate(found: Timeline, plans: Mapping[str, PlanFiles], *, out: Path, fo
             checks += [NEW_CT(place), *map(NEW_CT_DOUBT, doubts)]
         elif grid_difference(Grid.of(grid), Grid.of(own.treatment.planned_gy)):
             places_mm = voxels_mm(grid)
+        if places_mm is not None and _is_cut_off(
+            own.treatment.planned_gy, places_mm, sitk.GetArrayViewFromImage(grid) > 0
+        ):
+            checks.append(SMALLER_GRID(place))
         for total, gy in zip(totals, _phase_doses(phase, found.fractions, own.treatment.planned_gy, out), strict=True):
             if gy.any():
                 total += gy if places_mm is None else dose_at(like(gy, own.treatment.planned_gy), places_mm)
     return Doses(like(planned, grid), like(delivered, grid), like(delivered + projected, grid), checks)
+
+
+def _is_cut_off(dose: sitk.Image, places_mm: np.ndarray, in_body: np.ndarray) -> bool:
+    """Whether tissue lies beyond a face of the dose's grid at which the dose is not yet low."""
+    probes_mm = places_mm[::3, ::3, ::3][in_body[::3, ::3, ::3]]
+    lost_gy = dose_at(dose, probes_mm, reach_mm=np.inf) - dose_at(dose, probes_mm)
+    return bool((lost_gy > _BEAM_SHARE * highest_of(dose)).any())
 
 
 def _phase_doses(phase: Phase, fractions: Sequence[Fraction], planned: sitk.Image, out: Path) -> np.ndarray:

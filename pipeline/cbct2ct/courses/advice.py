@@ -18,6 +18,7 @@ from cbct2ct.store.courses import Advice, Fraction
 from cbct2ct.store.results import CURVES_FILE, ConversionResult
 
 _SET_UP_MM = 3.0
+_MOST_FRACTIONS_UNSEEN = 5  # Weekly imaging will do.
 
 
 @dataclass(frozen=True)
@@ -89,14 +90,25 @@ class Day:
 
 def advise(found: Timeline, projected: Judgement, days: Mapping[str, Day], checks: Sequence[Check]) -> Advice:
     """A replan is advised only if the course would end past a goal or limit, and the latest days are past one too."""
-    given, breaches = len(found.fractions), projected.breaches()
     late = [days[case] for case in late_cases(found.fractions, found.fractions[-1].plan_uid)]
     misfits = [day for day in late if day.judgement.breaches()]
+    do_not_fit = 2 * len(misfits) >= len(late) > 0
+    # What only a later plan has drawn is not in the sum, so its days alone speak for it.
+    summed = [one.name for one in projected.changes]
+    of_days = [own for day in misfits[::-1] if (own := day.judgement.breaches(but_of=summed))]
+    breaches = projected.breaches() + (of_days[0] if of_days and 2 * len(of_days) >= len(late) else [])
     reason = "".join(breaches[:1]) + f" (and {len(breaches) - 1} more)" * bool(breaches[1:])
+    accepted = sum(one.status == "missed as planned" for one in projected.goals)
+    within = "within its goals and limits" + f", but for {accepted} goal(s) that the plan itself misses" * bool(
+        accepted
+    )
+    doubt = _doubt(found, projected, late, checks)
     if not any(phase.to_come for phase in found.phases):
-        ending = reason or _doubt(found, projected, late, checks) or "every structure is within its goals and limits"
-        return Advice("finished", f"The course is complete after {given} fractions, and {ending}.")
-    if breaches and 2 * len(misfits) >= len(late) > 0:
+        ending = reason or doubt or f"every structure is {within}"
+        return Advice(
+            "finished", f"The plans in use are complete after {len(found.fractions)} fractions, and {ending}."
+        )
+    if breaches and do_not_fit:
         offsets_mm = [
             max((np.linalg.norm(one["from_treated_mm"]) for one in day.targets), default=0) for day in misfits
         ]
@@ -105,32 +117,25 @@ def advise(found: Timeline, projected: Judgement, days: Mapping[str, Day], check
             start = f"Correct the set-up, which leaves a target {np.mean(offsets_mm):.0f} mm off, or replan"
         return Advice("replan", f"{start}: if the patient stays as of late, {reason}.")
     if breaches:
-        return Advice(
-            "review", f"Review the dose: the latest days mostly fit their plan, but over the whole course {reason}."
-        )
-    if doubt := _doubt(found, projected, late, checks):
+        return Advice("review", f"Review the dose: the latest days mostly fit their plan, but in the end {reason}.")
+    if doubt:
         return Advice("review", f"Review the days before you rely on the projection, since {doubt}.")
-    if 2 * len(misfits) >= len(late):
-        return Advice(
-            "review",
-            "Watch the next days: the course still ends within its goals and limits, but the latest days are past "
-            "them.",
-        )
-    return Advice(
-        "continue", "Continue: if the patient stays as of late, every structure ends within its goals and limits."
-    )
+    if do_not_fit:
+        return Advice("review", "Watch the next days: the latest are past a goal or limit, though their sum is not.")
+    return Advice("continue", f"Continue: if the patient stays as of late, every structure ends {within}.")
 
 
 def _doubt(found: Timeline, projected: Judgement, late: Sequence[Day], checks: Sequence[Check]) -> str | None:
     """What keeps a projection that looks well from being good news."""
-    imaged = [one for one in found.fractions if one.case][-2:]
+    imaged = [one for one in found.fractions[-_MOST_FRACTIONS_UNSEEN - 1 :] if one.case]
     names = {check.name for check in checks if check.verdict != "pass"}
     doubts = {
-        "the latest CBCTs gave no dose": not late or all(one.dose_from != one.case for one in imaged),
+        f"the last {_MOST_FRACTIONS_UNSEEN + 1} fractions have no CBCT": not imaged,
+        "the latest CBCT gave no dose": not late or any(one.dose_from != one.case for one in imaged[-1:]),
         "no target could be judged": projected.checks[0].verdict != "pass",
         "a target was not found on the latest days": 2 * sum(_has_lost_target(day) for day in late) > len(late),
         "a goal could not be judged": "goals" in names,
-        "it is not clear how the plans add up": bool(names & {"plans", "new_ct"}),
+        "it is not clear how the plans add up": bool(names & {"plans", "new_ct", "dose_grid"}),
     }
     return next((words for words, applies in doubts.items() if applies), None)
 

@@ -54,7 +54,8 @@ def timeline(
     usable = [one for one in deliveries if one.date and one.plan_uid in plans]
     counts[rules.OTHER_PLANS_RECORDS] = len({one.record_uid for one in deliveries} - {one.record_uid for one in usable})
     recorded = _recorded(usable, plans)
-    sessions = _with_unrecorded(recorded, list(days.values()), plans, counts)
+    treated = {one.date for one in usable if _gives_dose(one, plans)}
+    sessions = _with_unrecorded(recorded, _unrecorded([*days.values()], recorded, treated), plans, counts)
     uncounted = [
         _Session(date, before.plan_uid, "assumed")
         for before, after in pairwise(sessions)
@@ -93,16 +94,23 @@ def _weekdays_between(first: datetime.date | None, last: datetime.date | None) -
     return [day for day in days if day.weekday() < 5]
 
 
+def _planned_units(delivery: Delivery, plans: Plans) -> Mapping[int, float]:
+    groups = plans[delivery.plan_uid].groups
+    return groups.get(delivery.group or 0, next(iter(groups.values()))).monitor_units
+
+
+def _gives_dose(delivery: Delivery, plans: Plans) -> bool:
+    """Whether it is neither a set-up field nor a beam that never ran."""
+    return delivery.monitor_units != 0 and (delivery.beam is None or delivery.beam in _planned_units(delivery, plans))
+
+
 def _recorded(deliveries: Iterable[Delivery], plans: Plans) -> list[_Session]:
     """The beams of one fraction number add up, also if the rest was given on another day."""
     distinct = dict.fromkeys(replace(one, record_uid="") for one in deliveries)  # An export can give copies new UIDs.
     sessions, latest = [], dict[Any, _Session]()
-    for one in sorted(distinct, key=lambda one: (one.date, one.time)):
-        groups = plans[one.plan_uid].groups
-        units = groups.get(one.group or 0, next(iter(groups.values()))).monitor_units
+    for one in sorted((one for one in distinct if _gives_dose(one, plans)), key=lambda one: (one.date, one.time)):
+        units = _planned_units(one, plans)
         given = units.get(one.beam or 0) if one.monitor_units is None else one.monitor_units
-        if (one.beam is not None and one.beam not in units) or given == 0:  # A set-up field, or a beam that never ran.
-            continue
         session = latest.get(key := (one.plan_uid, one.group, one.fraction or one.date))
         is_done = session and session.share > 1 - _WHOLE_WITHIN
         if not session or (is_done and (session.date != one.date or (given and not one.fraction))):
@@ -112,19 +120,34 @@ def _recorded(deliveries: Iterable[Delivery], plans: Plans) -> list[_Session]:
     return sessions
 
 
+def _unrecorded(days: list[_Session], recorded: Sequence[_Session], treated: set[Any]) -> list[_Session]:
+    """Give the `recorded` sessions their scans, and leave the days that were not `treated` by any record."""
+    undated = [day for day in days if not day.date]
+    for session in recorded:
+        session.scans = [scan for day in days if day.date == session.date for scan in day.scans]
+        if undated and not session.scans:  # Their order is all that is known.
+            session.scans = undated.pop(0).scans
+    return [day for day in days if day.date and day.date not in treated] + undated
+
+
 def _with_unrecorded(
     recorded: list[_Session], days: list[_Session], plans: Plans, counts: Counter[Finding]
 ) -> list[_Session]:
-    """Add the days of CBCTs that have no record, and the fractions that the records' numbers skip."""
-    for session in recorded:
-        session.scans = [scan for day in days if day.date == session.date for scan in day.scans]
-    days = [day for day in days if all(day.date != session.date for session in recorded)]
+    """Add those of the `days` for which the records' numbers leave room, and the other fractions that they skip."""
     sessions, latest = list(recorded), dict[str, _Session]()
-    for session in recorded:
-        assert session.date
+    for previous, session in pairwise([None, *recorded]):
+        assert session and session.date
         before, latest[session.plan_uid] = latest.get(session.plan_uid), session
-        start = before.date if before and before.date else datetime.date.min
-        own = [day for day in days if day.plan_uid == session.plan_uid and day.date and start < day.date < session.date]
+        # A replan's numbers start anew, or go on from the earlier plan's.
+        goes_on = not before and previous and previous.number and (session.number or 0) > previous.number
+        before = previous if goes_on else before
+        earlier = [day for day in days if day.date and day.date < session.date]
+        own = [
+            day
+            for day in earlier
+            if (goes_on or day.plan_uid == session.plan_uid)
+            and not (before and _session_order(day) < _session_order(before))
+        ]
         room = 0 if before else len(own)
         if session.number and (not before or before.number):
             skipped = session.number - 1 - ((before.number or 0) if before else 0)
@@ -132,23 +155,13 @@ def _with_unrecorded(
         untreated = own[: max(len(own) - room, 0)]
         days = [day for day in days if not any(day is one for one in untreated)]
         counts[rules.UNTREATED_DAYS] += len(untreated)
-        # A replan's numbers may go on from the earlier plan's.
-        is_first = not any(
-            one.plan_uid != session.plan_uid and _session_order(one) < _session_order(session)
-            for one in (*recorded, *days)
-        )
-        if (missing := room - len(own)) > 0 and (before or is_first):
-            first = (
-                before.date
-                if before
-                else own[0].date
-                if own
-                else session.date - datetime.timedelta(missing * 7 // 5 + 2)
-            )
-            free = [
-                date for date in _weekdays_between(first, session.date) if all(date != day.date for day in own)
-            ] or [session.date]
-            sessions += [_Session(free[n * len(free) // missing], session.plan_uid, "assumed") for n in range(missing)]
+        # After a plan without any records, the numbers could do either.
+        if (missing := room - len(own)) > 0 and (previous or len(own) == len(earlier)):
+            start = before or previous or next(iter(own), None)
+            first = start.date if start else session.date - datetime.timedelta(missing * 7 // 5 + 2)
+            free = [date for date in _weekdays_between(first, session.date) if all(date != day.date for day in own)]
+            dates = (free[n * len(free) // missing] if free else session.date for n in range(missing))
+            sessions += [_Session(date, session.plan_uid, "assumed") for date in dates]
             counts[rules.MISSING_RECORDS] += missing
     return sorted([*sessions, *days], key=_session_order)
 
@@ -179,7 +192,7 @@ def _fraction(number: int, session: _Session, scans: Sequence[DailyScan], counts
 
 def _add_phases(found: Timeline, plans: Plans, uncounted: Counter[str]) -> None:
     """Tell a replan, for the remaining fractions or for all, from a boost. DICOM does not say which a plan is."""
-    dates, total = defaultdict(list), 0
+    dates, total, order = defaultdict(list), 0, [one.plan_uid for one in found.fractions]
     for fraction in found.fractions:
         dates[fraction.plan_uid].append(fraction.date)
     for place, (uid, own) in enumerate(dates.items(), start=1):
@@ -188,6 +201,10 @@ def _add_phases(found: Timeline, plans: Plans, uncounted: Counter[str]) -> None:
         left = total - before
         unseen = uncounted[earlier[-1].plan.uid] if earlier else 0
         is_concurrent = any(date and date in dates[one.plan.uid] for one in earlier for date in own)
+        # Plans for the whole course may take turns, as a library of them does.
+        is_concurrent |= count != total and any(
+            last > order.index(uid) for one in earlier for last, each in enumerate(order) if each == one.plan.uid
+        )
         if not earlier:
             found.checks += [rules.LACKING_PLAN()] * bool(plans[uid].predecessor_uids - plans.keys())
         elif is_concurrent or left <= 0 or (left <= unseen and count not in (left, total)):

@@ -3,7 +3,7 @@
 import datetime
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cbct2ct.cases.case import Case
@@ -18,6 +18,7 @@ from cbct2ct.io.dicom.header import read_header
 from cbct2ct.io.dicom.records import read_record
 from cbct2ct.io.dicom.series import Series
 from cbct2ct.io.files import File, Opener, short_digest
+from cbct2ct.store.batch import source_id
 from cbct2ct.store.courses import COURSE_PREFIX, DELIVERED_FILE, CourseResult, DailyScan
 from cbct2ct.store.results import REFUSED_FOLDER, ConversionResult, Outcome
 
@@ -47,17 +48,17 @@ class Gathered:
     @property
     def name(self) -> str:
         """Its folder's name, from its first plan. That stays as days are added, and names no patient."""
-        first = next((scan.plan_uid for scan in self.scans if scan.plan_uid), self.scans[0].case)
+        first = next((scan.plan_uid for scan in self.scans if scan.plan_uid), self.scans[0].source_id)
         return COURSE_PREFIX + short_digest(first)
 
     def lacks_plans(self) -> bool:
         """Whether some day's plan has left the export."""
-        return any(scan.plan_uid and scan.plan_uid not in self.plans for scan in self.scans)
+        return any(scan.has_dose and scan.plan_uid not in self.plans for scan in self.scans)
 
     def is_near(self, date: datetime.date | None) -> bool:
         """Whether a day could belong to this course."""
         dates = [scan.date for scan in self.scans if scan.date]
-        return not (date and dates) or min(dates) - BREAK / 2 <= date <= max(dates) + BREAK / 2
+        return not (date and dates) or min(dates) - BREAK <= date <= max(dates) + BREAK
 
 
 def gather(cases: Sequence[Case], outcomes: Sequence[Outcome], out: Path) -> Iterator[Gathered]:
@@ -85,6 +86,7 @@ def _scan(case: Case, outcome: Outcome) -> DailyScan:
     series, plans = case.cbct.series, outcome.record.used.get("plan", ())
     return DailyScan(
         case=case.name,
+        source_id=source_id(case),
         date=series.date if series else None,
         time=series.time.replace(":", "") if series else "",
         plan_uid=plans[0].uid if plans else "",
@@ -108,7 +110,8 @@ def _add(course: Gathered, case: Case, scan: DailyScan, outcome: Outcome) -> Non
 
 
 def _goes_on_from(course: Gathered, stored: CourseResult, out: Path) -> bool:
-    if any(scan.case in course.results or scan.plan_uid in course.plans for scan in stored.scans):
+    own = {scan.source_id for scan in course.scans}
+    if any(scan.source_id in own or scan.plan_uid in course.plans for scan in stored.scans):
         return True
     is_near = any(scan.date and course.is_near(scan.date) for scan in stored.scans)
     person = is_near and _person_in(out / stored.course / DELIVERED_FILE)  # The record itself names nobody.
@@ -127,8 +130,10 @@ def _add_earlier(course: Gathered, earlier: list[CourseResult], in_export: set[s
     """A clinic may clear its export each day. The days that were counted must not be forgotten."""
     gone = {scan.case: scan for one in earlier for scan in one.scans if scan.case not in in_export}
     for case, scan in gone.items():
-        if result := ConversionResult.find(out / REFUSED_FOLDER / case if scan.refused else out / case):
-            course.scans.append(scan)
+        result = ConversionResult.find(out / REFUSED_FOLDER / case if scan.refused else out / case)
+        if result and result.source_id in ("", scan.source_id):
+            # Another job may have written the folder anew, without a dose.
+            course.scans.append(scan if result.dose else replace(scan, has_dose=False, plan_verdict="none"))
             course.results[case] = result
     course.scans.sort(key=scan_order)
     course.checks += [KEPT_DAYS(count) for count in [len(course.scans) - len(course.cases)] if count]

@@ -1,13 +1,14 @@
 """One course, from its days to its record."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import SimpleITK as sitk
 
-from cbct2ct.checks.course import DAYS_IN_DOUBT
+from cbct2ct.checks.course import DAYS_IN_DOUBT, NEW_TARGETS, UNUSABLE_PLAN, UNUSED_PLANS
+from cbct2ct.core.findings import Check
 from cbct2ct.core.goals import Criteria
 from cbct2ct.core.radiotherapy import Structure
 from cbct2ct.courses.accumulation import Doses, accumulate
@@ -20,7 +21,7 @@ from cbct2ct.dose.regions import judged_regions
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.plan import RTPlan, read_plan_label
 from cbct2ct.io.dicom.series import Series
-from cbct2ct.store.courses import CourseResult
+from cbct2ct.store.courses import CourseResult, DailyScan, Fraction
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class SummedUp:
 def sum_up(known: Gathered, criteria: Criteria, *, out: Path, folder: Path, every_weekday: bool) -> SummedUp:
     """Count the fractions, add up their doses, and judge where the course will end."""
     plans = _plans(known)
-    found = timeline(known.scans, known.deliveries, plans, every_weekday=every_weekday)
+    scans = [scan for scan in known.scans if not scan.plan_uid or scan.plan_uid in plans]
+    found = timeline(scans, known.deliveries, plans, every_weekday=every_weekday)
     doses, first = accumulate(found, known.plans, out=out, folder=folder), known.plans[found.phases[0].plan.uid]
     added = [plans[one.plan.uid].prescriptions_gy for one in found.phases if one.added]
     # A boost raises the highest prescription; the others stay those of the targets that it leaves out.
@@ -62,6 +64,7 @@ def sum_up(known: Gathered, criteria: Criteria, *, out: Path, folder: Path, ever
         delivered.append(so_far)
     judgement = judge(changes, criteria, highest_gy=highest_of(doses.planned), prescriptions_gy=prescriptions_gy)
     checks = [*known.checks, *found.checks, *doses.checks, *judgement.checks[1:]]
+    checks += _left_out(known, scans, days, changes)
     checks += [DAYS_IN_DOUBT(count) for count in [sum(day.is_in_doubt() for day in days.values())] if count]
 
     advice, latest = (
@@ -74,7 +77,7 @@ def sum_up(known: Gathered, criteria: Criteria, *, out: Path, folder: Path, ever
         advice=advice.sentence,
         action=advice.action,
         fractions_planned=found.fractions_planned,
-        fractions=found.fractions,
+        fractions=[_with_courses_verdict(one, days) for one in found.fractions],
         plans=found.phases,
         structures=[
             change.record("projected") | {"delivered": curve.figures(FIGURES)}
@@ -90,8 +93,8 @@ def sum_up(known: Gathered, criteria: Criteria, *, out: Path, folder: Path, ever
 
 
 def _plans(known: Gathered) -> dict[str, RTPlan]:
-    if not any(scan.plan_uid for scan in known.scans):
-        raise InputError(f"No CBCT has a plan. {known.results[known.scans[-1].case].reasons[0]}")
+    if not known.plans:
+        raise InputError(f"No CBCT has a plan that can be used. {known.results[known.scans[-1].case].reasons[0]}")
     if known.lacks_plans():
         raise InputError(
             "Earlier days of this patient in the output folder used a plan that is not in the export. Export it "
@@ -103,6 +106,25 @@ def _plans(known: Gathered) -> dict[str, RTPlan]:
             "A plan gives no Number of Fractions Planned, so a fraction's dose is not known. Export it with that."
         )
     return plans
+
+
+def _left_out(
+    known: Gathered, counted: Sequence[DailyScan], days: Mapping[str, Day], changes: Sequence[Change]
+) -> list[Check]:
+    """Checks of the scans, plans and targets that are not in the sum."""
+    others = [scan for scan in known.scans if scan not in counted]
+    checks = [UNUSABLE_PLAN(len(others), known.results[others[-1].case].reasons[0])] if others else []
+    unused = {plan.source.uid for case in known.cases for plan in case.plans} - {scan.plan_uid for scan in known.scans}
+    new = {one.name for day in days.values() for one in day.judgement.changes if one.is_target}
+    new -= {one.name for one in changes}
+    return checks + [UNUSED_PLANS(len(unused))] * bool(unused) + [NEW_TARGETS(len(new))] * bool(new)
+
+
+def _with_courses_verdict(fraction: Fraction, days: Mapping[str, Day]) -> Fraction:
+    """A day may pass by its own plan, and yet miss a goal that is for the whole course."""
+    day = days.get(fraction.case or "")
+    is_missed = fraction.plan_verdict == "pass" and day and day.judgement.breaches()
+    return replace(fraction, plan_verdict="warn") if is_missed else fraction
 
 
 def _days(

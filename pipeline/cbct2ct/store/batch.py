@@ -51,7 +51,8 @@ def refuse_oversized(cases: Sequence[Case], out: Path) -> None:
         raise errors[0]
 
 
-def _source_id(case: Case) -> str:
+def source_id(case: Case) -> str:
+    """What tells a case's CBCT from another of the same name."""
     return digest(case.cbct.series.id if case.cbct.series else case.cbct.path.resolve())
 
 
@@ -65,7 +66,7 @@ def under_earlier_names(cases: Sequence[Case], out: Path) -> list[Case]:
                 with suppress(InputError):
                     record = ConversionResult.read(path.parent)
                     earlier[record.source_id] = record.case == path.parent.name and record.case
-    kept = {case.name: earlier.get(_source_id(case)) for case in renamed if not (out / case.name).exists()}
+    kept = {case.name: earlier.get(source_id(case)) for case in renamed if not (out / case.name).exists()}
     return [replace(case, name=kept.get(case.name) or case.name) for case in cases]
 
 
@@ -123,7 +124,7 @@ class Batch:
         case, folder = job.case, self.out / job.case.name
         record, source, settings_id = (
             self.record_type.find(folder),
-            _source_id(case),
+            source_id(case),
             digest([__version__, self.settings]),
         )
         same_source = not record or record.source_id == source

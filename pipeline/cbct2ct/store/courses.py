@@ -18,6 +18,7 @@ class DailyScan:
     """A CBCT of the course, and how its case ended."""
 
     case: str
+    source_id: str = ""
     date: datetime.date | None
     time: str = ""  # HHMMSS, or less of it.
     plan_uid: str = ""  # Empty if none was chosen.

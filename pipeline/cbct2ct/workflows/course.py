@@ -94,7 +94,8 @@ def _update(known: Gathered, site: Site, out: Path, every_weekday: bool) -> tupl
     """Write a course, unless nothing is new. One whose plans are not all at hand stays as it was."""
     folder = out / known.name
     seals = [known.results[scan.case].seal for scan in known.scans]
-    fingerprint = digest([__version__, known.scans, seals, known.deliveries, known.checks, site, every_weekday])
+    plans = sorted({plan.source.uid for case in known.cases for plan in case.plans})
+    fingerprint = digest([__version__, known.scans, seals, known.deliveries, known.checks, site, every_weekday, plans])
     files = COURSE_PAGE, *[DELIVERED_FILE] * any(one.structures and known.series for one in known.earlier)
     if [one.fingerprint for one in known.earlier] == [fingerprint] and all((folder / name).is_file() for name in files):
         return folder, known.earlier[0]
@@ -107,6 +108,8 @@ def _update(known: Gathered, site: Site, out: Path, every_weekday: bool) -> tupl
         record = CourseResult(course=known.name, action="review", advice=check.message, checks=[check, *known.checks])
         if known.lacks_plans():
             return None, record
+        if (folder / DELIVERED_FILE).is_file():  # The last sum must neither stand nor be lost.
+            retire(folder)
     record = replace(record, scans=known.scans, deliveries=known.deliveries, record_uids=sorted(known.record_uids))
     _write(
         record, summed, course_page(record, Patient.of(known.series, show_names=site.show_names), summed, site), folder
@@ -124,6 +127,4 @@ def _write(record: CourseResult, summed: SummedUp | None, page: str, folder: Pat
             meaning = f"delivered in {len(record.fractions)} of {record.fractions_planned} fractions"
             about = {"like": inherited_attributes(summed.ct_series)[0], "plans": [one.plan for one in record.plans]}
             write_dose(axial_dose(summed.doses.delivered), folder / DELIVERED_FILE, meaning=meaning, **about)  # type: ignore[arg-type]
-        else:
-            (folder / DELIVERED_FILE).unlink(missing_ok=True)
     record.write(folder)

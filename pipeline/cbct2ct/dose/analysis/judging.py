@@ -1,12 +1,18 @@
 """Whether a dose still meets the plan's goals, or where there are none, the limits on its change."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import numpy as np
-
-from cbct2ct.checks.dose import ASSUMED_PRESCRIPTION, MISSED_GOALS, NO_TARGET, PLAN_FITS, REPLAN, UNMATCHED_GOAL
+from cbct2ct.checks.dose import (
+    ASSUMED_PRESCRIPTION,
+    GOALS_OF_COURSE,
+    MISSED_GOALS,
+    NO_TARGET,
+    PLAN_FITS,
+    REPLAN,
+    UNMATCHED_GOAL,
+)
 from cbct2ct.core.findings import Check
 from cbct2ct.core.goals import Criteria, Goal
 from cbct2ct.dose.analysis.dvh import DVH
@@ -19,7 +25,9 @@ _LEAST_TARGET_SHARE = 0.3
 # A target's median dose over its prescription. Stereotactic plans prescribe to a low isodose.
 _MEDIAN_RATIOS = (0.93, 1.5)
 
-GoalStatus = Literal["met", "missed", "missed as planned", "judged on the CTV", "no structure", "no value"]
+GoalStatus = Literal[
+    "met", "missed", "missed as planned", "judged on the CTV", "left to the course", "no structure", "no value"
+]
 
 
 @dataclass(frozen=True)
@@ -79,10 +87,12 @@ class Judgement:
     goals: list[GoalResult]
     checks: list[Check]
 
-    def breaches(self) -> list[str]:
+    def breaches(self, *, but_of: Collection[str] = ()) -> list[str]:
         """In words, each goal that is missed and each figure that is past its limit. The targets' come first."""
         found = []
         for index, change in sorted(enumerate(self.changes), key=lambda pair: not pair[1].is_target):
+            if change.name in but_of:
+                continue
             for one in (one for one in self.goals if one.index == index and one.status == "missed"):
                 found.append(f"{change.name} misses its goal {one.goal.text}, with {one.today:.1f} {one.goal.unit}")
             for key in change.over_limit:
@@ -106,16 +116,31 @@ def goal_value(goal: Goal, curve: DVH, of_gy: float | None) -> float | None:
 
 
 def judge(
-    changes: Sequence[Change], criteria: Criteria, *, highest_gy: float, prescriptions_gy: Sequence[float] = ()
+    changes: Sequence[Change],
+    criteria: Criteria,
+    *,
+    highest_gy: float,
+    prescriptions_gy: Sequence[float] = (),
+    may_be_part: bool = False,
 ) -> Judgement:
-    """Judge by the goals. A fall or a rise that no goal of a structure guards against is held to the limits."""
+    """Judge by the goals. A fall or a rise that no goal of a structure guards against is held to the limits.
+
+    A goal in Gy is for the whole course, so it guards nothing in a plan that `may_be_part` of one.
+    """
     goals, checks = list[GoalResult](), list[Check]()
     for result, assumed in _goal_results(changes, criteria, prescriptions_gy):
+        if may_be_part and not result.goal.is_of_prescription and result.status in ("met", "missed as planned"):
+            result = replace(result, status="left to the course")
+            checks.append(GOALS_OF_COURSE())
         goals.append(result)
         checks += [ASSUMED_PRESCRIPTION(result.of_gy)] if assumed else []
     judged = []
     for index, change in enumerate(changes):
-        guarded = {1 if one.goal.at_most else -1 for one in goals if one.index == index and one.today is not None}
+        guarded = {
+            1 if one.goal.at_most else -1
+            for one in goals
+            if one.index == index and one.status not in ("no value", "left to the course")
+        }
         judged.append(_limited(change, criteria, highest_gy, guarded | ({-1} if change.has_ctv else set())))
     for result in (one for one in goals if one.status in ("no structure", "no value")):
         checks.append(
@@ -160,9 +185,10 @@ def _goal_results(
 
 def _prescription(target: Change, prescriptions_gy: Sequence[float]) -> tuple[float, bool]:
     """Of the plan's prescriptions, the one that the target gets. Without one, its median dose is assumed (ICRU 83)."""
-    median_gy = target.planned.figure("d50_gy") or 0.0
+    # The median of a low-dose target is raised by any boost inside it, so the choice goes by a colder part.
+    median_gy, colder_gy = (target.planned.figure(key) or 0.0 for key in ("d50_gy", "d80_gy"))
     fitting = [gy for gy in prescriptions_gy if _MEDIAN_RATIOS[0] * gy <= median_gy <= _MEDIAN_RATIOS[1] * gy]
-    return (min(fitting, key=lambda gy: abs(np.log(median_gy / gy))), False) if fitting else (round(median_gy, 2), True)
+    return (min(fitting, key=lambda gy: abs(colder_gy - gy)), False) if fitting else (round(median_gy, 2), True)
 
 
 def _status(goal: Goal, change: Change, planned: float | None, today: float | None, limit_percent: float) -> GoalStatus:

@@ -86,7 +86,11 @@ def assess_day(
         raise InputError(" ".join(failed))
     found, highest_gy = list(dvh_changes(planned, estimate.dose, structures, day, criteria)), highest_of(planned)
     judgement = judge(
-        [one for one, _ in found], criteria, highest_gy=highest_gy, prescriptions_gy=treatment.prescriptions_gy
+        [one for one, _ in found],
+        criteria,
+        highest_gy=highest_gy,
+        prescriptions_gy=treatment.prescriptions_gy,
+        may_be_part=treatment.may_be_part,
     )
     in_grid = [min(one.planned.in_grid_share, one.today.in_grid_share) for one, _ in found if one.is_target]
     checks = [*judgement.checks, placed, *model, *estimate.checks, rules.of_targets(rules.TARGETS_IN_GRID, in_grid)]
