@@ -13,6 +13,7 @@ from cbct2ct.io.manifest import read_manifest, write_csv
 from cbct2ct.io.site import read_site
 
 EXAMPLES = Path(__file__).parents[2] / "data_manifests"
+GOALS = EXAMPLES / "goals.csv"
 
 
 @pytest.fixture
@@ -118,10 +119,10 @@ def test_tables_hold_no_formulas_and_keep_numbers(tmp_path):
     assert rows == [["a", "b", "'=c"], ["'=1+1", "-2.5", ""], ["' @x", "", "'-1+1"], ["-1", "", ""]]
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.csv")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted({*EXAMPLES.glob("*.csv")} - {GOALS}), ids=lambda path: path.name)
 def test_the_examples_lack_only_their_scans(path):
     assert all("does not exist" in case.refusal for case in find_cases(path, need_ct=False))
 
 
 def test_the_example_site_file_is_valid():
-    assert read_site(EXAMPLES / "site.yaml").kvp == 120
+    assert read_site(EXAMPLES / "site.yaml").kvp == 120 and len(read_site(None, GOALS).goals) == 4

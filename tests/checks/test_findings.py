@@ -208,7 +208,8 @@ def test_a_damaged_file_in_a_patients_branch_is_theirs_and_its_folders_stay_out_
     (planning := tmp_path / "in" / "Doe, J. 4711" / "planning").mkdir()
     (planning / "RS.dcm").write_text("not DICOM")
     (planning / "frame.his").write_text("not DICOM")
-    outcomes = cbct2ct.convert(tmp_path / "in", bundle=identity, out=tmp_path / "out")
+    (site := tmp_path / "site.yaml").write_text("show_names: no")
+    outcomes = cbct2ct.convert(tmp_path / "in", bundle=identity, out=tmp_path / "out", site=site)
     found = sorted([check.message[:14] for check in one.checks if check.name == "unread_files"] for one in outcomes)
     assert found == [[], [".../RS.dcm is ", ".../frame.his "]]
     texts = [path.read_text("utf-8") for kind in ("json", "html", "csv") for path in tmp_path.glob(f"out/**/*.{kind}")]

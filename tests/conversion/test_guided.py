@@ -204,7 +204,7 @@ def test_a_mirrored_scan_fails_and_gets_dicom_only_if_the_user_insists(cli, narr
     (record,) = (tmp_path / "out").glob("*/result.json")
     assert (result.status, json.loads(record.read_text())["verdict"]) == (1, "fail") and "mirrored" in result.err
     page = (record.parent / "report.html").read_text()
-    assert page.index("One scan is mirrored") < page.index("<img") and not list(tmp_path.glob("out/*/dicom"))
+    assert page.index("One scan is mirrored") < page.index("<canvas") and not list(tmp_path.glob("out/*/dicom"))
     assert cli(*command).status == 1  # A rerun does not forget the verdict.
     assert cli(*command, "--insist").status == 1
     assert pydicom.dcmread(next(record.parent.glob("dicom/*"))).SeriesDescription.startswith("FAILED")

@@ -122,7 +122,9 @@ def test_the_written_series_shows_its_verdict_and_names_every_input(dicom_errors
     (outcome,) = cbct2ct.convert(tmp_path / "in", out=tmp_path / "out", dose=True)
     path = next((outcome.folder / "dicom").iterdir())
     written, page = pydicom.dcmread(path), (outcome.folder / "report.html").read_text()
-    assert written.SeriesDescription.startswith("WARNINGS") and "from the alignment that" in written.ImageComments
+    assert written.SeriesDescription.startswith("WARNINGS") and "unlike the training data" in written.ImageComments
+    assert "from the alignment that" in outcome.record.verdicts.plan.reasons[0]  # The set-up is no fault of the image.
+    assert "alignment" not in written.ImageComments
     scans = [dicom_files.uid_of("ID-4711", name, "series") for name in ("cbct", "ct")]
     objects = {
         dicom_files.uid_of("reg"),

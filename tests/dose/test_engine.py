@@ -151,7 +151,7 @@ def test_a_couchs_core_wins_over_its_shell(order):
 @pytest.mark.parametrize(("x_mm", "verdict"), [(0, "fail"), (52, "warn"), (90, "pass")])
 def test_a_beam_through_what_neither_scan_shows_fails(beams, x_mm, verdict):
     no_data = volume(lambda x, y, z: np.hypot(x - x_mm, y) < 6, 2.0) > 0
-    assert estimate(beams(rt.beam()), patient(100), patient(100), no_data=no_data)[1] == {"no_data": verdict}
+    assert estimate(beams(rt.beam()), patient(100), patient(100), no_data=no_data)[1] == {"dose_in_no_data": verdict}
 
 
 @pytest.mark.parametrize("kind", ["STANDARD", "MOTORIZED", "DYNAMIC"])
