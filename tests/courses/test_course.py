@@ -18,6 +18,7 @@ from cbct2ct.core.grids import matrix_of
 from cbct2ct.courses.accumulation import _is_cut_off
 from cbct2ct.dose.motion import voxels_mm
 from course_export import Course
+from dicom_files import assert_same_image
 from small_jobs import mirrored
 from treated_course import BALLS, FRACTIONS, Anatomy, TreatedPatient, record, weekday
 
@@ -104,12 +105,7 @@ def the_dicom_is_valid_and_reads_back(story, scanned, tool, dicom_errors):
     )
     by_gdcm, estimate = read_by_gdcm(folder / "rtdose.dcm"), sitk.ReadImage(folder / "dose_estimate.nii.gz")
     assert by_gdcm.GetDirection() == tuple(np.eye(3).ravel())
-    for point in np.random.default_rng(0).uniform(-12, 12, (20, 3)) + scanned.cbct_to_ct.GetInverse().TransformPoint(
-        (0, 0, 0)
-    ):
-        assert by_gdcm.EvaluateAtPhysicalPoint(point) == pytest.approx(
-            estimate.EvaluateAtPhysicalPoint(point), rel=0.003
-        )
+    assert_same_image(by_gdcm, estimate, hu=0.001, mm=0.001)
     dump = tool("dcmdump", "+L", "+P", "FrameOfReferenceTransformationMatrix", folder / "reg.dcm").stdout
     identity, matrix = (np.array(text.split("\\"), float).reshape(4, 4) for text in re.findall(r"\[(.*?)\]", dump))
     assert np.array_equal(identity, np.eye(4)) and matrix == pytest.approx(matrix_of(scanned.cbct_to_ct), abs=0.4)

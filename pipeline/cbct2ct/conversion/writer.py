@@ -18,7 +18,6 @@ from cbct2ct.core.findings import Check
 from cbct2ct.core.grids import matrix_of, moved, to_axial, transform_of
 from cbct2ct.core.process import timed
 from cbct2ct.dose.carry import treated_targets
-from cbct2ct.dose.motion import axial_dose
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import write_text
 from cbct2ct.io.dicom.estimate_writer import write_dose, write_registration
@@ -151,7 +150,7 @@ class ResultWriter:
         if dose is not None:
             meaning = f"all fractions as on {case.cbct.series.date or 'this day'}"
             write_dose(
-                axial_dose(dose),
+                dose,
                 folder / "rtdose.dcm",
                 like=series.inherited,
                 plans=result.used["plan"],

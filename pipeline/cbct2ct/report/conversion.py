@@ -53,7 +53,7 @@ def conversion_page(
         title=f"{'Dose of the day' if record.dose else 'Synthetic CT'}: {record.case}",
         record=record,
         patient=patient,
-        scene=scene(layers, outlines, tissue_box_mm(sct, length_of=cbct)),
+        scene=scene(layers, outlines, tissue_box_mm(sct, tissue_box_mm(cbct)[:, 2].tolist())),
         chart=record.depth_change and _depth_chart(record.depth_change),
         dvh_chart=dvh_chart([(patient.masked(one.name), one.planned, one.today) for one in changes]),
         breaches=[*map(patient.masked, judgement.breaches())][:_MOST_BREACHES] if judgement else [],

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from cbct2ct.checks.dose import UNMATCHED_GOAL
 from cbct2ct.core.findings import CheckedList
 from cbct2ct.core.goals import Criteria
+from cbct2ct.core.grids import corners_mm
 from cbct2ct.report.charts import dvh_chart, trend_chart
 from cbct2ct.report.pages import Patient, render
 from cbct2ct.report.viewer import Layer, Outline, scene, tissue_box_mm
@@ -34,7 +35,9 @@ def course_page(record: CourseResult, patient: Patient, summed: SummedUp | None,
             *(Layer(name, "dose", gy) for name, gy in doses.items()),
         ]
         outlines = [Outline(patient.masked(one.name), one) for one in summed.structures]
-        shown["scene"] = scene(layers, outlines, tissue_box_mm(summed.ct, length_of=summed.doses.planned))
+        shown["scene"] = scene(
+            layers, outlines, tissue_box_mm(summed.ct, corners_mm(summed.doses.planned)[:, 2].tolist())
+        )
         shown["dvh_chart"] = dvh_chart([(patient.masked(one.name), one.planned, one.today) for one in summed.changes])
         shown["charts"] = list(_trend_charts(record, patient))
     shown["of_goals"] = CheckedList([], (check for check in record.checks if check.name == UNMATCHED_GOAL.name))

@@ -11,7 +11,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.core.axial import index_ranges
-from cbct2ct.core.grids import applied, axial_axis, corners_mm, index_to_mm
+from cbct2ct.core.grids import applied, axial_axis, index_to_mm
 from cbct2ct.core.process import timed
 from cbct2ct.core.radiotherapy import Structure
 from cbct2ct.core.units import AIR_HU, DEPARTS, TOO_LITTLE_DATA, UNCERTAIN
@@ -24,7 +24,7 @@ DOUBT_KINDS = {
 }
 # As text this takes 13.3 MB. The second bounds a browser's memory.
 MOST_PACKED_BYTES, _MOST_VOXELS = 10e6, 60e6
-_TISSUE_HU, _MARGINS_MM, _CONTOUR_STEP_MM, _DOSE_STEPS, _PROBED_SLICES = -500.0, (12, 12, 10), 0.1, 2000, 6
+_TISSUE_HU, _MARGINS_MM, _CONTOUR_STEP_MM, _DOSE_STEPS, _PROBED_SLICES = -500.0, (12, 12, 6), 0.1, 2000, 6
 _SHOWN_AT_FIRST = 10
 
 
@@ -48,13 +48,13 @@ class Outline:
     dashed: bool = False
 
 
-def tissue_box_mm(image: sitk.Image, *, length_of: sitk.Image | None = None) -> np.ndarray:
-    """The two corners of a box round the tissue. It is no longer than the image `length_of`."""
-    tissue, heights_mm = sitk.GetArrayViewFromImage(image) > _TISSUE_HU, corners_mm(length_of or image)[:, 2]
+def tissue_box_mm(image: sitk.Image, heights_mm: Sequence[float] = (-np.inf, np.inf)) -> np.ndarray:
+    """The two corners of a box round the tissue. Only the slices between two `heights_mm` count."""
+    tissue = sitk.GetArrayViewFromImage(image) > _TISSUE_HU
     middles = np.tile((np.array(tissue.shape) - 1) / 2, (tissue.shape[axis := axial_axis(image)], 1))
     middles[:, axis] = range(len(middles))
     z_mm = applied(index_to_mm(image), middles)[:, 2]
-    np.moveaxis(tissue, axis, 0)[(z_mm < heights_mm.min()) | (z_mm > heights_mm.max())] = False
+    np.moveaxis(tissue, axis, 0)[(z_mm < min(heights_mm)) | (z_mm > max(heights_mm))] = False
     corners = applied(index_to_mm(image), np.array([*product(*index_ranges(tissue if tissue.any() else ~tissue))]))
     return np.array([corners.min(axis=0) - _MARGINS_MM, corners.max(axis=0) + _MARGINS_MM])
 
@@ -63,13 +63,17 @@ def tissue_box_mm(image: sitk.Image, *, length_of: sitk.Image | None = None) -> 
 def scene(layers: Sequence[Layer], outlines: Sequence[Outline], box_mm: np.ndarray) -> dict[str, Any]:
     """What the viewer shows within a box. The first layer gives the slices.
 
-    Voxels are never blended, so each value is the file's. If they are too many, only every second or third is kept.
+    Voxels are never blended, so each value is the file's. If they are too many, the scans keep only every second or
+    third, the last scan first.
     """
     drawn = [_drawn(one, colour, box_mm) for one, colour in zip(outlines, cycle(COLOURS))]
     drawn = [one | {"shown": n < _SHOWN_AT_FIRST} for n, one in enumerate(one for one in drawn if one["planes_mm"])]
     room = MOST_PACKED_BYTES - 0.75 * sum(len(one["data"]) for one in drawn)
-    for stride in count(1):
-        parts = [_part(layer, box_mm, stride * min(layers[0].image.GetSpacing())) for layer in layers]
+    places = [number * (layer.kind == "scan") for number, layer in enumerate(layers)]
+    for thinning in count():
+        strides = (1 + (thinning + place) // (max(places) + 1) for place in places)
+        pixel_mm = min(layers[0].image.GetSpacing())
+        parts = [_part(layer, box_mm, stride * pixel_mm) for layer, stride in zip(layers, strides, strict=True)]
         sizes = (_likely_bytes(layer, voxels) for layer, (voxels, _) in zip(layers, parts, strict=True))
         if sum(voxels.size for voxels, _ in parts) <= _MOST_VOXELS and sum(sizes) <= max(room, MOST_PACKED_BYTES / 4):
             break
@@ -92,7 +96,7 @@ def scene(layers: Sequence[Layer], outlines: Sequence[Outline], box_mm: np.ndarr
         "outlines": drawn,
         "contour_step_mm": _CONTOUR_STEP_MM,
         "doubt_kinds": list(DOUBT_KINDS.values()),
-        "thinned": stride > 1,
+        "thinned": thinning > 0,
     }
 
 

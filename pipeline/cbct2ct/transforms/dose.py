@@ -27,7 +27,7 @@ from cbct2ct.core.units import FROM_CBCT
 from cbct2ct.dose.carry import carry_structures, marks, outline
 from cbct2ct.dose.engine.kernel import beam_quality
 from cbct2ct.dose.estimate.densities import overrides_in_use
-from cbct2ct.dose.motion import Motion, follow_targets
+from cbct2ct.dose.motion import Motion, axial_dose, follow_targets
 from cbct2ct.errors import InputError
 from cbct2ct.io.site import read_site
 from cbct2ct.metrics.doubt import patches
@@ -169,6 +169,6 @@ class EstimateDosed(CaseTransform):
         return found | {
             "checks": checks,
             "facts": {"dose": day.facts},
-            "dose_estimate": to_meta_tensor(dose_gy),
+            "dose_estimate": to_meta_tensor(axial_dose(dose_gy)),
             "day": day,
         }
