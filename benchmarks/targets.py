@@ -11,9 +11,9 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
-from cbct2ct.core.grids import Grid, as_float, like
+from cbct2ct.core.grids import Grid, as_float, like, voxels_mm
 from cbct2ct.core.radiotherapy import Structure
-from cbct2ct.dose.motion import Motion, follow_targets, voxels_mm
+from cbct2ct.dose.motion import Motion, follow_targets
 from cbct2ct.io.images import read_image
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.registration.alignment import align

@@ -14,9 +14,8 @@ import SimpleITK as sitk
 import cbct2ct
 import rt_files as rt
 from cbct2ct.cases import case as case_module
-from cbct2ct.core.grids import matrix_of
+from cbct2ct.core.grids import matrix_of, voxels_mm
 from cbct2ct.courses.accumulation import _is_cut_off
-from cbct2ct.dose.motion import voxels_mm
 from course_export import Course
 from dicom_files import assert_same_image
 from small_jobs import mirrored

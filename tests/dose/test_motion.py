@@ -5,10 +5,11 @@ import pytest
 import SimpleITK as sitk
 
 import rt_files as rt
-from cbct2ct.core.grids import applied, matrix_of, moved
+from cbct2ct.core.grids import applied, matrix_of, moved, voxels_mm
 from cbct2ct.core.radiotherapy import Structure
-from cbct2ct.dose.motion import Motion, _leaders, axial_dose, dose_at, follow_targets, voxels_mm
+from cbct2ct.dose.motion import Motion, _leaders, follow_targets
 from cbct2ct.dose.regions import coarse_region
+from cbct2ct.dose.resampling import axial_dose, dose_at
 from structure_files import ellipse
 
 RIGID = sitk.Euler3DTransform((0, 0, 0), 0.03, -0.02, 0.05, (12, -30, 200))

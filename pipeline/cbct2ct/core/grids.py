@@ -181,6 +181,11 @@ def corners_mm(image: sitk.Image) -> np.ndarray:
     return applied(index_to_mm(image), np.array(list(np.ndindex(2, 2, 2))) * image.GetSize()[::-1] - 0.5)
 
 
+def voxels_mm(grid: sitk.Image) -> np.ndarray:
+    """Each voxel's place, as (z, y, x, 3)."""
+    return sitk.GetArrayFromImage(sitk.PhysicalPointSource(sitk.sitkVectorFloat32, *Grid.of(grid)))
+
+
 def axial_grid(low_mm: np.ndarray, size: np.ndarray, spacing_mm: np.ndarray) -> sitk.Image:
     """An empty mask along the patient's axes, whose first voxel has its centre at `low_mm`."""
     grid = sitk.Image([int(count) for count in size], sitk.sitkUInt8)

@@ -16,12 +16,13 @@ from cbct2ct.checks.course import NEW_CT, NEW_CT_DOUBT, SMALLER_GRID
 from cbct2ct.checks.dose import TARGET_NOT_FOUND
 from cbct2ct.core.axial import index_ranges
 from cbct2ct.core.findings import Check
-from cbct2ct.core.grids import Grid, applied, axial_axis, corners_mm, grid_difference, index_to_mm, like
+from cbct2ct.core.grids import Grid, applied, axial_axis, corners_mm, grid_difference, index_to_mm, like, voxels_mm
 from cbct2ct.core.process import timed
 from cbct2ct.core.radiotherapy import Structure, Treatment
 from cbct2ct.courses.fractions import Timeline
 from cbct2ct.dose.analysis.dvh import highest_of
-from cbct2ct.dose.motion import Motion, dose_at, follow_targets, voxels_mm
+from cbct2ct.dose.motion import Motion, follow_targets
+from cbct2ct.dose.resampling import dose_at
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import atomic_file
 from cbct2ct.io.images import read_image

@@ -14,16 +14,15 @@ from cbct2ct.core.grids import (
     axial_grid,
     corners_mm,
     index_to_mm,
-    is_tilted,
     like,
     matrix_of,
-    to_axial,
     transform_of,
+    voxels_mm,
 )
 from cbct2ct.core.process import timed
 from cbct2ct.core.radiotherapy import Structure
 from cbct2ct.core.units import AIR_HU
-from cbct2ct.dose.regions import coarse_region, share_inside
+from cbct2ct.dose.regions import coarse_region, share_inside, volume_mm3
 from cbct2ct.registration.target import TargetFit, fit_target
 
 _WITH_BONES = ("BOLUS", "FIXATION")
@@ -116,36 +115,12 @@ class Motion:
             forth = sitk.TransformToDisplacementField(on_bones, sitk.sitkVectorFloat32, *coarse)
             back = sitk.InvertDisplacementField(forth, 25, 0.01, 1e-4, enforceBoundaryCondition=False)
             shifts_mm = sitk.GetArrayFromImage(sitk.Resample(back, grid))
-        # A DVH interpolates between voxels, so those just outside a target must move with it too. CTVs come last.
-        for target in sorted(self.targets.values(), key=lambda one: one.structure is one.leader):
+        # A DVH interpolates between voxels, so those just outside a target must move with it too. The smallest wins.
+        for target in sorted(self.targets.values(), key=lambda one: -volume_mm3(one.region)):
             if not (self.deform_targets or target.has_ctv):
                 near = sitk.Resample(_distances_mm(target.region, 10), grid, sitk.Transform(), sitk.sitkLinear, np.inf)
                 shifts_mm[sitk.GetArrayViewFromImage(near) <= max(grid.GetSpacing())] = target.fit.shift_mm
         return applied(np.linalg.inv(matrix_of(self.rigid)).astype(np.float32), places_mm + shifts_mm)
-
-
-def dose_at(dose: sitk.Image, places_mm: np.ndarray, *, reach_mm: float = 15.0) -> np.ndarray:
-    """A dose at (..., 3) points. Its faces stand for what lies within `reach_mm` of them; beyond that it is 0.
-
-    It is interpolated cubically, since a DVH will interpolate again, and twice linearly would widen the penumbra.
-    """
-    indices = np.moveaxis(applied(np.linalg.inv(index_to_mm(dose)).astype(np.float32), places_mm), -1, 0)
-    gy, reached = sitk.GetArrayViewFromImage(dose), np.ones(places_mm.shape[:-1], bool)
-    for along, count, step_mm in zip(indices, gy.shape, dose.GetSpacing()[::-1], strict=True):
-        reached &= np.abs(along - (count - 1) / 2) <= (count - 1) / 2 + reach_mm / step_mm
-        along.clip(0, count - 1, out=along)
-    return ndimage.map_coordinates(gy, indices, np.float32, order=3, mode="mirror").clip(0, gy.max()) * reached
-
-
-def axial_dose(dose: sitk.Image) -> sitk.Image:
-    """A dose on a grid along the patient's axes, as planning systems need it."""
-    grid = to_axial(dose)
-    return like(dose_at(dose, voxels_mm(grid), reach_mm=min(dose.GetSpacing()) / 2), grid) if is_tilted(dose) else grid
-
-
-def voxels_mm(grid: sitk.Image) -> np.ndarray:
-    """Each voxel's place, as (z, y, x, 3)."""
-    return sitk.GetArrayFromImage(sitk.PhysicalPointSource(sitk.sitkVectorFloat32, *Grid.of(grid)))
 
 
 @timed("Finding the targets")
@@ -199,7 +174,7 @@ def _leaders(regions: Mapping[Structure, sitk.Image]) -> dict[Structure, tuple[S
     """For each target, the one that it moves with, and whether it is a margin round a CTV. Names would mislead."""
     points_mm = {one: _points_mm(region) for one, region in regions.items()}
     distances_mm = {one: _distances_mm(region, _MOST_MARGIN_MM + 5) for one, region in regions.items()}
-    largest_first = sorted(regions, key=lambda one: -len(points_mm[one]) * np.prod(regions[one].GetSpacing()))
+    largest_first = sorted(regions, key=lambda one: -volume_mm3(regions[one]))
 
     def share_near(inner: Structure, outers: Sequence[Structure], mm: float) -> float:
         found_mm = [_values_at(distances_mm[one], points_mm[inner][::7]) for one in outers]

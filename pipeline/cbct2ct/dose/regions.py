@@ -57,6 +57,11 @@ def coarse_region(structure: Structure) -> sitk.Image:
     return contour_region(structure.contours_mm, slice_mm=3, coarsest_mm=5, samples=1e5)
 
 
+def volume_mm3(region: sitk.Image) -> float:
+    """A region's volume."""
+    return float(np.count_nonzero(sitk.GetArrayViewFromImage(region)) * np.prod(region.GetSpacing()))
+
+
 def judged_regions(
     structures: Sequence[Structure], dose: sitk.Image, criteria: Criteria
 ) -> Iterator[tuple[Structure, sitk.Image]]:

@@ -27,7 +27,8 @@ from cbct2ct.core.units import FROM_CBCT
 from cbct2ct.dose.carry import carry_structures, marks, outline
 from cbct2ct.dose.engine.kernel import beam_quality
 from cbct2ct.dose.estimate.densities import overrides_in_use
-from cbct2ct.dose.motion import Motion, axial_dose, follow_targets
+from cbct2ct.dose.motion import Motion, follow_targets
+from cbct2ct.dose.resampling import axial_dose
 from cbct2ct.errors import InputError
 from cbct2ct.io.site import read_site
 from cbct2ct.metrics.doubt import patches

@@ -13,7 +13,7 @@ from cbct2ct.core.process import is_first_rank, job
 from cbct2ct.core.radiotherapy import without_folders
 from cbct2ct.courses.gathering import Gathered, gather
 from cbct2ct.courses.summing_up import SummedUp, sum_up
-from cbct2ct.dose.motion import axial_dose
+from cbct2ct.dose.resampling import axial_dose
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import atomic_file, folder_lock
 from cbct2ct.io.dicom.estimate_writer import write_dose

@@ -16,8 +16,9 @@ from cbct2ct.dose.analysis.dvh import dvh_of, highest_of
 from cbct2ct.dose.analysis.judging import Change, Judgement, judge
 from cbct2ct.dose.estimate.day import estimate_dose, place_plan
 from cbct2ct.dose.estimate.densities import TreatmentDay
-from cbct2ct.dose.motion import Motion, dose_at
+from cbct2ct.dose.motion import Motion
 from cbct2ct.dose.regions import judged_regions, share_inside, source_box_mm
+from cbct2ct.dose.resampling import dose_at
 from cbct2ct.errors import InputError
 from cbct2ct.registration.resampling import resample
 

@@ -14,7 +14,7 @@ from cbct2ct.core.grids import axial_grid, corners_mm, like
 from cbct2ct.core.radiotherapy import Beam, Structure
 from cbct2ct.core.units import AIR_HU, DENSITY_TABLE
 from cbct2ct.dose.motion import Motion
-from cbct2ct.dose.regions import coarse_region
+from cbct2ct.dose.regions import coarse_region, volume_mm3
 from cbct2ct.errors import InputError
 from cbct2ct.masks.contours import rasterise
 
@@ -51,16 +51,12 @@ def overrides_in_use(structures: Sequence[Structure], beams: Sequence[Beam]) -> 
     used = [_as_bolus(one) for one in structures if one.number in boluses]
     dense = [one for one in structures if one.relative_electron_density is not None and one.number not in boluses]
     used += [one for one in dense if one.interpreted_type != "BOLUS"]
-    return sorted(used, key=lambda one: (one.interpreted_type != "EXTERNAL", -_volume_mm3(coarse_region(one))))
+    return sorted(used, key=lambda one: (one.interpreted_type != "EXTERNAL", -volume_mm3(coarse_region(one))))
 
 
 def _as_bolus(structure: Structure) -> Structure:
     density = 1.0 if structure.relative_electron_density is None else structure.relative_electron_density
     return replace(structure, interpreted_type="BOLUS", physical_properties={"REL_ELEC_DENSITY": density})
-
-
-def _volume_mm3(region: sitk.Image) -> float:
-    return float(np.count_nonzero(sitk.GetArrayViewFromImage(region)) * np.prod(region.GetSpacing()))
 
 
 def compare_overrides(overrides: Sequence[Structure], ct: sitk.Image, day: TreatmentDay) -> dict[int, Check]:
