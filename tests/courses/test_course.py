@@ -95,6 +95,7 @@ def a_prostate_follows_its_seeds(story, cli):
             assert one["today"]["d95_gy"] == pytest.approx(known_gy, rel=0.015 if one["name"] == "CTV" else 0.04)
             assert status == "missed" or abs(one["change_percent"]["d95_gy"]) < 1.5
         assert dose["goals"][0]["status"] == status
+        assert ("left its PTV" in " ".join(day_of(story.out, number)[1]["reasons"])) == (status == "missed")
 
 
 def the_dicom_is_valid_and_reads_back(story, scanned, tool, dicom_errors):

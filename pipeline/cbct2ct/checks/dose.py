@@ -132,6 +132,10 @@ TARGET_NOT_FOUND = Finding(
     "The scan does not show clearly where {} target(s) lie: too little detail, or several places that fit. They "
     "follow the tissue round them, so their dose may be wrong. Check their contours in the viewer.",
 )
+OUTSIDE_PTV = Finding(
+    "margin", "warn", "In the treated position, {:.0%} of a CTV has left its PTV. Check the match, and the margin."
+)
+MOST_OUTSIDE_PTV = 0.01
 # Flat tissue matches noise by up to 0.2. Of the lead, 0.1 comes from agreeing with the deformation.
 LEAST_TARGET_MATCH, LEAST_TARGET_LEAD = 0.3, 0.06
 

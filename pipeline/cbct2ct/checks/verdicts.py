@@ -12,6 +12,7 @@ type PlanVerdict = Verdict | Literal["none"]
 
 _OF_PLAN = {"replanning", "goals", "target_fit", "isocentre", "plan", "structure_set", "contours", "overrides", "dose"}
 _OF_PLAN |= {"beam_model", "dose_scale", "dose_in_no_data", "targets_seen", "targets_in_grid", "doubt_in_beams"}
+_OF_PLAN |= {"margin"}
 # A change of this kind is the patient's, unless it is so large that it fails.
 _OF_PLAN_UNLESS_FAILED = {"outline_change", "depth_change", "stored_alignment"}
 

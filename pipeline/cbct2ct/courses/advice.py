@@ -55,7 +55,7 @@ class Day:
 
     def is_in_doubt(self) -> bool:
         """Whether it has a warning that is about the estimate, and not about the patient."""
-        changes = (PLAN_FITS.name, "goals", "outline_change", "depth_change", "stored_alignment")
+        changes = (PLAN_FITS.name, "goals", "margin", "outline_change", "depth_change", "stored_alignment")
         return any(check.verdict != "pass" and check.name not in changes for check in self.result.checks)
 
     def trend(self, fraction: Fraction) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import SimpleITK as sitk
 from cbct2ct.checks import dose as rules
 from cbct2ct.core.findings import Check
 from cbct2ct.core.goals import Criteria
-from cbct2ct.core.grids import Grid, applied, axial_grid, like, matrix_of, moved
+from cbct2ct.core.grids import Grid, applied, axial_grid, like, matrix_of, moved, transform_of
 from cbct2ct.core.radiotherapy import Structure, Treatment
 from cbct2ct.dose.analysis.dvh import dvh_of, highest_of
 from cbct2ct.dose.analysis.judging import Change, Judgement, judge
@@ -97,6 +97,8 @@ def assess_day(
     checks = [*judgement.checks, placed, *model, *estimate.checks, rules.of_targets(rules.TARGETS_IN_GRID, in_grid)]
     checks.append(rules.of_targets(rules.TARGETS_SEEN, [share for one, share in found if one.is_target]))
     checks.append(_doubt_in_beams(planned, doubt, to_plan))
+    if (outside := _share_outside_ptvs(motion, to_plan)) > rules.MOST_OUTSIDE_PTV:
+        checks.append(rules.OUTSIDE_PTV(outside, value=round(outside, 3)))
     if no_data is not None and any(one.share_in(no_data, motion) for one in targets):
         checks.append(rules.TARGET_IN_NO_DATA())
     facts = {
@@ -116,6 +118,17 @@ def assess_day(
     dose_gy = moved(estimate.dose, np.linalg.inv(matrix_of(to_plan)))
     on_ct_gy = like(dose_at(dose_gy, motion.places_today_mm(planned)), planned)
     return DayAssessment(dose_gy, on_ct_gy, to_plan, judgement, checks, facts)
+
+
+def _share_outside_ptvs(motion: Motion, to_plan: sitk.Transform) -> float:
+    """The most of a CTV that has left its PTV. A D95 does not show a rim that is missed."""
+    lost = [0.0]
+    for ptv in (one for one in motion.targets.values() if one.has_ctv):
+        ctv = motion.targets[ptv.leader.number]
+        under_beams = transform_of(matrix_of(to_plan) @ np.linalg.inv(motion.matrix_of(ctv)))
+        planned, today = (share_inside(ctv.region, ptv.region, one) for one in (sitk.Transform(), under_beams))
+        lost.append(planned - today)
+    return max(lost)
 
 
 def _target_shifts(motion: Motion, to_plan: sitk.Transform) -> Iterator[dict[str, Any]]:
