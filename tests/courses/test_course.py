@@ -16,6 +16,10 @@ import rt_files as rt
 from cbct2ct.cases import case as case_module
 from cbct2ct.core.grids import matrix_of, voxels_mm
 from cbct2ct.courses.accumulation import _is_cut_off
+from cbct2ct.courses.gathering import Gathered, _goes_on_from
+from cbct2ct.io.dicom.plan import RTPlan
+from cbct2ct.io.images import write_image
+from cbct2ct.store.courses import CourseResult, DailyScan
 from course_export import Course
 from dicom_files import assert_same_image
 from small_jobs import mirrored
@@ -63,6 +67,7 @@ def test_a_course_from_day_to_day(story, cli, browser, tool, dicom_errors, monke
     the_pages_show_the_files(story, browser)
     nothing_is_read_or_written_twice(story, monkeypatch)
     what_cannot_be_added_is_said(story)
+    a_sum_that_fails_keeps_the_last_one_apart(story, monkeypatch)
     days_that_leave_the_export_still_count(story)
 
 
@@ -132,7 +137,9 @@ def a_replan_and_days_without_a_sound_image_add_up(story, dicom_errors):
             else record(number)
         )
         rt.saved(own, patient.folder / "records" / str(number))
+    rt.saved(rt.plan([rt.beam()], name="boost", frame="elsewhere"), patient.folder / "boost")
     result = story.run()
+    assert "1 other plan(s) for treatment" in result.err
     folder, found = stored(story.out)
     assert "6 of 25 fractions: Review" in result.out and result.err.count(": skipped") == 3
     assert [one["image_verdict"] for one in found["fractions"]] == [*["pass"] * 4, "fail", "none"]
@@ -195,6 +202,35 @@ def what_cannot_be_added_is_said(story):
     )
 
 
+def a_sum_that_fails_keeps_the_last_one_apart(story, monkeypatch):
+    def fails(words, out):
+        (found,) = cbct2ct.course(story.patient.folder, out=out, site=story.site, every_weekday=True)
+        assert found.verdict == "fail" and words in found.record.advice and not found.record.structures
+        assert [path.parts[-3] for path in out.rglob("rtdose_delivered.dcm")] == [".replaced"]
+        return found
+
+    def copy(name):
+        return shutil.copytree(story.out, story.out.with_name(name))
+
+    (broken := story.patient.folder / "broken").write_bytes(
+        (story.patient.folder / "records/1").read_bytes()[:-200].replace(b"498.", b"499.", 3)
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(RTPlan, "fractions", None)
+        assert "treatment record" in fails("no Number of Fractions Planned", copy("no count")).reasons[1]
+    broken.unlink()
+
+    day = sitk.ReadImage(path := day_of(out := copy("other grid"), 2)[0] / "dose_on_ct.nii")
+    day.SetOrigin((0, 0, 0))
+    write_image(day, path)
+    fails("estimated from another planned dose", out)
+
+    next((out := copy("other CT")).glob("course-*/.new-ct*")).unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr("cbct2ct.courses.accumulation._beside_beams", lambda ct, _: mirrored(ct))
+        fails("A later plan's CT does not fit", out)
+
+
 def days_that_leave_the_export_still_count(story):
     export, (folder, before) = story.patient.folder, stored(story.out)
     for name in ("fx1", "fx2", "records"):
@@ -230,3 +266,11 @@ def test_a_later_plans_grid_that_cuts_its_beams_is_seen():
     )
     in_body = np.ones(places_mm.shape[:-1], bool)
     assert _is_cut_off(beam, places_mm, in_body) and not _is_cut_off(beam, places_mm, np.abs(places_mm[..., 0]) < 40)
+
+
+def test_a_cases_name_alone_never_joins_two_courses(tmp_path):
+    def scan(source_id):
+        return DailyScan(case="fx1", source_id=source_id, date=None)
+
+    earlier = CourseResult(course="course-a", advice="", action="review", checks=[], scans=[scan("a")])
+    assert [_goes_on_from(Gathered(scans=[scan(own)]), earlier, tmp_path) for own in "ab"] == [True, False]
