@@ -17,11 +17,12 @@ from cbct2ct.cases import case as case_module
 from cbct2ct.core.grids import matrix_of, voxels_mm
 from cbct2ct.courses.accumulation import _is_cut_off
 from cbct2ct.courses.gathering import Gathered, _goes_on_from
+from cbct2ct.io.contents import read_contents
 from cbct2ct.io.dicom.plan import RTPlan
-from cbct2ct.io.images import write_image
+from cbct2ct.io.images import Scan, write_image
 from cbct2ct.store.courses import CourseResult, DailyScan
 from course_export import Course
-from dicom_files import assert_same_image
+from dicom_files import assert_same_image, write_series
 from small_jobs import mirrored
 from treated_course import BALLS, FRACTIONS, Anatomy, TreatedPatient, record, weekday
 
@@ -233,9 +234,11 @@ def a_sum_that_fails_keeps_the_last_one_apart(story, monkeypatch):
 
 def days_that_leave_the_export_still_count(story):
     export, (folder, before) = story.patient.folder, stored(story.out)
+    shutil.copytree(folder, signed := story.out / "course-as signed")
     for name in ("fx1", "fx2", "records"):
         shutil.rmtree(export / name)
     assert "2 CBCT(s) are no longer in the export" in story.run().err
+    shutil.rmtree(signed)  # A user's copy was left where it lay.
     assert stored(story.out)[1]["structures"] == before["structures"]
     page = (folder / "course.html").read_bytes()
     for name in ("fx3", "ct"):
@@ -274,3 +277,13 @@ def test_a_cases_name_alone_never_joins_two_courses(tmp_path):
 
     earlier = CourseResult(course="course-a", advice="", action="review", checks=[], scans=[scan("a")])
     assert [_goes_on_from(Gathered(scans=[scan(own)]), earlier, tmp_path) for own in "ab"] == [True, False]
+
+
+@pytest.mark.parametrize(("patient", "is_joined"), [("ID-4711", True), ("ID-0815", False)])
+def test_a_plans_uid_never_joins_two_patients(tmp_path, patient, is_joined):
+    rt.saved(rt.dose(rt.dose_image(lambda *_: 1)), tmp_path / "course-a" / "rtdose_delivered.dcm")
+    scans = [DailyScan(case="fx1", source_id="a", date=None, plan_uid="1.2")]
+    earlier = CourseResult(course="course-a", advice="", action="review", checks=[], scans=scans)
+    (series,) = read_contents(write_series(tmp_path / "scan", patient=patient)).series
+    course = Gathered(cases=[case_module.Case("fx2", Scan.of_series(series))], plans={"1.2": None})
+    assert _goes_on_from(course, earlier, tmp_path) == is_joined

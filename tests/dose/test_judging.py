@@ -12,6 +12,8 @@ from cbct2ct.checks.verdicts import Verdicts, without_explained_alignment
 from cbct2ct.core.goals import Criteria, parse_goal
 from cbct2ct.dose.analysis.dvh import DVH
 from cbct2ct.dose.analysis.judging import Change, goal_value, judge
+from cbct2ct.store.results import ConversionResult, Outcome
+from cbct2ct.store.summary import update_summary
 
 
 def even(low_gy, high_gy):
@@ -115,3 +117,12 @@ def test_the_two_verdicts_are_never_mixed(checks, image, plan):
 def test_a_registration_that_leaves_the_bones_warns_unless_it_meets_a_target(stored_mm, off_mm, stays):
     checks = [STORED_ALIGNMENT(stored_mm), rules.ISOCENTRE(off_mm, "", "")]
     assert (checks[0] in without_explained_alignment(checks)) == stays
+
+
+def test_an_earlier_summary_gains_both_verdicts_beside_a_users_own_cells(tmp_path):
+    (path := tmp_path / "summary.csv").write_text("case,status,verdict\na,done,pass,seen on Monday\n")
+    update_summary(tmp_path, [Outcome("a", "done", tmp_path, ConversionResult(case="a", checks=[rules.REPLAN(1, 0)]))])
+    assert path.read_text().splitlines() == [
+        "case,status,verdict,,image_verdict,plan_verdict",
+        "a,done,warn,seen on Monday,pass,warn",
+    ]

@@ -47,9 +47,10 @@ class Gathered:
 
     @property
     def name(self) -> str:
-        """Its folder's name, from its first plan. That stays as days are added, and names no patient."""
+        """Its folder's name, from its first plan and CT. That stays as days are added, and names no patient."""
         first = next((scan.plan_uid for scan in self.scans if scan.plan_uid), self.scans[0].source_id)
-        return COURSE_PREFIX + short_digest(first)
+        ct = self.plans[first].case.ct if first in self.plans else None  # Anonymisers can give two plans one UID.
+        return COURSE_PREFIX + short_digest(first, ct.series.id if ct and ct.series else "")
 
     def lacks_plans(self) -> bool:
         """Whether some day's plan has left the export."""
@@ -66,7 +67,8 @@ def gather(cases: Sequence[Case], outcomes: Sequence[Outcome], out: Path) -> Ite
     by_patient, outcome_of = defaultdict(list), {outcome.case: outcome for outcome in outcomes}
     for case in cases:
         by_patient[case.patient].append((case, _scan(case, outcome_of[case.name])))
-    stored = [CourseResult.read(path.parent) for path in sorted(out.glob(f"{COURSE_PREFIX}*/{CourseResult.FILE}"))]
+    folders = sorted(path.parent for path in out.glob(f"{COURSE_PREFIX}*/{CourseResult.FILE}"))
+    stored = [one for folder in folders if (one := CourseResult.read(folder)).course == folder.name]  # No user's copy.
     for own in by_patient.values():
         courses: list[Gathered] = []
         for case, scan in sorted(own, key=lambda pair: scan_order(pair[1])):
@@ -111,11 +113,13 @@ def _add(course: Gathered, case: Case, scan: DailyScan, outcome: Outcome) -> Non
 
 def _goes_on_from(course: Gathered, stored: CourseResult, out: Path) -> bool:
     own = {scan.source_id for scan in course.scans}
-    if any(scan.source_id in own or scan.plan_uid in course.plans for scan in stored.scans):
-        return True
-    is_near = any(scan.date and course.is_near(scan.date) for scan in stored.scans)
-    person = is_near and _person_in(out / stored.course / DELIVERED_FILE)  # The record itself names nobody.
-    return bool(person and course.series and person.id and person.id == course.series.person.id)
+    is_linked = any(scan.source_id in own or scan.plan_uid in course.plans for scan in stored.scans)
+    if not (is_linked or any(scan.date and course.is_near(scan.date) for scan in stored.scans)):
+        return False
+    # The record itself names nobody.
+    if not (course.series and (person := _person_in(out / stored.course / DELIVERED_FILE))):
+        return is_linked
+    return not person.conflict(course.series.person) and (is_linked or bool(person.id and course.series.person.id))
 
 
 def _person_in(path: Path) -> Person | None:
