@@ -114,9 +114,11 @@ class Case(Checked):
             return Source(series.uid, f"series {series.id}", str(series.date or ""))
         return self.objects.get(one) or Source(label=self.masked(f"/{Path(one.path).name}")[1:])  # type: ignore[arg-type]
 
-    def content_hashes(self, known: dict[str, str] | None = None) -> dict[str, str]:
+    def content_hashes(
+        self, known: dict[str, str] | None = None, states: Mapping[str, str] | None = None
+    ) -> dict[str, str]:
         """A SHA-256 for each of the `inputs`. Those that are `known` by their `file_states` are not read again."""
-        known, states = {} if known is None else known, self.file_states()
+        known, states = {} if known is None else known, states or self.file_states()
         for role, chosen in self.inputs().items():
             if states[role] not in known:
                 known[states[role]] = _content_hash(chosen)

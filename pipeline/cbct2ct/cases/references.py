@@ -56,9 +56,13 @@ class RTObjects:
 
     def __init__(self) -> None:
         self.files: dict[tuple[str, str], list[File]] = defaultdict(list)  # By patient and modality.
-        readers = {"RTSTRUCT": _without_contours, "RTPLAN": read_plan_label, "RTDOSE": read_dose_label}
+        readers = {
+            "RTSTRUCT": _without_contours,
+            "RTPLAN": read_plan_label,
+            "RTDOSE": read_dose_label,
+            "RTRECORD": read_record,
+        }
         self._readers: dict[str, Any] = {modality: cache(read) for modality, read in readers.items()}
-        self._read_record = cache(read_record)
         self._files_at, self.plans_named_by = cache(files_at), cache(plans_named_by)
 
     def files_for(self, modality: str, scan: Series | None, given: Given) -> list[File]:
@@ -79,20 +83,17 @@ class RTObjects:
 
     def was_treated(self, plan: RTPlan, cbct: Series | None) -> bool:
         """Whether a treatment record has the plan on the CBCT's day."""
-        with suppress(InputError):
-            records = readable(self._read_record, self.files_for("RTRECORD", cbct, {}))[0]
-            given = {(one.plan_uid, one.date) for record in records for one in record.deliveries}
-            return bool(cbct and cbct.date) and (plan.source.uid, cbct and cbct.date) in given
-        return False
+        given = {(one.plan_uid, one.date) for record in self.known("RTRECORD", cbct) for one in record.deliveries}
+        return bool(cbct and cbct.date and (plan.source.uid, cbct.date) in given)
 
     def copies(self, scan: Series | None, given: Given) -> dict[str, list[File]]:
-        """The files of each object that was met, by its UID."""
+        """The files of each structure set, plan and dose that was met, by its UID."""
         found = defaultdict(list)
-        for modality, read in self._readers.items():
+        for modality in ("RTSTRUCT", "RTPLAN", "RTDOSE"):
             with suppress(InputError):
                 for file in self.files_for(modality, scan, given):
                     with suppress(InputError):
-                        found[read(file).source.uid].append(file)
+                        found[self._readers[modality](file).source.uid].append(file)
         return found
 
     def set_of(self, plan: RTPlan, scan: Series | None, given: Given) -> StructureSet | None:

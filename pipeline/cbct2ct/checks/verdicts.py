@@ -14,7 +14,7 @@ _OF_PLAN = {"replanning", "goals", "target_fit", "isocentre", "plan", "structure
 _OF_PLAN |= {"beam_model", "dose_scale", "dose_in_no_data", "targets_seen", "targets_in_grid", "doubt_in_beams"}
 _OF_PLAN |= {"margin"}
 # A change of this kind is the patient's, unless it is so large that it fails.
-_OF_PLAN_UNLESS_FAILED = {"outline_change", "depth_change", "stored_alignment"}
+PATIENTS_CHANGES = {"outline_change", "depth_change", "stored_alignment"}
 
 
 @dataclass(frozen=True)
@@ -51,4 +51,4 @@ def without_explained_alignment(checks: Sequence[Check]) -> list[Check]:
 
 
 def _is_of_plan(check: Check) -> bool:
-    return check.name in _OF_PLAN or (check.name in _OF_PLAN_UNLESS_FAILED and check.verdict != "fail")
+    return check.name in _OF_PLAN or (check.name in PATIENTS_CHANGES and check.verdict != "fail")

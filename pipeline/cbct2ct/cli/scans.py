@@ -139,7 +139,7 @@ def _print_goals(goals: list[dict[str, Any]], *columns: str) -> None:
 
 def _run(context: typer.Context, *, as_json: bool, **given: Any) -> None:
     from cbct2ct.report.pages import shift_text
-    from cbct2ct.store.results import VERDICT_COLUMNS, raise_failures
+    from cbct2ct.store.results import VERDICT_COLUMNS, fitted_targets, raise_failures
 
     given = {name: one for name, one in given.items() if one and name != "verbose"}
     outcomes = cbct2ct.convert(**given, overrides=options.parse_overrides(context))
@@ -162,7 +162,7 @@ def _run(context: typer.Context, *, as_json: bool, **given: Any) -> None:
             )
             typer.echo("A target's change is a share of its planned dose; an organ's, of the plan's highest dose.")
             _print_goals(estimate["goals"], "planned", "today")
-            for one in (one for one in estimate["targets"] if one["moves_with"] == one["name"]):
+            for one in fitted_targets(estimate):
                 bones, treated = (shift_text(one[key]) for key in ("from_bones_mm", "from_treated_mm"))
                 typer.echo(f"{one['name']} lies {bones} from the bones, and {treated} from the treated position.")
     if (reports := [outcome.folder / "report.html" for outcome in outcomes if not outcome.error]) and is_first_rank():

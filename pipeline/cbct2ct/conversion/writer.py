@@ -121,9 +121,10 @@ class ResultWriter:
     ) -> str:
         case, cbct, shown = data["case"], to_image(data["cbct"]), dict[str, Any]()
         if planning := data.get("planning"):
-            to_ct = matrix_of(planning.rigid)
-            to_sct = to_ct if result.frame == "ct" else np.eye(4)
-            cbct, shown = moved(cbct, to_sct), {"ct": planning.ct, "ct_to_sct": to_sct @ np.linalg.inv(to_ct)}
+            to_ct, to_sct = matrix_of(planning.rigid), np.eye(4)
+            if result.frame == "ct":
+                cbct, to_sct = moved(cbct, to_ct), to_ct
+            shown = {"ct": planning.ct, "ct_to_sct": to_sct @ np.linalg.inv(to_ct)}
             if day := data.get("day"):
                 to_plan = transform_of(matrix_of(day.to_plan) @ np.linalg.inv(to_sct))
                 shown["treated_contours"] = treated_targets(

@@ -54,6 +54,11 @@ def index_ranges(mask: np.ndarray) -> list[np.ndarray]:
     return [np.flatnonzero(mask.any(axis=others))[[0, -1]] for others in ((1, 2), (0, 2), (0, 1))]
 
 
+def cropped_to(image: sitk.Image, mask: np.ndarray) -> sitk.Image:
+    """The smallest box of an image that holds a mask of its voxels. The mask must not be empty."""
+    return image[*(slice(int(first), int(last) + 1) for first, last in index_ranges(mask)[::-1])]
+
+
 def block_shape(spacing_mm: np.ndarray, target_mm: float) -> tuple[int, ...]:
     """How many voxels along each axis come nearest to `target_mm`."""
     return tuple(max(1, round(target_mm / step_mm)) for step_mm in spacing_mm)

@@ -14,13 +14,13 @@ from cbct2ct.cases.case import Case
 from cbct2ct.cases.treatment import read_planning_structures, read_treatment
 from cbct2ct.checks.course import NEW_CT, NEW_CT_DOUBT, SMALLER_GRID
 from cbct2ct.checks.dose import TARGET_NOT_FOUND
-from cbct2ct.core.axial import index_ranges
+from cbct2ct.core.axial import cropped_to
 from cbct2ct.core.findings import Check
 from cbct2ct.core.grids import Grid, applied, axial_axis, corners_mm, grid_difference, index_to_mm, like, voxels_mm
 from cbct2ct.core.process import timed
 from cbct2ct.core.radiotherapy import Structure, Treatment
 from cbct2ct.courses.fractions import Timeline
-from cbct2ct.dose.analysis.dvh import highest_of
+from cbct2ct.dose.analysis.dvh import beam_edge_gy
 from cbct2ct.dose.motion import Motion, follow_targets
 from cbct2ct.dose.resampling import dose_at
 from cbct2ct.errors import InputError
@@ -34,7 +34,7 @@ from cbct2ct.store.results import ON_CT_FILE
 
 # The patient "as of late" is the mean of so many days.
 LATE_DAYS = 3
-_BEAM_SHARE, _BEYOND_BEAMS_MM = 0.1, 50.0
+_BEYOND_BEAMS_MM = 50.0
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def _is_cut_off(dose: sitk.Image, places_mm: np.ndarray, in_body: np.ndarray) ->
     """Whether tissue lies beyond a face of the dose's grid at which the dose is not yet low."""
     probes_mm = places_mm[::3, ::3, ::3][in_body[::3, ::3, ::3]]
     lost_gy = dose_at(dose, probes_mm, reach_mm=np.inf) - dose_at(dose, probes_mm)
-    return bool((lost_gy > _BEAM_SHARE * highest_of(dose)).any())
+    return bool((lost_gy > beam_edge_gy(dose)).any())
 
 
 def _phase_doses(phase: Phase, fractions: Sequence[Fraction], planned: sitk.Image, out: Path) -> np.ndarray:
@@ -134,7 +134,8 @@ def _places_in_new_ct(first: PlanFiles, later: PlanFiles, folder: Path) -> tuple
         if fit.verdict == "fail":
             raise InputError(f"A later plan's CT does not fit the first plan's. {fit.reasons[0]}")
         motion = follow_targets(first.structures, ct, Motion(fit.rigid, fit.cbct_to_ct), scan=new, hu=new, seen=seen)
-        doubts = fit.reasons + [TARGET_NOT_FOUND(count).message for count in [motion.lost_targets(seen)] if count]
+        lost = motion.lost_targets(seen)
+        doubts = fit.reasons + ([TARGET_NOT_FOUND(lost).message] if lost else [])
         with atomic_file(path) as partial:
             np.savez(
                 partial, places_mm=motion.places_today_mm(first.treatment.planned_gy), doubts=np.array(doubts, str)
@@ -145,8 +146,7 @@ def _places_in_new_ct(first: PlanFiles, later: PlanFiles, folder: Path) -> tuple
 
 def _beside_beams(ct: sitk.Image, dose: sitk.Image) -> sitk.Image:
     """The slices that matter to the dose. The rest would only slow the registration, and arms or legs mislead it."""
-    gy = sitk.GetArrayViewFromImage(dose)
-    box = dose[*(slice(int(first), int(last) + 1) for first, last in index_ranges(gy >= _BEAM_SHARE * gy.max())[::-1])]
+    box = cropped_to(dose, sitk.GetArrayViewFromImage(dose) >= beam_edge_gy(dose))
     axis = 2 - axial_axis(ct)
     along, margin = (
         applied(np.linalg.inv(index_to_mm(ct)), corners_mm(box))[:, 2 - axis],

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cbct2ct.checks.dose import PLAN_FITS, TARGET_NOT_FOUND
+from cbct2ct.checks.verdicts import PATIENTS_CHANGES
 from cbct2ct.core.findings import Check
 from cbct2ct.core.goals import Criteria
 from cbct2ct.courses.accumulation import late_cases
@@ -15,7 +16,7 @@ from cbct2ct.courses.fractions import Timeline
 from cbct2ct.dose.analysis.dvh import DVH
 from cbct2ct.dose.analysis.judging import Change, Judgement, judge
 from cbct2ct.store.courses import Advice, Fraction
-from cbct2ct.store.results import CURVES_FILE, ConversionResult
+from cbct2ct.store.results import CURVES_FILE, ConversionResult, fitted_targets
 
 _SET_UP_MM = 3.0
 _MOST_FRACTIONS_UNSEEN = 5  # Weekly imaging will do.
@@ -49,13 +50,13 @@ class Day:
 
     @property
     def targets(self) -> list[dict[str, Any]]:
-        """The shifts of the targets that were fitted, which the others follow."""
+        """Its `fitted_targets`."""
         assert self.result.dose
-        return [one for one in self.result.dose["targets"] if one["moves_with"] == one["name"]]
+        return fitted_targets(self.result.dose)
 
     def is_in_doubt(self) -> bool:
         """Whether it has a warning that is about the estimate, and not about the patient."""
-        changes = (PLAN_FITS.name, "goals", "margin", "outline_change", "depth_change", "stored_alignment")
+        changes = (PLAN_FITS.name, "goals", "margin", *PATIENTS_CHANGES)
         return any(check.verdict != "pass" and check.name not in changes for check in self.result.checks)
 
     def trend(self, fraction: Fraction) -> dict[str, Any]:
@@ -71,9 +72,9 @@ class Day:
                 "is_target": one.is_target,
                 "has_ctv": one.has_ctv,
                 "volume_cc": round(one.today.volume_cc, 2),
+                "volume_percent": round(100 * (one.today.volume_cc / max(one.planned.volume_cc, 1e-6) - 1), 2),
+                "change_percent": {key: round(percent, 2) for key, percent in one.percents.items()},
             }
-            | {"volume_percent": round(100 * (one.today.volume_cc / max(one.planned.volume_cc, 1e-6) - 1), 2)}
-            | {"change_percent": {key: round(percent, 2) for key, percent in one.percents.items()}}
             for one in self.judgement.changes
         ]
         return {

@@ -53,8 +53,8 @@ def timeline(
     deliveries = [replace(one, plan_uid=one.plan_uid or _nearest(planned, one.date).plan_uid) for one in deliveries]
     usable = [one for one in deliveries if one.date and one.plan_uid in plans]
     counts[rules.OTHER_PLANS_RECORDS] = len({one.record_uid for one in deliveries} - {one.record_uid for one in usable})
-    recorded = _recorded(usable, plans)
-    treated = {one.date for one in usable if _gives_dose(one, plans)}
+    given = [one for one in usable if _gives_dose(one, plans)]
+    recorded, treated = _recorded(given, plans), {one.date for one in given}
     sessions = _with_unrecorded(recorded, _unrecorded([*days.values()], recorded, treated), plans, counts)
     uncounted = [
         _Session(date, before.plan_uid, "assumed")
@@ -108,7 +108,7 @@ def _recorded(deliveries: Iterable[Delivery], plans: Plans) -> list[_Session]:
     """The beams of one fraction number add up, also if the rest was given on another day."""
     distinct = dict.fromkeys(replace(one, record_uid="") for one in deliveries)  # An export can give copies new UIDs.
     sessions, latest = [], dict[Any, _Session]()
-    for one in sorted((one for one in distinct if _gives_dose(one, plans)), key=lambda one: (one.date, one.time)):
+    for one in sorted(distinct, key=lambda one: (one.date, one.time)):
         units = _planned_units(one, plans)
         given = units.get(one.beam or 0) if one.monitor_units is None else one.monitor_units
         session = latest.get(key := (one.plan_uid, one.group, one.fraction or one.date))

@@ -52,6 +52,11 @@ class Gathered:
         ct = self.plans[first].case.ct if first in self.plans else None  # Anonymisers can give two plans one UID.
         return COURSE_PREFIX + short_digest(first, ct.series.id if ct and ct.series else "")
 
+    @property
+    def offered_plan_uids(self) -> set[str]:
+        """The plans that its cases could have chosen."""
+        return {plan.source.uid for case in self.cases for plan in case.plans}
+
     def lacks_plans(self) -> bool:
         """Whether some day's plan has left the export."""
         return any(scan.has_dose and scan.plan_uid not in self.plans for scan in self.scans)
@@ -140,7 +145,8 @@ def _add_earlier(course: Gathered, earlier: list[CourseResult], in_export: set[s
             course.scans.append(scan if result.dose else replace(scan, has_dose=False, plan_verdict="none"))
             course.results[case] = result
     course.scans.sort(key=scan_order)
-    course.checks += [KEPT_DAYS(count) for count in [len(course.scans) - len(course.cases)] if count]
+    if kept := len(course.scans) - len(course.cases):
+        course.checks.append(KEPT_DAYS(kept))
     course.earlier, course.record_uids = earlier, {uid for one in earlier for uid in one.record_uids}
     course.deliveries = list(dict.fromkeys(delivery for one in earlier for delivery in one.deliveries))
 

@@ -65,12 +65,11 @@ def sum_up(known: Gathered, criteria: Criteria, *, out: Path, folder: Path, ever
     judgement = judge(changes, criteria, highest_gy=highest_of(doses.planned), prescriptions_gy=prescriptions_gy)
     checks = [*known.checks, *found.checks, *doses.checks, *judgement.checks[1:]]
     checks += _left_out(known, scans, days, changes)
-    checks += [DAYS_IN_DOUBT(count) for count in [sum(day.is_in_doubt() for day in days.values())] if count]
+    if in_doubt := sum(day.is_in_doubt() for day in days.values()):
+        checks.append(DAYS_IN_DOUBT(in_doubt))
 
-    advice, latest = (
-        advise(found, judgement, days, checks),
-        [one for one in found.fractions if one.dose_from == one.case and one.case],
-    )
+    advice = advise(found, judgement, days, checks)
+    latest = [one for one in found.fractions if one.dose_from == one.case and one.case]
     today = days[latest[-1].case or ""].judgement if latest else None
     record = CourseResult(
         course=known.name,
@@ -114,7 +113,7 @@ def _left_out(
     """Checks of the scans, plans and targets that are not in the sum."""
     others = [scan for scan in known.scans if scan not in counted]
     checks = [UNUSABLE_PLAN(len(others), known.results[others[-1].case].reasons[0])] if others else []
-    unused = {plan.source.uid for case in known.cases for plan in case.plans} - {scan.plan_uid for scan in known.scans}
+    unused = known.offered_plan_uids - {scan.plan_uid for scan in known.scans}
     new = {one.name for day in days.values() for one in day.judgement.changes if one.is_target}
     new -= {one.name for one in changes}
     return checks + [UNUSED_PLANS(len(unused))] * bool(unused) + [NEW_TARGETS(len(new))] * bool(new)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 import SimpleITK as sitk
@@ -27,7 +28,7 @@ from cbct2ct.registration.target import TargetFit, fit_target
 
 _WITH_BONES = ("BOLUS", "FIXATION")
 # What each kind can be a margin round, the best first.
-_INNER_KINDS = {"PTV": (("CTV",), ("ITV",), ("GTV",)), "ITV": (("CTV",), ("GTV",))}
+_INNER_KINDS = {"PTV": ("CTV", "ITV", "GTV"), "ITV": ("CTV", "GTV")}
 _MOST_MARGIN_MM, _MARGIN_SHARE, _INSIDE_SHARE = 20.0, 0.9, 0.8
 # Where the deformation misses a target by more than the first, it is drawn after it, over at least the second.
 _MISSED_MM, _FADE_MM = 1.5, 15.0
@@ -173,22 +174,22 @@ def _without_noise(motion: Motion, hu: sitk.Image, seen: sitk.Image) -> Motion:
 def _leaders(regions: Mapping[Structure, sitk.Image]) -> dict[Structure, tuple[Structure, bool]]:
     """For each target, the one that it moves with, and whether it is a margin round a CTV. Names would mislead."""
     points_mm = {one: _points_mm(region) for one, region in regions.items()}
-    distances_mm = {one: _distances_mm(region, _MOST_MARGIN_MM + 5) for one, region in regions.items()}
+    distances_mm = cache(lambda one: _distances_mm(regions[one], _MOST_MARGIN_MM + 5))
     largest_first = sorted(regions, key=lambda one: -volume_mm3(regions[one]))
 
     def share_near(inner: Structure, outers: Sequence[Structure], mm: float) -> float:
-        found_mm = [_values_at(distances_mm[one], points_mm[inner][::7]) for one in outers]
+        found_mm = [_values_at(distances_mm(one), points_mm[inner][::7]) for one in outers]
         return float(np.mean(np.min(found_mm, axis=0) <= mm)) if outers else 0.0
 
     def next_leader(target: Structure) -> tuple[Structure, bool]:
         if target.target_kind == "GTV":
             around = (one for one in largest_first[::-1] if one.target_kind == "CTV")
             return next((one for one in around if share_near(target, [one], 2) >= _INSIDE_SHARE), target), False
-        for kinds in _INNER_KINDS.get(target.target_kind, ()):
-            inner = [one for one in largest_first if one.target_kind in kinds]
+        for kind in _INNER_KINDS.get(target.target_kind, ()):
+            inner = [one for one in largest_first if one.target_kind == kind]
             inner = [one for one in inner if share_near(one, [target], 2) >= _INSIDE_SHARE]
             if share_near(target, inner, _MOST_MARGIN_MM) >= _MARGIN_SHARE:
-                return inner[0], target.target_kind == "PTV" and kinds != ("GTV",)
+                return inner[0], target.target_kind == "PTV" and kind != "GTV"
         return target, False
 
     found = {one: next_leader(one) for one in regions}

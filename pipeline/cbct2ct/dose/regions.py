@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.core.axial import index_ranges
+from cbct2ct.core.axial import cropped_to
 from cbct2ct.core.goals import Criteria
 from cbct2ct.core.grids import applied, axial_grid, matrix_of
 from cbct2ct.core.radiotherapy import PLANE_TOLERANCE_MM, Structure
@@ -83,8 +83,7 @@ def slice_spacing_mm(structures: Sequence[Sequence[np.ndarray]]) -> float | None
 
 def mask_region(mask: sitk.Image, *, coarsest_mm: float) -> sitk.Image:
     """Divide the voxels of a mask that is not empty into finer ones."""
-    first, last = np.transpose(index_ranges(sitk.GetArrayViewFromImage(mask))[::-1]).tolist()
-    box = mask[tuple(slice(a, b + 1) for a, b in zip(first, last, strict=True))]
+    box = cropped_to(mask, sitk.GetArrayViewFromImage(mask))
     spacing_mm = np.array(box.GetSpacing())
     step_mm = _step_mm(spacing_mm * box.GetSize(), coarsest_mm, USUAL_SAMPLES / 2)
     return sitk.Expand(box, np.ceil(spacing_mm / step_mm).astype(int).tolist(), sitk.sitkNearestNeighbor)

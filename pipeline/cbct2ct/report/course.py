@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from cbct2ct.checks.dose import UNMATCHED_GOAL
@@ -55,7 +56,7 @@ def course_page(record: CourseResult, patient: Patient, summed: SummedUp | None,
 
 
 def _trend_charts(record: CourseResult, patient: Patient) -> Iterator[dict[str, Any]]:
-    pairs = zip(record.fractions, record.fractions[1:], strict=False)
+    pairs = pairwise(record.fractions)
     new_plans = [after.number for before, after in pairs if after.plan_uid != before.plan_uid]
 
     def chart(

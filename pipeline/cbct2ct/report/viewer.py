@@ -15,6 +15,7 @@ from cbct2ct.core.grids import applied, axial_axis, index_to_mm
 from cbct2ct.core.process import timed
 from cbct2ct.core.radiotherapy import Structure
 from cbct2ct.core.units import AIR_HU, DEPARTS, TOO_LITTLE_DATA, UNCERTAIN
+from cbct2ct.dose.analysis.dvh import highest_of
 from cbct2ct.report.charts import COLOURS
 
 DOUBT_KINDS = {
@@ -114,7 +115,7 @@ def _step(layer: Layer) -> float:
     """A dose is kept in round steps of at most a two-thousandth of its highest."""
     if layer.kind != "dose":
         return layer.step_hu
-    least_gy = max(float(sitk.GetArrayViewFromImage(layer.image).max()), 0.01) / _DOSE_STEPS
+    least_gy = max(highest_of(layer.image), 0.01) / _DOSE_STEPS
     return max(gy for factor in (1, 2, 5) if (gy := factor * 10.0 ** np.floor(np.log10(least_gy))) <= least_gy)
 
 

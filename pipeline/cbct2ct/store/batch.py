@@ -144,7 +144,8 @@ class Batch:
         job.replaces = same_source and case.cbct.path.exists()
         if case.refusal:
             raise InputError(case.refusal)
-        states, hashes = case.file_states(), case.content_hashes(self._known_hashes)
+        states = case.file_states()
+        hashes = case.content_hashes(self._known_hashes, states)
         if record and not (same_source or self.overwrite or record.sha256.get("cbct") == hashes["cbct"]):
             raise InputError(
                 f"{folder} holds the result of another scan of this name. Choose another output folder, "

@@ -90,6 +90,11 @@ class DoseEstimate(TypedDict):
     targets: NotRequired[list[dict[str, Any]]]
 
 
+def fitted_targets(estimate: DoseEstimate) -> list[dict[str, Any]]:
+    """The shifts of the targets that were fitted, which the others follow."""
+    return [one for one in estimate["targets"] if one["moves_with"] == one["name"]]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ConversionResult(CaseRecord):
     """A converted case. One that was refused has only its checks."""

@@ -89,7 +89,8 @@ def run_conversion(
     config = _config(*chosen, dataset_dir=source, output_dir=out, series=as_text(series) or None, **settings)
     cases, cache = config.cases(), PlanningCTCache()
     refuse_oversized(cases or (), Path(out))
-    own = (cases or ())[rank_and_world_size()[0] :: rank_and_world_size()[1]]
+    rank, world_size = rank_and_world_size()
+    own = (cases or ())[rank::world_size]
     for case in [case for case in own if settings["overwrite"] or not Path(out, case.name).exists()][:1]:
         if case.ct and case.verdict != "fail":  # It is made ready while MONAI is imported, which takes only one core.
             cache.start(case.ct)

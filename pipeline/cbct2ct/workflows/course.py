@@ -94,7 +94,7 @@ def _update(known: Gathered, site: Site, out: Path, every_weekday: bool) -> tupl
     """Write a course, unless nothing is new. One whose plans are not all at hand stays as it was."""
     folder = out / known.name
     seals = [known.results[scan.case].seal for scan in known.scans]
-    plans = sorted({plan.source.uid for case in known.cases for plan in case.plans})
+    plans = sorted(known.offered_plan_uids)
     fingerprint = digest([__version__, known.scans, seals, known.deliveries, known.checks, site, every_weekday, plans])
     files = COURSE_PAGE, *[DELIVERED_FILE] * any(one.structures and known.series for one in known.earlier)
     if [one.fingerprint for one in known.earlier] == [fingerprint] and all((folder / name).is_file() for name in files):

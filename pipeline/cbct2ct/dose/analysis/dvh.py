@@ -98,6 +98,11 @@ def highest_of(dose: sitk.Image) -> float:
     return float(sitk.GetArrayViewFromImage(dose).max())
 
 
+def beam_edge_gy(dose: sitk.Image) -> float:
+    """The least dose that counts as within the beams: a tenth of the highest."""
+    return 0.1 * highest_of(dose)
+
+
 @timed("A dose-volume histogram")
 def dvh_of(dose: sitk.Image, region: sitk.Image, to_dose: sitk.Transform | None = None) -> DVH:
     """Make the histogram of the dose at each sample of `region`. `to_dose` takes the region's points to the dose's."""

@@ -12,18 +12,15 @@ from cbct2ct.core.findings import Check
 from cbct2ct.core.goals import Criteria
 from cbct2ct.core.grids import Grid, applied, axial_grid, like, matrix_of, moved, transform_of
 from cbct2ct.core.radiotherapy import Structure, Treatment
-from cbct2ct.dose.analysis.dvh import dvh_of, highest_of
+from cbct2ct.dose.analysis.dvh import beam_edge_gy, dvh_of, highest_of
 from cbct2ct.dose.analysis.judging import Change, Judgement, judge
 from cbct2ct.dose.estimate.day import estimate_dose, place_plan
 from cbct2ct.dose.estimate.densities import TreatmentDay
-from cbct2ct.dose.motion import Motion
+from cbct2ct.dose.motion import Motion, Target
 from cbct2ct.dose.regions import judged_regions, share_inside, source_box_mm
 from cbct2ct.dose.resampling import dose_at
 from cbct2ct.errors import InputError
 from cbct2ct.registration.resampling import resample
-
-# The beams are where the planned dose is at least this share of its highest.
-_BEAM_SHARE = 0.1
 
 
 def dvh_changes(
@@ -120,12 +117,17 @@ def assess_day(
     return DayAssessment(dose_gy, on_ct_gy, to_plan, judgement, checks, facts)
 
 
+def _to_beams(target: Target, motion: Motion, to_plan: sitk.Transform) -> np.ndarray:
+    """The matrix from a target's planned points to where they lie under the beams today."""
+    return matrix_of(to_plan) @ np.linalg.inv(motion.matrix_of(target))
+
+
 def _share_outside_ptvs(motion: Motion, to_plan: sitk.Transform) -> float:
     """The most of a CTV that has left its PTV. A D95 does not show a rim that is missed."""
     lost = [0.0]
     for ptv in (one for one in motion.targets.values() if one.has_ctv):
         ctv = motion.targets[ptv.leader.number]
-        under_beams = transform_of(matrix_of(to_plan) @ np.linalg.inv(motion.matrix_of(ctv)))
+        under_beams = transform_of(_to_beams(ctv, motion, to_plan))
         planned, today = (share_inside(ctv.region, ptv.region, one) for one in (sitk.Transform(), under_beams))
         lost.append(planned - today)
     return max(lost)
@@ -135,7 +137,7 @@ def _target_shifts(motion: Motion, to_plan: sitk.Transform) -> Iterator[dict[str
     """How far each target's centre lies from where the bones would put it, and from where the beams expect it."""
     for target in motion.targets.values():
         centre_mm = target.centre_mm
-        under_beams_mm = applied(matrix_of(to_plan) @ np.linalg.inv(motion.matrix_of(target)), centre_mm)
+        under_beams_mm = applied(_to_beams(target, motion, to_plan), centre_mm)
         yield {
             "name": target.structure.name,
             "moves_with": target.leader.name,
@@ -156,7 +158,7 @@ def _scale_check(treatment: Treatment, scale: float) -> Check:
 
 def _doubt_in_beams(planned: sitk.Image, doubt: sitk.Image, to_plan: sitk.Transform) -> Check:
     dose_gy, on_dose = sitk.GetArrayViewFromImage(planned), resample(doubt, Grid.of(planned), to_plan.GetInverse(), 0)
-    in_beams = dose_gy >= _BEAM_SHARE * dose_gy.max()
+    in_beams = dose_gy >= beam_edge_gy(planned)
     shares, dose_gy = sitk.GetArrayViewFromImage(on_dose)[in_beams], dose_gy[in_beams]
     return rules.DOUBT_IN_BEAMS(
         float(shares @ dose_gy / dose_gy.sum()), shares.sum() * np.prod(planned.GetSpacing()) / 1000

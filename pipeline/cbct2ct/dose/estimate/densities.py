@@ -8,7 +8,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from cbct2ct.checks.dose import BOLUS_ABSENT, OVERRIDE_HIDES
-from cbct2ct.core.axial import index_ranges
+from cbct2ct.core.axial import cropped_to
 from cbct2ct.core.findings import Check
 from cbct2ct.core.grids import axial_grid, corners_mm, like
 from cbct2ct.core.radiotherapy import Beam, Structure
@@ -82,8 +82,7 @@ def density_grid(ct: sitk.Image, overrides: Sequence[Structure]) -> sitk.Image:
     """Make a grid round the patient and the overrides, with room for the day's shift."""
     points_mm = [contour for structure in overrides for contour in structure.contours_mm]
     if (matter := sitk.GetArrayViewFromImage(ct) > AIR_HU).any() or not points_mm:
-        ranges = index_ranges(matter if matter.any() else ~matter)[::-1]
-        points_mm.append(corners_mm(ct[tuple(slice(int(first), int(last) + 1) for first, last in ranges)]))
+        points_mm.append(corners_mm(cropped_to(ct, matter) if matter.any() else ct))
     every_mm = np.concatenate(points_mm)
     low_mm, high_mm = every_mm.min(axis=0) - _MARGIN_MM, every_mm.max(axis=0) + _MARGIN_MM
     voxel_mm = max(((high_mm - low_mm).prod() / _VOXELS) ** (1 / 3), _FINEST_MM)

@@ -10,23 +10,24 @@ from pydicom.dataset import Dataset
 from pydicom.tag import Tag
 
 from cbct2ct.core.radiotherapy import Source
-from cbct2ct.io.atomic import atomic_file
 from cbct2ct.io.dicom.series import Series
 from cbct2ct.io.dicom.writer import (
     WrittenSeries,
     code,
     decimals,
     derived_object,
-    encoded,
+    image_references,
     inherited_attributes,
     item,
     plain,
     plane_attributes,
     usable_uid,
+    write_object,
 )
 
 # In 16 bits, whose steps are about a milligray. Some checkers and readers fail on 32.
 _HIGHEST_STORED = 65_000
+_IDENTITY, _BY_IMAGES = ("125021", "Frame of Reference Identity"), ("125024", "Image Content-based Alignment")
 
 
 def write_dose(dose: sitk.Image, path: Path, *, like: Dataset, plans: Sequence[Source], meaning: str) -> None:
@@ -46,8 +47,7 @@ def write_dose(dose: sitk.Image, path: Path, *, like: Dataset, plans: Sequence[S
         for plan in plans
     ]
     dataset.add_new("PixelData", "OW", np.rint(np.divide(gy, float(scaling), dtype=float)).astype("<u2").tobytes())
-    with atomic_file(path) as partial:
-        partial.write_bytes(encoded(dataset, implicit_vr=True))
+    write_object(dataset, path)
 
 
 def write_registration(sct_to_ct: np.ndarray, path: Path, *, sct: WrittenSeries, ct: Series) -> None:
@@ -56,26 +56,10 @@ def write_registration(sct_to_ct: np.ndarray, path: Path, *, sct: WrittenSeries,
     dataset = derived_object(of_ct, uid.SpatialRegistrationStorage, "REG", number=9004, description=label)
     dataset.update(item(ContentLabel="ESTIMATE", ContentDescription=label, ContentCreatorName=None, Laterality=None))
     ct_uids = [usable_uid(one, ct) for one in sorted(ct.instance_uids)]
-    sides = [
-        (
-            of_ct,
-            usable_uid(ct.uid, ct),
-            _references(ct_uids, ct.sop_class),
-            np.eye(4),
-            "125021",
-            "Frame of Reference Identity",
-        ),
-        (
-            sct.attributes,
-            sct.attributes.SeriesInstanceUID,
-            _references(sct.slice_uids),
-            sct_to_ct,
-            "125024",
-            "Image Content-based Alignment",
-        ),
-    ]
+    ct_side = of_ct, usable_uid(ct.uid, ct), image_references(ct_uids, ct.sop_class), np.eye(4)
+    sct_side = sct.attributes, sct.attributes.SeriesInstanceUID, image_references(sct.slice_uids), sct_to_ct
     dataset.RegistrationSequence, own, others = [], [], []
-    for scan, series_uid, images, matrix, *kind in sides:
+    for (scan, series_uid, images, matrix), kind in ((ct_side, _IDENTITY), (sct_side, _BY_IMAGES)):
         step = item(FrameOfReferenceTransformationMatrixType="RIGID")
         step.FrameOfReferenceTransformationMatrix = decimals(matrix.ravel())
         side = item(
@@ -94,9 +78,4 @@ def write_registration(sct_to_ct: np.ndarray, path: Path, *, sct: WrittenSeries,
         dataset.ReferencedSeriesSequence = own
     if others:
         dataset.StudiesContainingOtherReferencedInstancesSequence = others
-    with atomic_file(path) as partial:
-        partial.write_bytes(encoded(dataset, implicit_vr=True))
-
-
-def _references(uids: Sequence[str], sop_class: str = "") -> list[Dataset]:
-    return [item(ReferencedSOPClassUID=sop_class or uid.CTImageStorage, ReferencedSOPInstanceUID=one) for one in uids]
+    write_object(dataset, path)

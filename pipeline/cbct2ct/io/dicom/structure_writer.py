@@ -8,8 +8,7 @@ from pydicom import uid
 from pydicom.dataset import Dataset
 
 from cbct2ct.core.radiotherapy import Structure
-from cbct2ct.io.atomic import atomic_file
-from cbct2ct.io.dicom.writer import WrittenSeries, decimals, derived_object, encoded, item
+from cbct2ct.io.dicom.writer import WrittenSeries, decimals, derived_object, image_references, item, write_object
 
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"  # Retired, but what planning systems expect here.
 
@@ -23,7 +22,7 @@ def write_structure_set(structures: Sequence[Structure], series: WrittenSeries, 
     del dataset.ContentDate, dataset.ContentTime  # A structure set has its own.
     if not all(structure.name.isascii() for structure in structures):
         dataset.SpecificCharacterSet = "ISO_IR 192"
-    images = [item(ReferencedSOPClassUID=uid.CTImageStorage, ReferencedSOPInstanceUID=one) for one in series.slice_uids]
+    images = image_references(series.slice_uids)
     drawn_on = item(SeriesInstanceUID=ct.SeriesInstanceUID, ContourImageSequence=images)
     study = item(ReferencedSOPClassUID=_STUDY_CLASS, ReferencedSOPInstanceUID=ct.StudyInstanceUID)
     study.RTReferencedSeriesSequence = [drawn_on]
@@ -34,8 +33,7 @@ def write_structure_set(structures: Sequence[Structure], series: WrittenSeries, 
     dataset.StructureSetROISequence = [_roi(one, ct.FrameOfReferenceUID) for one in structures]
     dataset.ROIContourSequence = [_drawing(one, series, images) for one in structures]
     dataset.RTROIObservationsSequence = [_observation(one) for one in structures]
-    with atomic_file(path) as partial:
-        partial.write_bytes(encoded(dataset, implicit_vr=True))  # An explicit length ends at 64 kB a contour.
+    write_object(dataset, path)
 
 
 def _roi(structure: Structure, frame_uid: str) -> Dataset:

@@ -26,7 +26,7 @@ from cbct2ct.core.grids import is_tilted, to_axial
 from cbct2ct.core.process import timed
 from cbct2ct.core.radiotherapy import Source
 from cbct2ct.errors import Cbct2ctError, InputError
-from cbct2ct.io.atomic import atomic_folder
+from cbct2ct.io.atomic import atomic_file, atomic_folder
 from cbct2ct.io.dicom.series import Series
 from cbct2ct.io.files import READ_ERRORS, Opener
 from cbct2ct.io.images import Scan
@@ -109,7 +109,7 @@ def _write_slices(shared: Dataset, axial: sitk.Image, folder: Path) -> list[uid.
                 dataset.SliceLocation = dataset.ImagePositionPatient[2]
                 stored = hu if hu.dtype == np.int16 else np.rint(hu, dtype=np.float32).clip(_STORED.min, _STORED.max)
                 dataset.add_new("PixelData", "OW", np.asarray(stored, "<i2").tobytes())
-                (partial / f"CT{number + 1:04d}.dcm").write_bytes(encoded(dataset, implicit_vr=False))
+                (partial / f"CT{number + 1:04d}.dcm").write_bytes(_encoded(dataset, implicit_vr=False))
     except OSError as error:
         raise Cbct2ctError(
             f"The DICOM series could not be written ({error.strerror}). Check the free disk space and permissions."
@@ -117,12 +117,23 @@ def _write_slices(shared: Dataset, axial: sitk.Image, folder: Path) -> list[uid.
     return slice_uids
 
 
-def encoded(dataset: Dataset, *, implicit_vr: bool) -> bytes:
+def _encoded(dataset: Dataset, *, implicit_vr: bool) -> bytes:
     """The object as a little-endian DICOM file. Through memory, so that a full disk stays an ordinary OSError."""
     content, dataset.file_meta = io.BytesIO(), FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit_vr else uid.ExplicitVRLittleEndian
     pydicom.dcmwrite(content, dataset, enforce_file_format=True)
     return content.getvalue()
+
+
+def write_object(dataset: Dataset, path: Path) -> None:
+    """Write an object that is no image. Its VRs are implicit, since an explicit length ends at 64 kB a contour."""
+    with atomic_file(path) as partial:
+        partial.write_bytes(_encoded(dataset, implicit_vr=True))
+
+
+def image_references(uids: Iterable[str], sop_class: str = "") -> list[Dataset]:
+    """The items that refer to images, which are plain CT unless another class is given."""
+    return [item(ReferencedSOPClassUID=sop_class or uid.CTImageStorage, ReferencedSOPInstanceUID=one) for one in uids]
 
 
 def decimals(numbers: Iterable[float]) -> list[str]:
