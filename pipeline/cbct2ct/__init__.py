@@ -17,12 +17,13 @@ if TYPE_CHECKING:
     from cbct2ct.workflows.mask import mask
     from cbct2ct.workflows.prepare import prepare
     from cbct2ct.workflows.register import register
+    from cbct2ct.workflows.serve import serve
     from cbct2ct.workflows.simulate import simulate
     from cbct2ct.workflows.train import train
 
 __version__ = "0.3.0"
 __all__ = ["Cbct2ctError", "InputError", "LimitError", "compare_dose", "convert", "convert_image", "dvh", "evaluate"]
-__all__ += ["course", "export", "gamma", "inspect", "mask", "prepare", "register", "simulate", "train"]
+__all__ += ["course", "export", "gamma", "inspect", "mask", "prepare", "register", "serve", "simulate", "train"]
 
 
 def __getattr__(name: str) -> Any:

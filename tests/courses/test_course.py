@@ -16,7 +16,7 @@ import rt_files as rt
 from cbct2ct.cases import case as case_module
 from cbct2ct.core.grids import matrix_of, voxels_mm
 from cbct2ct.courses.accumulation import _is_cut_off
-from cbct2ct.courses.gathering import Gathered, _goes_on_from
+from cbct2ct.courses.gathering import Gathered, _earlier_part
 from cbct2ct.io.contents import read_contents
 from cbct2ct.io.dicom.plan import RTPlan
 from cbct2ct.io.images import Scan, write_image
@@ -276,7 +276,8 @@ def test_a_cases_name_alone_never_joins_two_courses(tmp_path):
         return DailyScan(case="fx1", source_id=source_id, date=None)
 
     earlier = CourseResult(course="course-a", advice="", action="review", checks=[], scans=[scan("a")])
-    assert [_goes_on_from(Gathered(scans=[scan(own)]), earlier, tmp_path) for own in "ab"] == [True, False]
+    earlier.write(folder := tmp_path / "course-a")
+    assert [_earlier_part(Gathered(scans=[scan(own)]), folder) for own in "ab"] == [earlier, None]
 
 
 @pytest.mark.parametrize(("patient", "is_joined"), [("ID-4711", True), ("ID-0815", False)])
@@ -286,4 +287,7 @@ def test_a_plans_uid_never_joins_two_patients(tmp_path, patient, is_joined):
     earlier = CourseResult(course="course-a", advice="", action="review", checks=[], scans=scans)
     (series,) = read_contents(write_series(tmp_path / "scan", patient=patient)).series
     course = Gathered(cases=[case_module.Case("fx2", Scan.of_series(series))], plans={"1.2": None})
-    assert _goes_on_from(course, earlier, tmp_path) == is_joined
+    earlier.write(folder := tmp_path / "course-a")
+    if not is_joined:  # Nor does a damaged record stop anyone else.
+        (folder / "course.json").write_text("{")
+    assert (_earlier_part(course, folder) == earlier) == is_joined

@@ -60,6 +60,9 @@ class Case(Checked):
     # The roles that the files leave open to doubt, and by UID all that could fill them. A finished case keeps its own.
     open_roles: frozenset[str] = frozenset()
     candidates: Mapping[str, Scan | File] = field(default_factory=dict, compare=False, repr=False)
+    # For files that are still arriving: what is known to be absent, and the scans whose every image an object lists.
+    lacks: tuple[str, ...] = field(default=(), compare=False)
+    listed_whole: frozenset[str] = field(default=frozenset(), compare=False)
 
     def using(self, why: str, **inputs: Any) -> Case:
         """The case with these inputs, and the reason for them."""
@@ -73,6 +76,10 @@ class Case(Checked):
     def leaving_open(self, role: str) -> Case:
         """The case with a role that was not settled beyond doubt, and so with those that follow from it."""
         return replace(self, open_roles=self.open_roles | {role, *_FOLLOWS_FROM.get(role, ())})
+
+    def lacking(self, what: str) -> Case:
+        """The case without something that it needs or refers to, and that may yet come."""
+        return replace(self, lacks=tuple(dict.fromkeys((*self.lacks, what))))
 
     def masked(self, message: str) -> str:
         """The message without this patient's ID and name in its paths."""

@@ -38,17 +38,30 @@ def checked_pair(case: Case, catalog: Catalog) -> Case:
             case = case.with_checks(rules.SERIES_KIND(series.id, role, series.kind))
     if cbct:
         listing = [*catalog.registrations_of(cbct), *catalog.rt.known("RTSTRUCT", cbct)]
-        case = case.with_checks(*missing_images(cbct, "CBCT", listing))
+        case = with_images_counted(case, cbct, Kind.CBCT, listing)
+    if not (case.ct or "ct" in case.open_roles):
+        case = case.lacking("the planning CT")
+    elif ct and _has_gaps(ct):
+        case = with_images_counted(case, ct, Kind.CT, ())
     used = [scan for scan in (case.cbct, case.ct if catalog.uses_ct else None, case.mask) if scan]
     return case.with_checks(*catalog.checks_about(used))
 
 
-def missing_images(series: Series, role: str, objects: Iterable[Registration | StructureSet]) -> list[Check]:
+def with_images_counted(case: Case, series: Series, role: Kind, objects: Iterable[Registration | StructureSet]) -> Case:
     """Count a series against the objects that list its images. A lost first or last slice leaves no gap."""
     listed = max((one.images_of(series) for one in objects), key=len, default=frozenset())
     count = max(len(series.instance_uids), series.grid.size[2] if series.grid else 0)  # Anonymisers can repeat UIDs.
-    is_short = listed & series.instance_uids and len(listed) > count
-    return [rules.MISSING_IMAGES(role, count, len(listed))] if is_short else []
+    if is_short := listed & series.instance_uids and len(listed) > count:
+        case = case.with_checks(rules.MISSING_IMAGES(role, count, len(listed)))
+    if is_short or _has_gaps(series):
+        absent = len(listed - series.instance_uids) if listed & series.instance_uids else 0
+        return case.lacking(f"{absent or ''} more image(s) of the {role}".strip())
+    is_whole = listed and listed == series.instance_uids
+    return replace(case, listed_whole=case.listed_whole | {role}) if is_whole else case
+
+
+def _has_gaps(series: Series) -> bool:
+    return series.single_slice or (series.has_gaps and not series.resample)
 
 
 def linking_registrations(case: Case, catalog: Catalog) -> Narrowed[Registration]:
@@ -89,6 +102,8 @@ def _linked(case: Case, catalog: Catalog) -> Case:
     if not (cbct and ct):
         return case
     if not left:
+        if catalog.uses_ct and _is_matched_to_an_absent_scan(cbct, catalog):
+            case = case.with_checks(rules.REG_OF_ABSENT_SCAN()).lacking("the planning CT that its REG refers to")
         return replace(case, cbct_to_ct=IDENTITY) if cbct.frame_uid and cbct.frame_uid == ct.frame_uid else case
     chosen, case = left[0], case.leaving_open("registration") if is_open else case
     if why != NAMED and not chosen.refers_to(cbct) and (others := _sharing_frame(cbct, catalog)):
@@ -96,8 +111,19 @@ def _linked(case: Case, catalog: Catalog) -> Case:
         case = case.with_checks(*[rules.REG_OF_A_FRAME()] * (not is_own))
     case = replace(case, cbct_to_ct=chosen.between_scans(cbct, ct), rival_registrations=len(left) - 1)
     why = f"It is the latest of {len(left)} that link the scans" if left[1:] else why
-    checks = missing_images(ct, "planning CT", [chosen]) * catalog.uses_ct
-    return case.using_objects(why, "registration", chosen).with_checks(*checks)
+    case = case.using_objects(why, "registration", chosen)
+    return with_images_counted(case, ct, Kind.CT, [chosen]) if catalog.uses_ct else case
+
+
+def _is_matched_to_an_absent_scan(cbct: Series, catalog: Catalog) -> bool:
+    """After a replan, the CT that is at hand may not be the one that the patient was set up to."""
+    scans = catalog.volumes_of(cbct)
+    has_own_frame = not any(one.frame_uid == cbct.frame_uid for one in scans if one.id != cbct.id)
+    return any(
+        one.frames() - {scan.frame_uid for scan in scans}
+        for one in catalog.registrations_of(cbct)
+        if one.refers_to(cbct) or (has_own_frame and cbct.frame_uid in one.frames())
+    )
 
 
 def _pair_checks(cbct: Series, ct: Series, catalog: Catalog, *, accept: bool) -> Iterator[Check]:

@@ -11,7 +11,7 @@ import numpy as np
 from cbct2ct.cases.case import Case
 from cbct2ct.cases.catalog import Catalog
 from cbct2ct.cases.external import externals
-from cbct2ct.cases.pairs import linking_registrations, missing_images
+from cbct2ct.cases.pairs import linking_registrations, with_images_counted
 from cbct2ct.cases.references import NAMED, Narrowed, Rule, is_live, narrowed
 from cbct2ct.checks import dose as rules
 from cbct2ct.checks.inputs import CHOSEN_BY_DATE, OTHER_NAME, OTHER_POSITION
@@ -39,6 +39,14 @@ class _UnclearError(AmbiguityError):
     def __init__(self, message: str, role: str) -> None:
         super().__init__(message)
         self.role = role
+
+
+class _AbsentError(InputError):
+    """An object that the case needs is not there."""
+
+    def __init__(self, message: str, what: str) -> None:
+        super().__init__(message)
+        self.what = what
 
 
 def _unclear(role: str, kinds: str, found: Sequence[Any], remedy: str) -> _UnclearError:
@@ -119,7 +127,7 @@ class TreatmentChooser:
         checks = [rules.NOT_THE_PLANS_SET()] if plan and plan.structure_set_uid not in ("", found.source.uid) else []
         if ct:
             checks += [rules.DRAWN_ON_ANOTHER_SERIES()] * bool(found.images_by_series and not found.drawn_on(ct))
-            checks += missing_images(ct, "planning CT", [found])
+            case = with_images_counted(case, ct, Kind.CT, [found])
         return case.using_objects(why, "structure_set", found).with_checks(*checks)
 
     def _sets_on_ct(self, case: Case, sets: list[StructureSet]) -> Narrowed[StructureSet]:
@@ -198,17 +206,21 @@ class TreatmentChooser:
         if len(left) > 1:
             raise _unclear("plan", "plans", left, "Choose with --rtplan.")
         if not every:
-            raise InputError("It has no plan. Export the RTPLAN with the CT, give --rtplan, or use `cbct2ct convert`.")
+            remedy = "Export the RTPLAN with the CT, give --rtplan, or use `cbct2ct convert`."
+            raise _AbsentError(f"It has no plan. {remedy}", "the plan")
         if not left:
-            raise InputError(
+            raise _AbsentError(
                 "It has no plan but these, which are rejected, for QA, or not in the planning CT's frame:\n"
-                f"{objects_table(every)}\nExport the plan that is treated, or name one with --rtplan."
+                f"{objects_table(every)}\nExport the plan that is treated, or name one with --rtplan.",
+                "the plan that is treated",
             )
         (plan,), cbct = left, case.cbct.series
         checks = [*unread, *[rules.PLAN_NOT_LIVE()] * (not is_live(plan))]
         checks += [CHOSEN_BY_DATE("plan")] * (why == _SUPERSEDES) + [rules.PLAN_BY_DOSE()] * (why == _HAS_DOSE)
         if cbct and (wanted := self.rt.plans_named_by(cbct)) and plan.source.uid not in wanted:
             checks.append(rules.NOT_THE_CBCTS_PLAN())
+            if wanted.isdisjoint(one.source.uid for one in every):
+                case = case.lacking("the plan that the CBCT refers to")
         case = _checked_own(case.leaving_open("plan") if is_open else case, "RTPLAN", plan, {plan.frame_uid})
         live = [one for one in self.rt.known("RTPLAN", _ct_of(case)) if is_live(one)]
         has_earlier = plan.predecessor_uids or any(self._is_earlier(one, plan, _ct_of(case)) for one in live)
@@ -236,7 +248,10 @@ class TreatmentChooser:
                 case = case.with_checks(OTHER_POSITION("plan", "/".join(sorted(positions)), name, series.position))
         case = self._with_doses(case, plan)
         if not (case := self._with_set(case, plan)).structure_set:
-            raise InputError(f"The structure set of the plan {plan.file} is missing. Export it, or give --rtstruct.")
+            remedy = "Export it, or give --rtstruct."
+            raise _AbsentError(
+                f"The structure set of the plan {plan.file} is missing. {remedy}", "the plan's structure set"
+            )
         return case
 
     def _with_doses(self, case: Case, plan: RTPlan) -> Case:
@@ -245,11 +260,14 @@ class TreatmentChooser:
             one for one in every if not one.plan_uids
         ]
         if not labels:
-            raise InputError(f"No dose belongs to the plan {plan.file}. Export its RTDOSE, or give it with --rtdose.")
+            remedy = "Export its RTDOSE, or give it with --rtdose."
+            raise _AbsentError(f"No dose belongs to the plan {plan.file}. {remedy}", "the plan's dose")
         try:
             labels = [label for label, _ in whole_dose_terms(labels, plan.groups)]
         except AmbiguityError as ambiguity:
             raise _UnclearError(str(ambiguity), "doses") from None
+        except InputError as error:
+            raise _AbsentError(str(error), "the whole plan's dose") from None
         why = "It refers to the plan" if labels[0].plan_uids else "It refers to no other plan"
         is_guessed = not labels[0].plan_uids and "RTDOSE" not in self._given(case)
         return case.using_objects(why, "doses", *labels).with_checks(*unread, *[rules.DOSE_OF_NO_PLAN()] * is_guessed)
@@ -282,6 +300,8 @@ class TreatmentChooser:
 def _stopped(case: Case, error: InputError, say: Callable[[InputError], Check]) -> Case:
     if isinstance(error, _UnclearError):
         case = case.leaving_open(error.role)
+    elif isinstance(error, _AbsentError):
+        case = case.lacking(error.what)
     return case.with_checks(say(error))
 
 

@@ -23,6 +23,11 @@ CHOSEN_BY_DATE = Finding(
 REG_OF_A_FRAME = Finding(
     "choice", "warn", "The REG names no images, and other CBCTs share this one's frame. Check that it is this scan's."
 )
+REG_OF_ABSENT_SCAN = Finding(
+    "choice",
+    "warn",
+    "The CBCT's REG links it to another scan than this planning CT. If there was a replan, export that.",
+)
 TWO_PATIENT_LABELS = Finding(
     "patient_identity",
     "warn",
@@ -60,4 +65,4 @@ MADE_AXIAL = Finding(
 NO_DICOM = Finding("dicom", "warn", "No DICOM was written.{}")
 
 # These tell of files that a case does not use, so they are no reason to redo it.
-ABOUT_OTHER_FILES = ("unread_files", "series_kind", "choice", "planning_ct")
+ABOUT_OTHER_FILES = ("unread_files", "series_kind", "choice", "planning_ct", "same_uid")

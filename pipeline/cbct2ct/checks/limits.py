@@ -14,3 +14,7 @@ MAX_COORDINATE_MM = 10_000.0
 MIN_DOSE_VOXEL_MM = 0.2
 # A gamma criterion's distance, in the evaluated dose's finest voxels: the search grows with its cube, or its square.
 MAX_GAMMA_VOXELS, MAX_GAMMA_PIXELS = 20, 100
+# The node holds an object in memory while it arrives.
+MAX_RECEIVED_BYTES = 10**9
+MAX_ASSOCIATIONS = 10
+MAX_SILENCE_S = 60.0

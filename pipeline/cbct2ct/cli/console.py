@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,29 @@ def print_outcomes(rows: Sequence[Mapping[str, object]], as_json: bool) -> None:
         if messages.is_terminal and sys.stdout.isatty():  # The log has just shown them there.
             header.remove("message")
         print_table(header, [[row[name] for name in header] for row in rows])
+
+
+def print_goals(goals: list[dict[str, Any]], *columns: str) -> None:
+    """Print the clinical goals, with their values in these columns."""
+    rows = [
+        [
+            one["goal"],
+            one["structure"] or "",
+            *("-" if one[key] is None else f"{one[key]:.1f} {one['unit']}" for key in columns),
+            one["status"],
+        ]
+        for one in goals
+    ]
+    if rows:
+        print_table(("Goal", "Structure", *map(str.capitalize, columns), ""), rows)
+
+
+def change_rows(structures: list[dict[str, Any]], *columns: str) -> Iterator[list[str]]:
+    """A row for each judged figure of each structure."""
+    for one in structures:
+        for key, percent in one["change_percent"].items():
+            figure, doses = key.removesuffix("_gy").capitalize(), (f"{one[column][key]:.2f}" for column in columns)
+            yield [one["name"], figure, *doses, f"{percent:+.1f}", "past its limit" * (key in one["over_limit"])]
 
 
 class MessageHandler(logging.Handler):

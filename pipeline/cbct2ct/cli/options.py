@@ -28,7 +28,20 @@ Cutoff = Annotated[float, Option(help="Leave out reference points below this per
 FrameLink = Annotated[
     str | None, Option(help="For two frames: a REG, a rigid ITK transform from the second to the first, or `same`.")
 ]
+Bundles = Annotated[list[str] | None, Option(help="A trained bundle; several are averaged. Default: ct_guided.")]
+DeformTargets = Annotated[bool, Option("--deform-targets", help="Deform the targets too, as the organs are.")]
+SiteFile = Annotated[Path | None, Option(help="A file with the scanner identity for DICOM, and goals and limits.")]
+Goals = Annotated[Path | None, Option(help="A CSV file of clinical goals, in place of those in the site file.")]
+EveryWeekday = Annotated[bool, Option("--every-weekday", help="Count weekdays without a CBCT or record.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def job_arguments(context: typer.Context, **instead: Any) -> dict[str, Any]:
+    """The options that were given, and the bundle's settings, as a job takes them."""
+    given = {
+        name: one for name, one in (context.params | instead).items() if one and name not in ("verbose", "as_json")
+    }
+    return given | {"overrides": parse_overrides(context)}
 
 
 def parse_overrides(context: typer.Context) -> dict[str, Any]:

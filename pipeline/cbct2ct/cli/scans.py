@@ -1,6 +1,5 @@
 """The commands that work on scans."""
 
-from collections.abc import Iterator
 from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,36 +9,40 @@ from typer import Argument, Option
 
 import cbct2ct
 from cbct2ct.cli import options
-from cbct2ct.cli.console import messages, print_checks, print_json, print_outcomes, print_table
+from cbct2ct.cli.console import (
+    change_rows,
+    messages,
+    print_checks,
+    print_goals,
+    print_json,
+    print_outcomes,
+    print_table,
+)
 from cbct2ct.core.process import is_first_rank
 from cbct2ct.errors import InputError
 
 Source = Annotated[Path, Argument(metavar="INPUT", help="A CBCT, a folder, a zip or a manifest.")]
-Bundles = Annotated[list[str] | None, Option(help="A trained bundle; several are averaged. Default: ct_guided.")]
 CT = Annotated[Path | None, Option(help="The planning CT, if it does not lie with the CBCT.")]
 Structures = Annotated[Path | None, Option(help="The planning structure set, if it does not lie with the CT.")]
 Reg = Annotated[Path | None, Option(help="The treatment's DICOM registration, if it lies apart or is one of several.")]
-DeformTargets = Annotated[bool, Option("--deform-targets", help="Deform the targets too, as the organs are.")]
 Frame = Annotated[str | None, Option(help="Write in the frame of the cbct (default) or of the ct.")]
 Insist = Annotated[bool, Option("--insist", help="Write DICOM even if the image fails.")]
 _MASK_METHODS = "threshold, totalsegmentator, totalsegmentator:body_mr, external, auto, or a mask or RTSTRUCT file."
-SiteFile = Annotated[Path | None, Option(help="A file with the scanner identity for DICOM, and goals and limits.")]
-Goals = Annotated[Path | None, Option(help="A CSV file of clinical goals, in place of those in the site file.")]
 
 
 def convert(
     context: typer.Context,
     source: Source,
     out: options.Out,
-    bundle: Bundles = None,
+    bundle: options.Bundles = None,
     ct: CT = None,
     rtstruct: Structures = None,
     reg: Reg = None,
-    deform_targets: DeformTargets = False,
+    deform_targets: options.DeformTargets = False,
     frame: Frame = None,
     mask: options.Mask = None,
     insist: Insist = False,
-    site: SiteFile = None,
+    site: options.SiteFile = None,
     series: options.Series = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
@@ -48,26 +51,26 @@ def convert(
 
     Any setting of the bundle can follow as `--name value`, such as `--device cpu`.
     """
-    _run(context, **context.params)
+    _run(context)
 
 
 def dose(
     context: typer.Context,
     source: Source,
     out: options.Out,
-    bundle: Bundles = None,
+    bundle: options.Bundles = None,
     ct: CT = None,
     rtplan: Annotated[Path | None, Option(help="The plan, if it lies apart from the CT or is one of several.")] = None,
     rtdose: Annotated[Path | None, Option(help="The planned dose, if it does not lie with the CT.")] = None,
     rtstruct: Structures = None,
     reg: Reg = None,
     isocentre: Annotated[str | None, Option(help="X,Y,Z in the CBCT's mm, or fit. Default: from the DICOM.")] = None,
-    deform_targets: DeformTargets = False,
+    deform_targets: options.DeformTargets = False,
     frame: Frame = None,
     mask: options.Mask = None,
     insist: Insist = False,
-    site: SiteFile = None,
-    goals: Goals = None,
+    site: options.SiteFile = None,
+    goals: options.Goals = None,
     series: options.Series = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
@@ -79,70 +82,15 @@ def dose(
             place = [float(mm) for mm in place.strip("[]()").split(",")]
         except ValueError:
             raise InputError(f"The isocentre must be X,Y,Z in mm, or fit; not {isocentre!r}.") from None
-    _run(context, **context.params | {"isocentre": place, "dose": True})
+    _run(context, isocentre=place, dose=True)
 
 
-def course(
-    context: typer.Context,
-    source: Annotated[Path, Argument(metavar="EXPORT", help="A DICOM export: a folder, a zip or a manifest.")],
-    out: options.Out,
-    site: SiteFile = None,
-    goals: Goals = None,
-    every_weekday: Annotated[bool, Option("--every-weekday", help="Count weekdays without a CBCT or record.")] = False,
-    bundle: Bundles = None,
-    mask: options.Mask = None,
-    deform_targets: DeformTargets = False,
-    series: options.Series = None,
-    overwrite: options.Overwrite = False,
-    as_json: options.Json = False,
-) -> None:
-    """Add up each patient's fractions, project the dose to the end, and advise whether to replan."""
-    given = {name: one for name, one in context.params.items() if one and name not in ("verbose", "as_json")}
-    found = cbct2ct.course(**given, overrides=options.parse_overrides(context))
-    if as_json and is_first_rank():
-        print_json([one.record.content() | {"folder": str(one.folder or "")} for one in found])
-    for one in found:
-        if not as_json:
-            _print_course(one.record)
-        print_checks(one)
-        if one.folder:
-            messages.print(f"Report: {one.folder / 'course.html'}")
-    raise typer.Exit(1 if any(one.verdict == "fail" for one in found) else 0)
-
-
-def _print_course(record: Any) -> None:
-    count = f", {len(record.fractions)} of {record.fractions_planned} fractions" * bool(record.fractions)
-    typer.echo(f"\n{record.course}{count}: {record.advice}")
-    if record.fractions:
-        days = [(one.number, one.date or "", one.image_verdict, one.plan_verdict) for one in record.fractions]
-        print_table(("Fraction", "Date", "Image", "Plan"), days)
-        print_table(
-            ("Structure", "Figure", "Planned Gy", "Delivered Gy", "Projected Gy", "Change %", ""),
-            _changes(record.structures, "planned", "delivered", "projected"),
-        )
-        _print_goals(record.goals, "planned", "today", "projected")
-
-
-def _print_goals(goals: list[dict[str, Any]], *columns: str) -> None:
-    rows = [
-        [
-            one["goal"],
-            one["structure"] or "",
-            *("-" if one[key] is None else f"{one[key]:.1f} {one['unit']}" for key in columns),
-            one["status"],
-        ]
-        for one in goals
-    ]
-    if rows:
-        print_table(("Goal", "Structure", *map(str.capitalize, columns), ""), rows)
-
-
-def _run(context: typer.Context, *, as_json: bool, **given: Any) -> None:
+def _run(context: typer.Context, **instead: Any) -> None:
     from cbct2ct.report.pages import shift_text
     from cbct2ct.store.results import VERDICT_COLUMNS, fitted_targets, raise_failures
 
-    given = {name: one for name, one in given.items() if one and name != "verbose"}
-    outcomes = cbct2ct.convert(**given, overrides=options.parse_overrides(context))
+    given, as_json = options.job_arguments(context, **instead), context.params["as_json"]
+    outcomes = cbct2ct.convert(**given)
     rows = [outcome.row() | {"folder": "" if outcome.error else str(outcome.folder)} for outcome in outcomes]
     estimates = [outcome.record.get("dose") for outcome in outcomes]
     if as_json:
@@ -158,23 +106,16 @@ def _run(context: typer.Context, *, as_json: bool, **given: Any) -> None:
             typer.echo(f"\n{outcome.case}: {line}" + f"\nPlan: {plans}" * bool(plans))
             print_table(
                 ("Structure", "Figure", "Planned Gy", "Estimated Gy", "Change %", ""),
-                _changes(estimate["structures"], "planned", "today"),
+                change_rows(estimate["structures"], "planned", "today"),
             )
             typer.echo("A target's change is a share of its planned dose; an organ's, of the plan's highest dose.")
-            _print_goals(estimate["goals"], "planned", "today")
+            print_goals(estimate["goals"], "planned", "today")
             for one in fitted_targets(estimate):
                 bones, treated = (shift_text(one[key]) for key in ("from_bones_mm", "from_treated_mm"))
                 typer.echo(f"{one['name']} lies {bones} from the bones, and {treated} from the treated position.")
     if (reports := [outcome.folder / "report.html" for outcome in outcomes if not outcome.error]) and is_first_rank():
         messages.print(f"Report: {reports[0]}" + (", and one in each other case's folder" if reports[1:] else ""))
     raise_failures(outcomes)
-
-
-def _changes(structures: list[dict[str, Any]], *columns: str) -> Iterator[list[str]]:
-    for one in structures:
-        for key, percent in one["change_percent"].items():
-            figure, doses = key.removesuffix("_gy").capitalize(), (f"{one[column][key]:.2f}" for column in columns)
-            yield [one["name"], figure, *doses, f"{percent:+.1f}", "past its limit" * (key in one["over_limit"])]
 
 
 def inspect(

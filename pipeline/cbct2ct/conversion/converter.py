@@ -62,11 +62,12 @@ class Converter(Evaluator):
         self.load_network, self.open_writer, self.planning_ct_cache = load_network, open_writer, planning_ct_cache
         self.out, self.overwrite = Path(str(output_dir)), overwrite
         self.outcomes: list[Outcome] = []
+        self.loaded: dict[str, nn.Module] = {}  # By the weights' hash. Runs of one config may share it.
 
     @job("Converting the cases")
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         """Convert this rank's cases into the output folder, and gather all ranks' `outcomes`."""
-        self._open()
+        self.open()
         self.dataset.data = [item for given in self.dataset.data for item in self._items(given)]
         if not self.dataset.data:
             raise InputError("Give the scans with `--dataset_dir PATH`.")
@@ -89,7 +90,7 @@ class Converter(Evaluator):
 
     def convert_in_memory(self) -> tuple[Data, list[Check]]:
         """The first case at the end of the chain, and all its checks. Nothing is written."""
-        self._open()
+        self.open()
         data = self._synthesised(self.dataset[0])
         return data, self.writer.checks_of(data)
 
@@ -109,8 +110,14 @@ class Converter(Evaluator):
             cases = [replace(case, mask=Scan(Path(entry["mask"]).absolute()), mask_by_name=False) for case in cases]
         return case_items(cases=cases, labelled=False)
 
-    def _open(self) -> None:
-        self.writer, self.network = self.open_writer(), self.load_network().to(self.state.device)
+    def open(self) -> None:
+        """Check the weights against the settings, and load them unless they are `loaded`."""
+        self.writer = self.open_writer()
+        if (weights := self.writer.weights_sha256) not in self.loaded:
+            self.loaded.clear()
+            with timed("Loading the network"):
+                self.loaded[weights] = self.load_network().to(self.state.device)
+        self.network = self.loaded[weights]
 
     def _iteration(self, engine: Any, batchdata: Job) -> list[Data]:  # type: ignore[override]
         output: Data = {}

@@ -32,12 +32,16 @@ from cbct2ct.store import bundles
 from cbct2ct.store.records import digest
 from cbct2ct.store.results import (
     CURVES_FILE,
+    DOSE_DICOM_FILE,
     ESTIMATE_FILE,
     ON_CT_FILE,
     REFUSED_FOLDER,
+    REG_FILE,
     REPORT_FILE,
     SCT_FILE,
     SEEN_DIGITS,
+    SERIES_FOLDER,
+    STRUCTURES_FILE,
     ConversionResult,
     Outcome,
 )
@@ -143,16 +147,16 @@ class ResultWriter:
         about: dict[str, Any] = {"weights_sha256": self.weights_sha256, "site": self.site, "used": result.used}
         about |= {"checks": result.verdicts.image.checks, "ct": (ct := planning and case.ct.series)}
         frame_of = case.ct if result.frame == "ct" else None
-        series = write_ct_series(sct, folder / "dicom", source=case.cbct, frame_of=frame_of, **about)
+        series = write_ct_series(sct, folder / SERIES_FOLDER, source=case.cbct, frame_of=frame_of, **about)
         if "contours" in data:
-            write_structure_set(data["contours"], series, folder / "rtstruct.dcm")
+            write_structure_set(data["contours"], series, folder / STRUCTURES_FILE)
         if planning and ct and ct.frame_uid and ct.frame_uid != result.frame_uid:
-            write_registration(matrix_of(planning.rigid), folder / "reg.dcm", sct=series, ct=ct)
+            write_registration(matrix_of(planning.rigid), folder / REG_FILE, sct=series, ct=ct)
         if dose is not None:
             meaning = f"all fractions as on {case.cbct.series.date or 'this day'}"
             write_dose(
                 dose,
-                folder / "rtdose.dcm",
+                folder / DOSE_DICOM_FILE,
                 like=series.inherited,
                 plans=result.used["plan"],
                 meaning=meaning,

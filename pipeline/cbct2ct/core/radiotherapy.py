@@ -121,6 +121,11 @@ class Person:
         words, letter = re.sub(r"[\W_]+", " ", name).strip().casefold(), sex[:1].upper()
         return cls(patient_id, words, re.sub(r"\D", "", birth_date), letter if letter in ("M", "F") else "")
 
+    @property
+    def key(self) -> str:
+        """What one patient's objects share; empty if they name nobody."""
+        return self.id or (self.name and f"name {self.name}")
+
     def conflict(self, other: Person) -> str | None:
         """What shows that the two are different patients, if anything does. This is the one rule for that."""
         by_id = self.id and other.id

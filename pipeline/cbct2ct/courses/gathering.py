@@ -73,7 +73,6 @@ def gather(cases: Sequence[Case], outcomes: Sequence[Outcome], out: Path) -> Ite
     for case in cases:
         by_patient[case.patient].append((case, _scan(case, outcome_of[case.name])))
     folders = sorted(path.parent for path in out.glob(f"{COURSE_PREFIX}*/{CourseResult.FILE}"))
-    stored = [one for folder in folders if (one := CourseResult.read(folder)).course == folder.name]  # No user's copy.
     for own in by_patient.values():
         courses: list[Gathered] = []
         for case, scan in sorted(own, key=lambda pair: scan_order(pair[1])):
@@ -84,7 +83,8 @@ def gather(cases: Sequence[Case], outcomes: Sequence[Outcome], out: Path) -> Ite
                 courses.append(Gathered())
             _add(courses[-1], case, scan, outcome_of[case.name])
         for course in courses:
-            _add_earlier(course, [one for one in stored if _goes_on_from(course, one, out)], set(outcome_of), out)
+            earlier = [one for folder in folders if (one := _earlier_part(course, folder))]
+            _add_earlier(course, earlier, set(outcome_of), out)
             _add_records(course)
             yield course
 
@@ -116,15 +116,20 @@ def _add(course: Gathered, case: Case, scan: DailyScan, outcome: Outcome) -> Non
             course.plans[scan.plan_uid] = PlanFiles(case, result.sha256 or case.content_hashes())
 
 
-def _goes_on_from(course: Gathered, stored: CourseResult, out: Path) -> bool:
-    own = {scan.source_id for scan in course.scans}
+def _earlier_part(course: Gathered, folder: Path) -> CourseResult | None:
+    """The course stored in `folder`, if this one goes on from it. Another patient's is not even read."""
+    person = course.series and _person_in(folder / DELIVERED_FILE)  # The record itself names nobody.
+    if person and course.series and person.conflict(course.series.person):
+        return None
+    if (stored := CourseResult.read(folder)).course != folder.name:  # A user's copy.
+        return None
+    own, has_ids = (
+        {scan.source_id for scan in course.scans},
+        person and person.id and course.series and course.series.person.id,
+    )
     is_linked = any(scan.source_id in own or scan.plan_uid in course.plans for scan in stored.scans)
-    if not (is_linked or any(scan.date and course.is_near(scan.date) for scan in stored.scans)):
-        return False
-    # The record itself names nobody.
-    if not (course.series and (person := _person_in(out / stored.course / DELIVERED_FILE))):
-        return is_linked
-    return not person.conflict(course.series.person) and (is_linked or bool(person.id and course.series.person.id))
+    is_near = any(scan.date and course.is_near(scan.date) for scan in stored.scans)
+    return stored if is_linked or (is_near and has_ids) else None
 
 
 def _person_in(path: Path) -> Person | None:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -91,6 +92,17 @@ def is_taken(folder: Path) -> bool:
     return folder.is_file() or any(not child.name.startswith((PARTIAL_PREFIX, LOCK_FILE)) for child in folder.glob("*"))
 
 
+def clear_partials(*folders: Path) -> None:
+    """Remove what killed jobs have left in these folders. What a job is still writing stays."""
+    for left in {
+        path.with_name(path.name.removesuffix(LOCK_FILE)) for one in folders for path in one.glob(f"{PARTIAL_PREFIX}*")
+    }:
+        with suppress(OSError):
+            with FileLock(lock := left.with_name(left.name + LOCK_FILE), timeout=0):
+                shutil.rmtree(left) if left.is_dir() else left.unlink(missing_ok=True)
+            lock.unlink()
+
+
 def require_free(path: Path, *, inputs: Iterable[Path | None], overwrite: bool) -> None:
     """Refuse an output file that is an input, or that exists and is not to be overwritten."""
     if path.exists() and any(one and one.exists() and path.samefile(one) for one in inputs):
@@ -106,5 +118,24 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Write strict JSON, whole or not at all."""
-    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+    """Write strict JSON, whole or not at all. A record vouches for other files, so a power cut must not empty it."""
+    with atomic_file(path) as partial:
+        write_synced(partial, (json.dumps(content, indent=2, allow_nan=False) + "\n").encode())
+
+
+def write_synced(path: Path, content: bytes) -> None:
+    """Write a file, and wait until the disk has it."""
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    """Wait until the disk has a folder's list of names. Windows has no call for that, and journals them."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -20,8 +20,8 @@ from cbct2ct.io.manifest import is_manifest
 SITE_VERSION = "1"
 _MAX_CHARACTERS = {"manufacturer": 64, "model": 64, "station": 16}
 _LIMITS = ("target_limit_percent", "organ_limit_percent")
-_IDENTITY, _LISTS, _MOST_DEPTH = (*_MAX_CHARACTERS, "kvp"), ("goals", "aliases"), 3
-_KEYS = (*_IDENTITY, "cgy_per_mu", *_LIMITS, *_LISTS, "show_names", "format_version")
+_IDENTITY, _NESTED, _MOST_DEPTH = (*_MAX_CHARACTERS, "kvp"), ("goals", "aliases", "node"), 3
+_KEYS = (*_IDENTITY, "cgy_per_mu", *_LIMITS, *_NESTED, "show_names", "format_version")
 _YES_OR_NO = dict.fromkeys(("yes", "true", "on"), True) | dict.fromkeys(("no", "false", "off"), False)
 _NUMBERS = {"kvp": ("kvp?", "a number of kV, such as 120")} | dict.fromkeys(_LIMITS, ("%", "a percentage, such as 2.5"))
 _NUMBERS["cgy_per_mu"] = "cgy", "a number of cGy, such as 1.27"
@@ -31,7 +31,6 @@ _ALIASES = {
     "manufacturermodelname": "model",
     "stationname": "station",
 }
-_ALIASES |= {key.replace("_", ""): key for key in _KEYS}
 _EXAMPLE = "Write lines such as 'station: CT1', and save the file as UTF-8."
 _RIGHT_SCANNER = "the planning CT (for ct_guided) or of the training CTs (for other bundles), never the CBCT's."
 
@@ -83,18 +82,15 @@ def read_site(path: Path | str | None, goals: Path | str | None = None) -> Site:
 
 
 def _site(path: Path) -> Site:
-    settings = _read_settings(path)
+    settings = site_document(path)
     if (version := settings.pop("format_version", SITE_VERSION)) != SITE_VERSION:
         raise InputError(f"{path} has format_version {version}, and only {SITE_VERSION} is known. Update cbct2ct.")
     if not settings:
         raise InputError(f"{path} sets nothing. {_EXAMPLE}")
     for key in _NUMBERS.keys() & settings.keys():
-        unit, wanted = _NUMBERS[key]
-        if not (number := re.fullmatch(rf"(\d+(?:[.,]\d+)?) *(?:{unit})?", settings[key], re.IGNORECASE)):
-            raise InputError(f"{path} has the {key} {settings[key]!r}. Give {wanted}.")
-        settings[key] = float(number[1].replace(",", "."))
-    if (show_names := _YES_OR_NO.get(settings.get("show_names", "yes").lower())) is None:
-        raise InputError(f"{path} has show_names {settings['show_names']!r}. Give yes or no.")
+        settings[key] = number_of(key, settings[key], *_NUMBERS[key], where=path)
+    show_names = yes_or_no("show_names", settings.get("show_names", "yes"), where=path)
+    settings.pop("node", None)  # It changes no result.
     goals, aliases = _goals(settings.get("goals"), path)
     aliases += _aliases(settings.get("aliases"), path)
     settings |= {"goals": tuple(goals), "aliases": tuple(aliases), "show_names": show_names}
@@ -127,7 +123,7 @@ def _lines(
     node: yaml.Node, path: Path, keys: tuple[str, ...] = (), depth: int = 0
 ) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Each line of text under a setting, after the keys that lead to it, and where it stands."""
-    where = f"{path}, line {node.start_mark.line + 1}"
+    where = place_of(node, path)
     if depth > _MOST_DEPTH or not node.value:
         raise InputError(f"{where}: a list is empty, or nested too deeply. Give one entry on each line.")
     if isinstance(node, yaml.ScalarNode):
@@ -138,7 +134,8 @@ def _lines(
         yield from _lines(child, path, keys + key, depth + 1)
 
 
-def _read_settings(path: Path) -> dict[str, Any]:
+def site_document(path: Path) -> dict[str, Any]:
+    """A site file's settings. Those with parts of their own are YAML nodes."""
     # Nodes rather than values: a station called 0123 or NO stays text, and a repeated key can be seen.
     try:
         document = yaml.compose(read_text(path, remedy=_EXAMPLE).expandtabs(), yaml.SafeLoader)
@@ -147,18 +144,42 @@ def _read_settings(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid YAML{where}. {_EXAMPLE}") from error
     if not isinstance(document, yaml.MappingNode):
         raise InputError(f"{path} is not a site file. {_EXAMPLE}")
-    settings: dict[str, Any] = {}
-    for key_node, value_node in document.value:
-        where = f"{path}, line {key_node.start_mark.line + 1}"
-        key = str(key_node.value).strip().lower()
-        key = _ALIASES.get(re.sub(r"[ _-]", "", key), key)
-        if not (isinstance(key_node, yaml.ScalarNode) and (key in _LISTS or isinstance(value_node, yaml.ScalarNode))):
-            raise InputError(f"{where}: a setting takes one value. {_EXAMPLE}")
-        if key not in _KEYS:
-            raise InputError(f"{where}: {key_node.value!r} is not a setting. The settings are {', '.join(_KEYS)}.")
+    return settings_of(document, path, _KEYS, nested=_NESTED, aliases=_ALIASES)
+
+
+def settings_of(
+    node: yaml.MappingNode, path: Path, keys: Sequence[str], *, nested: Sequence[str], aliases: Mapping[str, str]
+) -> dict[str, Any]:
+    """The `keys` that a mapping sets, however they are spelt. Each is text, unless it is `nested`."""
+    settings, spellings = dict[str, Any](), {key.replace("_", ""): key for key in keys} | dict(aliases)
+    for key_node, value_node in node.value:
+        where, key = place_of(key_node, path), spellings.get(re.sub(r"[\s_-]", "", str(key_node.value)).lower())
+        if not (isinstance(key_node, yaml.ScalarNode) and (key in nested or isinstance(value_node, yaml.ScalarNode))):
+            raise InputError(f"{where}: a setting takes one value. The settings are {', '.join(keys)}.")
+        if not key or key not in keys:
+            raise InputError(f"{where}: {key_node.value!r} is not a setting. The settings are {', '.join(keys)}.")
         if key in settings:
             raise InputError(f"{where}: {key} is set twice. Keep one.")
         if value_node.tag.endswith(":null"):
             raise InputError(f"{where}: {key} has no value. Give one, or remove the line.")
-        settings[key] = value_node if key in _LISTS else value_node.value.strip()
+        settings[key] = value_node if key in nested else value_node.value.strip()
     return settings
+
+
+def place_of(node: yaml.Node, path: Path) -> str:
+    """Where a node stands, for an error."""
+    return f"{path}, line {node.start_mark.line + 1}"
+
+
+def number_of(key: str, text: str, unit: str, wanted: str, *, where: object) -> float:
+    """A setting's number, which may have a decimal comma and the `unit`, a pattern."""
+    if not (number := re.fullmatch(rf"(\d{{1,9}}(?:[.,]\d+)?) *(?:{unit})?", text, re.IGNORECASE)):
+        raise InputError(f"{where} has the {key} {text!r}. Give {wanted}.")
+    return float(number[1].replace(",", "."))
+
+
+def yes_or_no(key: str, text: str, *, where: object) -> bool:
+    """A setting that is on or off."""
+    if (answer := _YES_OR_NO.get(text.lower())) is None:
+        raise InputError(f"{where} has {key} {text!r}. Give yes or no.")
+    return answer

@@ -1,6 +1,7 @@
 """A batch of cases, each with an output folder that appears whole or not at all."""
 
 import logging
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from cbct2ct.store.results import CaseRecord, ConversionResult, Outcome
 from cbct2ct.store.summary import read_summary
 
 REPLACED = ".replaced"
+_SERIES_ID = re.compile(r"(?<=-)s[0-9a-f]{8}$")
 
 logger = logging.getLogger(__name__)
 
@@ -60,9 +62,10 @@ def under_earlier_names(cases: Sequence[Case], out: Path) -> list[Case]:
     """A DICOM case keeps the name of its result in `out`, though a new scan in its folder would give it another."""
     names, earlier = {case.name.casefold() for case in cases}, {}
     renamed = [case for case in cases if case.cbct.series and case.name.endswith(case.cbct.series.id)]
-    if any(not (out / case.name).exists() for case in renamed):
+    if ids := {case.cbct.series.id for case in renamed if case.cbct.series and not (out / case.name).exists()}:
         for path in out.glob(f"[!.]*/{ConversionResult.FILE}"):
-            if path.parent.name.casefold() not in names:
+            own_id = _SERIES_ID.search(path.parent.name)  # A year's results are too many to read for each new scan.
+            if path.parent.name.casefold() not in names and (not own_id or own_id[0] in ids):
                 with suppress(InputError):
                     record = ConversionResult.read(path.parent)
                     earlier[record.source_id] = record.case == path.parent.name and record.case

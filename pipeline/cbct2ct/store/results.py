@@ -20,6 +20,7 @@ VERDICT_COLUMNS = ("image_verdict", "plan_verdict")
 SEEN_DIGITS = 12
 REFUSED_FOLDER = ".refused"
 SCT_FILE, ESTIMATE_FILE, REPORT_FILE = "sct.nii.gz", "dose_estimate.nii.gz", "report.html"
+SERIES_FOLDER, STRUCTURES_FILE, REG_FILE, DOSE_DICOM_FILE = "dicom", "rtstruct.dcm", "reg.dcm", "rtdose.dcm"
 ON_CT_FILE, CURVES_FILE = "dose_on_ct.nii", "dvh.npy"
 
 

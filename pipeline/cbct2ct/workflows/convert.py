@@ -1,7 +1,9 @@
 """From CBCTs to synthetic CTs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -79,25 +81,47 @@ def convert(
     settings |= {"rtstruct": rtstruct, "rtplan": rtplan, "rtdose": rtdose, "reg": reg}
     settings |= {"insist": insist or None, "dose": dose or None, "deform_targets": deform_targets or None}
     place = as_text(isocentre)[0] if isinstance(isocentre, str) else np.asarray(isocentre).tolist()
-    return run_conversion(source, out, bundle, frame, mask, overrides, series=series, isocentre=place, **settings)[1]
+    return Conversions(out, bundle, frame, mask, overrides, series=series, isocentre=place, **settings).run(source)[1]
 
 
-def run_conversion(
-    source: Path | str, out: Path | str, *chosen: Any, series: Sequence[str], **settings: Any
-) -> tuple[Sequence[Case], list[Outcome]]:
-    """Convert with the `chosen` bundle, frame, mask and overrides, and give the cases with their outcomes."""
-    config = _config(*chosen, dataset_dir=source, output_dir=out, series=as_text(series) or None, **settings)
-    cases, cache = config.cases(), PlanningCTCache()
-    refuse_oversized(cases or (), Path(out))
-    rank, world_size = rank_and_world_size()
-    own = (cases or ())[rank::world_size]
-    for case in [case for case in own if settings["overwrite"] or not Path(out, case.name).exists()][:1]:
-        if case.ct and case.verdict != "fail":  # It is made ready while MONAI is imported, which takes only one core.
-            cache.start(case.ct)
-    with config.parsed(cases=cases, planning_ct_cache=cache) as parser:
-        converter = parser.get_parsed_content("evaluator")
-        converter.run()
-    return converter.batch.cases, converter.outcomes
+class Conversions:
+    """Converts one source after another into `out`, with the `chosen` bundle, frame, mask and overrides."""
+
+    def __init__(self, out: Path | str, *chosen: Any, series: Sequence[str], **settings: Any) -> None:
+        self.out, self.overwrite, self._loaded = Path(out), settings["overwrite"], dict[str, Any]()
+        self._config = partial(_config, *chosen, output_dir=out, series=as_text(series) or None, **settings)
+
+    def cases(self, source: Path | str) -> Sequence[Case] | None:
+        """The cases in `source`. None if only MONAI can build them."""
+        return self._config(dataset_dir=source).cases()
+
+    def load(self) -> None:
+        """Check the settings and load the network now, for a caller that will pick among the `cases`."""
+        if (config := self._config()).cases() is None:
+            raise InputError("A node picks among the bundle's `cases`, so it takes no setting that changes those.")
+        with self._converter(config, cases=()) as converter:
+            converter.open()
+
+    def run(self, source: Path | str, cases: Sequence[Case] | None = None) -> tuple[Sequence[Case], list[Outcome]]:
+        """Convert these `cases` of the source, or else all. Give them with their outcomes."""
+        config, cache = self._config(dataset_dir=source), PlanningCTCache()
+        cases = cases or config.cases()
+        refuse_oversized(cases or (), self.out)
+        rank, world_size = rank_and_world_size()
+        own = (cases or ())[rank::world_size]
+        for case in [case for case in own if self.overwrite or not (self.out / case.name).exists()][:1]:
+            if case.ct and case.verdict != "fail":  # It is made ready while MONAI is imported, on only one core.
+                cache.start(case.ct)
+        with self._converter(config, cases=cases, planning_ct_cache=cache) as converter:
+            converter.run()
+        return converter.batch.cases, converter.outcomes
+
+    @contextmanager
+    def _converter(self, config: BundleConfig, **built: Any) -> Iterator[Any]:
+        with config.parsed(**built) as parser:
+            converter = parser.get_parsed_content("evaluator")
+            converter.loaded = self._loaded
+            yield converter
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from cbct2ct import __version__
+from cbct2ct.cases.case import Case
 from cbct2ct.checks.course import NOT_ADDED_UP
 from cbct2ct.core.findings import Check, Checked
 from cbct2ct.core.process import is_first_rank, job
@@ -26,7 +28,7 @@ from cbct2ct.store.batch import retire
 from cbct2ct.store.courses import COURSE_PAGE, DELIVERED_FILE, CourseResult
 from cbct2ct.store.records import digest
 from cbct2ct.store.results import Outcome
-from cbct2ct.workflows.convert import Bundles, run_conversion
+from cbct2ct.workflows.convert import Bundles, Conversions
 
 
 @dataclass(frozen=True)
@@ -72,22 +74,44 @@ def course(
         >>> len(found.record.fractions), found.record.structures[0]["name"]
         (1, 'PTV')
     """
-    overrides = overrides or {}
-    settings = read_site(site or overrides.get("site"), goals or overrides.get("goals"))
-    options: dict[str, Any] = {
-        "site": site,
-        "goals": goals,
-        "deform_targets": deform_targets or None,
-        "overwrite": overwrite,
-    }
-    cases, outcomes = run_conversion(source, out, bundle, None, mask, overrides, series=series, dose=True, **options)
-    if not is_first_rank():
-        return []
-    with folder_lock(out := Path(out).resolve()):
-        return [
-            Course(*_update(one, settings, out, every_weekday), [each for each in outcomes if each.case in one.results])
-            for one in gather(cases, outcomes, out)
-        ]
+    options: dict[str, Any] = {"site": site, "goals": goals, "every_weekday": every_weekday, "overwrite": overwrite}
+    options |= {"bundle": bundle, "mask": mask, "deform_targets": deform_targets, "overrides": overrides}
+    return Courses(out, series=series, **options).run(source)
+
+
+class Courses:
+    """Keeps the courses in `out` up to date, from one source after another. The arguments are those of `course`."""
+
+    def __init__(
+        self,
+        out: Path | str,
+        *,
+        every_weekday: bool,
+        bundle: Bundles,
+        mask: str | None,
+        deform_targets: bool,
+        overrides: Mapping[str, Any] | None,
+        **settings: Any,
+    ) -> None:
+        self.out, self.every_weekday, overrides = Path(out).resolve(), every_weekday, overrides or {}
+        self.read_site = partial(read_site, *(settings[name] or overrides.get(name) for name in ("site", "goals")))
+        settings |= {"dose": True, "deform_targets": deform_targets or None}
+        self.conversions = Conversions(out, bundle, None, mask, overrides, **settings)
+
+    def run(self, source: Path | str, cases: Sequence[Case] | None = None) -> list[Course]:
+        """Convert what is new among these `cases` of the source, or else among all, and add up their courses."""
+        site = self.read_site()
+        cases, outcomes = self.conversions.run(source, cases)
+        if not is_first_rank():
+            return []
+        with folder_lock(self.out):
+            return [
+                Course(
+                    *_update(one, site, self.out, self.every_weekday),
+                    [each for each in outcomes if each.case in one.results],
+                )
+                for one in gather(cases, outcomes, self.out)
+            ]
 
 
 def _update(known: Gathered, site: Site, out: Path, every_weekday: bool) -> tuple[Path | None, CourseResult]:

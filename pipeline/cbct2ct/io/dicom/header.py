@@ -120,7 +120,7 @@ _BULK |= {_tag("TreatmentSessionBeamSequence")}
 _USUAL_HEADER_BYTES = 16384
 # A copy that broke off can leave the rest of a file as zeros, which pydicom would parse as millions of elements.
 ZERO_FILL = bytes(1 << 18)
-_LOSSY_SYNTAXES = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLSNearLossless)
+LOSSY_SYNTAXES = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLSNearLossless)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _DELIMITERS = set(b"\\^=")
 
@@ -178,7 +178,7 @@ def _interpret(dataset: Any, file: File, pixels: range | None) -> Header:
     if not (rows and columns and allocated in (8, 16, 32)) or raw.get(_LUT):
         return Header(file, labels, fault="does not store its pixels as CT images do")
 
-    if (syntax := dataset.file_meta.get("TransferSyntaxUID") or None) in _LOSSY_SYNTAXES:
+    if (syntax := dataset.file_meta.get("TransferSyntaxUID") or None) in LOSSY_SYNTAXES:
         labels = labels._replace(LossyImageCompression="01")
     is_plain = byte_order == "little" and syntax in _PLAIN_SYNTAXES
     padded = None if padding is None else (padding, padding if padding_limit is None else padding_limit)

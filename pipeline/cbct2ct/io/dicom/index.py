@@ -153,7 +153,7 @@ def _stack(series: Series, group: list[Header], cut_short: list[Header], index: 
     index.stacks[series.id] = stack
     if repeated := sum(len(plane) > 1 for plane in stack.planes):
         index.noticed.append(Noticed(REPEATED_SLICES(name, repeated), series.id))
-    return replace(series, grid=stack.grid, unevenness=stack.unevenness)
+    return replace(series, grid=stack.grid, unevenness=stack.unevenness, has_gaps=stack.has_gaps)
 
 
 def _require_whole(series: Series, group: list[Header], cut_short: list[Header], name: str) -> None:

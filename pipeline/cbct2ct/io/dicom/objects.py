@@ -16,7 +16,8 @@ from cbct2ct.io.dicom.header import UNDEFINED_LENGTH, ZERO_FILL
 from cbct2ct.io.dicom.series import RT_KINDS, Series
 from cbct2ct.io.files import File, Opener
 
-_PLAN_CLASSES = uid.RTPlanStorage, uid.RTIonPlanStorage, "1.2.246.352.70.1.70"  # The last is Varian's own.
+VARIAN_PLAN_CLASS = "1.2.246.352.70.1.70"  # Of Halcyon and Ethos.
+_PLAN_CLASSES = uid.RTPlanStorage, uid.RTIonPlanStorage, VARIAN_PLAN_CLASS
 _PIXEL_DATA_TAGS = b"\xe0\x7f\x10\x00", b"\x7f\xe0\x00\x10"  # In either byte order.
 
 
@@ -27,11 +28,8 @@ def read_object[Parsed](file: File, modality: str, parse: Callable[[Any, File], 
     try:
         with Opener() as opener, opener.open(file) as stream:
             content = stream.read()
-        if (zeros := content.find(ZERO_FILL)) >= 0 and not any(tag in content[:zeros] for tag in _PIXEL_DATA_TAGS):
-            raise EOFError
-        dataset = pydicom.dcmread(io.BytesIO(content), force=True)
+        dataset = read_whole(content)
         if modality in (dataset.get("Modality"), "REG"):  # A registration is known by its SOP class.
-            _require_whole(dataset)
             return parse(dataset, file)
     except InputError:
         raise
@@ -41,11 +39,15 @@ def read_object[Parsed](file: File, modality: str, parse: Callable[[Any, File], 
     raise InputError(f"{file} is not a DICOM {RT_KINDS.get(modality, modality)}. Give the {modality} file.")
 
 
-def _require_whole(dataset: Any) -> None:
-    """pydicom reads a sequence that is cut short as a shorter one, which would lose its end in silence."""
+def read_whole(content: bytes) -> Any:
+    """The dataset in a file's bytes. One that is cut short raises, where pydicom would lose its end in silence."""
+    if (zeros := content.find(ZERO_FILL)) >= 0 and not any(tag in content[:zeros] for tag in _PIXEL_DATA_TAGS):
+        raise EOFError
+    dataset: Any = pydicom.dcmread(io.BytesIO(content), force=True)
     for element in dataset.elements():
         if element.is_raw and len(element.value or b"") < element.length < UNDEFINED_LENGTH:
             raise EOFError
+    return dataset
 
 
 def text(dataset: Any, keyword: str) -> str:

@@ -7,6 +7,7 @@ import imagecodecs
 import numpy as np
 import pydicom
 from pydicom import uid
+from pydicom.dataset import Dataset
 from pydicom.encaps import generate_frames
 
 from cbct2ct.core.units import AIR_HU
@@ -17,6 +18,10 @@ from cbct2ct.io.files import READ_ERRORS, File, Opener
 
 # No tissue or metal is this bright, so such padding counts wherever it lies.
 _BRIGHT_PADDING_HU = 10_000
+_DECODERS = dict.fromkeys(uid.JPEGTransferSyntaxes, "jpeg8_decode")
+_DECODERS |= dict.fromkeys(uid.JPEGLSTransferSyntaxes, "jpegls_decode")
+_DECODERS |= dict.fromkeys(uid.JPEG2000TransferSyntaxes, "jpeg2k_decode")
+READABLE_SYNTAXES = (*uid.UncompressedTransferSyntaxes, uid.RLELossless, *_DECODERS)
 
 
 class PixelReader(Opener):
@@ -85,22 +90,22 @@ def _fill_padding(hu: np.ndarray, stored: np.ndarray, one: Slice) -> None:
     hu[padded] = min(low_hu, AIR_HU)
 
 
+def stored_values(dataset: Dataset) -> np.ndarray:
+    """An object's frames as they are stored.
+
+    The JPEG family goes to imagecodecs: pydicom's plug-in for lossless JPEG is far slower, and under the GPL.
+    """
+    syntax = dataset.file_meta.setdefault("TransferSyntaxUID", uid.ExplicitVRBigEndian).value
+    if syntax not in _DECODERS:
+        return dataset.pixel_array.reshape(-1, dataset.Rows, dataset.Columns)
+    frames = generate_frames(dataset.PixelData, number_of_frames=int(dataset.get("NumberOfFrames") or 1))
+    return np.stack([getattr(imagecodecs, _DECODERS[syntax])(frame) for frame in frames])
+
+
 def _decode(content: bytes, one: Slice) -> np.ndarray:
-    """The JPEG family goes to imagecodecs: pydicom's plug-in for lossless JPEG is far slower, and under the GPL."""
-    codecs = (
-        dict.fromkeys(uid.JPEGTransferSyntaxes, imagecodecs.jpeg8_decode)
-        | dict.fromkeys(uid.JPEGLSTransferSyntaxes, imagecodecs.jpegls_decode)
-        | dict.fromkeys(uid.JPEG2000TransferSyntaxes, imagecodecs.jpeg2k_decode)
-    )
-    shape = (one.storage.rows, one.storage.columns)
     try:
-        dataset = pydicom.dcmread(io.BytesIO(content), force=True)
-        syntax = dataset.file_meta.setdefault("TransferSyntaxUID", uid.ExplicitVRBigEndian).value
-        if syntax not in codecs:
-            return dataset.pixel_array.reshape(-1, *shape)
-        frames = generate_frames(dataset.PixelData, number_of_frames=int(dataset.get("NumberOfFrames") or 1))
-        stored = np.stack([codecs[syntax](frame) for frame in frames])
-        if stored.shape[1:] != shape:
+        stored = stored_values(pydicom.dcmread(io.BytesIO(content), force=True))
+        if stored.shape[1:] != (one.storage.rows, one.storage.columns):
             raise ValueError
         return stored
     except Exception as error:  # Each decoder has its own.

@@ -20,6 +20,7 @@ from cbct2ct.io.dicom.header import Labels
 from cbct2ct.io.files import File, short_digest
 
 XVI_RAW = "Elekta XVI raw data"
+OWN_COMMENT = "Synthetic CT. Made by research software"  # It outlasts a system that rewrites the software's name.
 
 
 class Kind(StrEnum):
@@ -53,6 +54,7 @@ class Series:
     fault: str | None = None
     oversized: bool = False  # That is its fault.
     unevenness: str | None = None  # Gaps or tilt, which `resample` mends.
+    has_gaps: bool = False
     resample: bool = False
     instance_uids: frozenset[str] = field(default=frozenset(), repr=False)
     sop_class: str = ""
@@ -63,8 +65,7 @@ class Series:
     @cached_property
     def patient(self) -> str:
         """What one patient's series share; empty if the files name nobody. It gives the ID away: never show it."""
-        named = self.person.id or (self.person.name and f"name {self.person.name}")
-        return named and f"p-{short_digest(named, length=12)}"
+        return self.person.key and f"p-{short_digest(self.person.key, length=12)}"
 
     @property
     def is_volume(self) -> bool:
@@ -165,7 +166,7 @@ def volume_kind(labels: Labels) -> Kind:
     planning = _PLANNING.search(f"{text} {labels.ScanOptions}")
     derived = labels.ImageType.startswith("DERIVED")
     rules = (
-        (labels.is_ours, Kind.SYNTHETIC),
+        (labels.is_ours or labels.ImageComments.startswith(OWN_COMMENT), Kind.SYNTHETIC),
         (derived and _SYNTHETIC.search(labels.SeriesDescription), Kind.SYNTHETIC),
         (not fan_beam and (_CONE_BEAM.search(machine) or _LINAC.search(machine)), Kind.CBCT),
         (_CONE_BEAM.search(text) and (fan_beam or planning), Kind.CT if fan_beam and planning else Kind.UNKNOWN),

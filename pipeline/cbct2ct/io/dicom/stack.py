@@ -20,6 +20,7 @@ class Stack:
     planes: list[list[Slice]]  # In order along the normal; the slices of one plane repeat each other's position.
     grid: Grid  # With `unevenness`, the even grid that covers the slices.
     unevenness: str | None
+    has_gaps: bool
 
     def indices(self) -> np.ndarray:
         """Where each plane's first pixel lies, in the grid's (x, y, z) voxels."""
@@ -60,7 +61,7 @@ def stack_slices(slices: Sequence[Slice], *, name: str) -> Stack:
         size[:2] += (high - low).astype(int)
         origin_mm += axes[:, :2] @ (low * spacing_mm[:2])
     grid = checked_grid(size.tolist(), axes * spacing_mm, origin_mm, name=name)
-    return Stack(planes, grid, f"{name} {gaps or tilt}." if gaps or tilt else None)
+    return Stack(planes, grid, f"{name} {gaps or tilt}." if gaps or tilt else None, bool(gaps))
 
 
 def conflict(one: Slice, *, name: str) -> InputError:

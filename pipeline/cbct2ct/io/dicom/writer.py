@@ -27,7 +27,7 @@ from cbct2ct.core.process import timed
 from cbct2ct.core.radiotherapy import Source
 from cbct2ct.errors import Cbct2ctError, InputError
 from cbct2ct.io.atomic import atomic_file, atomic_folder
-from cbct2ct.io.dicom.series import Series
+from cbct2ct.io.dicom.series import OWN_COMMENT, Series
 from cbct2ct.io.files import READ_ERRORS, Opener
 from cbct2ct.io.images import Scan
 from cbct2ct.io.site import Site
@@ -224,7 +224,7 @@ def _verdict(cbct: Series, checks: Sequence[Check]) -> dict[str, str]:
     """In the description, which is what a planning system's list of series shows; and the reasons in the comments."""
     flag = {"pass": "", "warn": "WARNINGS ", "fail": "FAILED CHECKS "}[verdict := worst(checks)]
     reasons = " ".join(check.message for check in checks if check.verdict != "pass")
-    comments = f"Synthetic CT. Made by research software, not a medical device. Verdict: {verdict}. {plain(reasons)}"
+    comments = f"{OWN_COMMENT}, not a medical device. Verdict: {verdict}. {plain(reasons)}"
     description = f"{flag}Synthetic CT {cbct.date or ''}".strip() + ", research only"
     return {"SeriesDescription": description, "ImageComments": comments.strip()[:4000]}
 
