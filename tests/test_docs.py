@@ -30,9 +30,9 @@ from structure_files import ellipse, structure_set
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("bundles/*/docs/README.md"))]
 PAGES += [ROOT / "data_manifests" / "README.md"]
-# These install, download, or need Docker or a second machine. The demo and `compare` have tests of their own.
+# These install, download, or need Docker or a second machine. The demo, `compare` and `serve` have tests of their own.
 NOT_RUN = re.compile(
-    r"pip |python3\.14 -m venv|\.venv/|\.ci/|docker |.* --nnodes |cbct2ct (fetch-weights|demo|compare )"
+    r"pip |python3\.14 -m venv|\.venv/|\.ci/|docker |sudo |.* --nnodes |cbct2ct (fetch-weights|demo|compare |serve )"
 )
 SMALLER = {r"--minutes \d+": "--minutes 0.01", r"--patients \d+": "--patients 2", r"--pairs \d+": "--pairs 1"}
 OUTPUT = re.compile(r"--(?:out|output_dir|manifest) (\S+)")

@@ -136,9 +136,9 @@ def test_rules_are_made_only_in_the_checks_folder():
 
 
 def test_only_what_concerns_no_case_is_a_warning_in_the_log():
-    """Files that belong to no case, a training run, and an export."""
+    """Files that belong to no case, a training run, an export, and the node itself."""
     loggers = [path.name for path in PACKAGE.rglob("*.py") if re.search(r"\.warn(ing)?\(", path.read_text("utf-8"))]
-    assert sorted(loggers) == ["days.py", "export.py", "find.py", "keeper.py"]
+    assert sorted(loggers) == ["days.py", "export.py", "find.py", "keeper.py", "notices.py"]
 
 
 def test_every_check_is_in_the_manual():

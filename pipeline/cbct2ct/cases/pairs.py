@@ -26,6 +26,10 @@ def checked_pair(case: Case, catalog: Catalog) -> Case:
         case = replace(case, scanner=cbct.scanner)
     if cbct and ct:
         case = case.with_checks(*_pair_checks(cbct, ct, catalog, accept=case.accept))
+    if not (case.ct or "ct" in case.open_roles):
+        case = case.lacking("the planning CT")
+    elif ct and _has_gaps(ct):
+        case = with_images_counted(case, ct, Kind.CT, ())
     try:
         case = _linked(case, catalog) if case.ct and not case.refusal else case
     except InputError as error:
@@ -39,10 +43,6 @@ def checked_pair(case: Case, catalog: Catalog) -> Case:
     if cbct:
         listing = [*catalog.registrations_of(cbct), *catalog.rt.known("RTSTRUCT", cbct)]
         case = with_images_counted(case, cbct, Kind.CBCT, listing)
-    if not (case.ct or "ct" in case.open_roles):
-        case = case.lacking("the planning CT")
-    elif ct and _has_gaps(ct):
-        case = with_images_counted(case, ct, Kind.CT, ())
     used = [scan for scan in (case.cbct, case.ct if catalog.uses_ct else None, case.mask) if scan]
     return case.with_checks(*catalog.checks_about(used))
 
@@ -55,7 +55,10 @@ def with_images_counted(case: Case, series: Series, role: Kind, objects: Iterabl
         case = case.with_checks(rules.MISSING_IMAGES(role, count, len(listed)))
     if is_short or _has_gaps(series):
         absent = len(listed - series.instance_uids) if listed & series.instance_uids else 0
-        return case.lacking(f"{absent or ''} more image(s) of the {role}".strip())
+        more = f"more image(s) of the {role}"
+        return replace(case, lacks=tuple(one for one in case.lacks if not absent or not one.endswith(more))).lacking(
+            f"{absent or ''} {more}".strip()
+        )
     is_whole = listed and listed == series.instance_uids
     return replace(case, listed_whole=case.listed_whole | {role}) if is_whole else case
 

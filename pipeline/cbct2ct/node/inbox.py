@@ -20,7 +20,7 @@ from cbct2ct.store.node import NODE_FOLDER, RECEIVED, NodeRecord
 
 # Beside the objects lie the marks of what was seen of them. `course` passes over names that start with a dot.
 _OTHER, _AGAIN, _REFUSED, _CONTESTED = "other", "again", ".refused-", ".contested"
-_ASIDE, _OWN = ".set-aside", ".own"
+_ASIDE, _OWN, _UNPLACED = ".set-aside", ".own", ".refused"
 _KEY_DIGITS, _MOST_RESERVE_BYTES = 24, 10**9
 
 
@@ -28,8 +28,8 @@ _KEY_DIGITS, _MOST_RESERVE_BYTES = 24, 10**9
 class Traffic:
     """When a patient's last new object `arrived`, and when anything of theirs was last `heard` of."""
 
+    heard: float
     arrived: float = 0.0
-    heard: float = field(default_factory=time.time)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -45,7 +45,7 @@ class Inbox:
             folder.mkdir(exist_ok=True)
         for folder in (own, out):
             sync_folder(folder)
-        self._traffic = {one.name: Traffic() for one in self.folder.glob("p-*")}
+        self._traffic = {one.name: Traffic(time.time()) for one in self.folder.glob("p-*")}
 
     def patients(self) -> list[str]:
         """The folder's name of each patient who has been heard of."""
@@ -53,7 +53,7 @@ class Inbox:
 
     def traffic_of(self, patient: str) -> Traffic:
         """A patient's times. After a restart, a sender gets the whole quiet time to go on."""
-        return self._traffic.get(patient) or self._traffic.setdefault(patient, Traffic())
+        return self._traffic.get(patient) or self._traffic.setdefault(patient, Traffic(time.time()))
 
     def keep(self, content: bytes, header: Header, *, role: str | None = None) -> None:
         """Put an object safely on disk, or raise `RefusedError`. `role` says what a scan of unclear kind is."""
@@ -138,10 +138,10 @@ class Inbox:
             self._write(path, content)
         if not (first or folder.name.startswith(".")):
             (self._index / key).write_text(folder.relative_to(self.folder).as_posix())
-        with suppress(FileNotFoundError):
-            (folder / f"{_REFUSED}{key}").unlink()
-            return True
-        return bool(path)
+        marks = [mark for one in (folder, folder.with_name(_UNPLACED)) if (mark := one / f"{_REFUSED}{key}").exists()]
+        for mark in marks:
+            mark.unlink()
+        return bool(path or marks)
 
     def _write(self, path: Path, content: bytes) -> None:
         disk = shutil.disk_usage(self.folder)
@@ -158,12 +158,16 @@ class Inbox:
 
     def _mark_refused(self, header: Header, role: str | None) -> bool:
         """A scan without its first or last slice shows no gap, so it must be known that one did not get in."""
-        if header.uid and header.labels.SeriesInstanceUID:
-            with suppress(OSError):
-                folder, key = self._folder_for(header, role), self._key("object", header.uid)
-                if not (folder / f"{key}.dcm").exists():
-                    (folder / f"{_REFUSED}{key}").touch()
-                    return True
+        labels, key = header.labels, self._key("object", header.uid)
+        # A header may end within any value, so each counts only if a later one follows.
+        with suppress(OSError):
+            if not (header.uid and labels.StudyInstanceUID) or (self.folder / self._place(key) / f"{key}.dcm").exists():
+                return False
+            is_scan = labels.Modality == "CT" and labels.FrameOfReferenceUID
+            folder = self._folder_for(header, role) if is_scan else self.folder / self.patient_of(header) / _UNPLACED
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{_REFUSED}{key}").touch()
+            return True
         return False
 
 
@@ -172,10 +176,10 @@ def _path_beside(first: Path, content: bytes, folder: Path) -> Path | None:
     earlier, is_beside = first.read_bytes(), first.parent == folder
     if is_beside and earlier == content:
         return None
-    if is_beside and content.startswith(earlier.rstrip(b"\0")) and len(content) >= len(earlier):
-        return first  # That was copied before it was all written.
     meaning, earlier_meaning = meaning_of(content), meaning_of(earlier)
     kind = _AGAIN if meaning.content == earlier_meaning.content else _OTHER
+    if is_beside and kind == _OTHER and len(content) >= len(earlier) and content.startswith(earlier.rstrip(b"\0")):
+        return first  # That was copied before it was all written.
     path = folder / f"{first.stem}-{kind}-{short_digest(*meaning, length=16)}.dcm"
     return None if path.exists() or (is_beside and meaning == earlier_meaning) else path
 

@@ -40,17 +40,20 @@ def header_of(content: bytes) -> Header | None:
 def require_sound(content: bytes, header: Header) -> None:
     """Refuse an object that is broken, or whose UIDs are none."""
     labels = header.labels
-    if header.fault or header.cut_short:
+    if header.fault or header.cut_short or not header.uid:
         raise RefusedError(f"It {header.fault or 'is truncated or damaged'}.")
     uids = header.uid, labels.SeriesInstanceUID, labels.StudyInstanceUID, labels.FrameOfReferenceUID
-    if not (header.uid and all(map(_UID.fullmatch, uids))):
-        raise RefusedError("One of its UIDs is absent or invalid.", INVALID_UID)
+    if not all(map(_UID.fullmatch, uids)):
+        raise RefusedError("One of its UIDs is invalid.", INVALID_UID)
     if header.slices and header.slices[0].storage.offset is not None:  # The header has shown that all is there.
         return
     try:
         dataset = read_whole(content)
-        if "Rows" in dataset and labels.Modality in ("CT", "RTDOSE") and "BitsAllocated" in dataset:
-            dataset[PIXEL_DATA]
+        has_pixels = header.slices or (
+            labels.Modality == "RTDOSE" and "Rows" in dataset and "DVHSequence" not in dataset
+        )
+        if not dataset or (has_pixels and PIXEL_DATA not in dataset):
+            raise EOFError
     except Exception as error:  # pydicom raises a dozen unrelated types on damaged bytes.
         raise RefusedError("It is truncated or damaged.") from error
 

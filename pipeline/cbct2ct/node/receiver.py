@@ -4,6 +4,7 @@ import ipaddress
 import logging
 import socket
 import ssl
+import sys
 import threading
 import zlib
 from collections import defaultdict
@@ -35,7 +36,7 @@ from cbct2ct.node.objects import MISMATCH, OUT_OF_RESOURCES, RefusedError, heade
 
 # What our readers do not take is kept all the same, as a refusal can end a linac's whole export.
 STORAGE_CLASSES = frozenset((VARIAN_PLAN_CLASS, *(one.abstract_syntax for one in AllStoragePresentationContexts)))
-_CALLER_NOT_RECOGNISED = 1, 1, 3  # PS3.8 9.3.4.
+_CALLER_NOT_RECOGNISED, _LIMIT_EXCEEDED = (1, 1, 3), (2, 3, 2)  # PS3.8 9.3.4.
 _MOST_REQUEST_BYTES, _MOST_CONNECTIONS = 1 << 20, 10 * limits.MAX_ASSOCIATIONS
 
 logger = logging.getLogger(__name__)
@@ -102,7 +103,8 @@ class Receiver:
         """Listen until the block ends, and give the port."""
         register_uid(VARIAN_PLAN_CLASS, "VarianPlanStorage", StorageServiceClass)
         settings, entity = self.settings, application_entity(self.settings.ae_title)
-        entity.maximum_associations, entity.require_called_aet = limits.MAX_ASSOCIATIONS, bool(settings.callers)
+        # pynetdicom's own count would include each probe of the port, for half a minute.
+        entity.maximum_associations, entity.require_called_aet = sys.maxsize, bool(settings.callers)
         entity.add_supported_context(Verification)
         if tls := settings.tls and settings.tls.context(listens=True):
             tls.sslsocket_class = _MeteredTLS
@@ -140,16 +142,22 @@ class Receiver:
             is_allowed = not self.settings.callers or bool(self._callers(association.requestor))
         except Exception:  # pynetdicom would go on to accept the caller.
             is_allowed = False
-        if is_allowed:
+        others = [
+            one for one in association.ae.active_associations if one.requestor.primitive and one is not association
+        ]
+        is_busy = (
+            sum(not (one.is_rejected or one.is_released or one.is_aborted) for one in others) >= limits.MAX_ASSOCIATIONS
+        )
+        if is_allowed and not is_busy:
             association.acceptor.supported_contexts = _contexts_for(association.requestor.requested_contexts)
             return
-        self.notices.add(f"{_name_of(association.requestor)} was turned away, as it is not among the node's callers.")
-        association.acse.send_reject(*_CALLER_NOT_RECOGNISED)
+        association.acse.send_reject(*_LIMIT_EXCEEDED if is_allowed else _CALLER_NOT_RECOGNISED)
+        self._turned_away(event)
         association.kill()
 
     def _turned_away(self, event: evt.Event) -> None:
         reason = event.assoc.acceptor.primitive.reason_str  # type: ignore[union-attr]
-        self.notices.add(f"{_name_of(event.assoc.requestor)} was turned away: {reason}.")
+        self.notices.add(f"{_name_of(event.assoc.requestor)} was turned away: {reason}. See docs/node.md.")
 
     def _store(self, event: evt.Event) -> Dataset:
         request, answer = event.request, Dataset()
@@ -158,7 +166,9 @@ class Receiver:
             if not (header := header_of(content := _file_of(event))):
                 raise RefusedError("It is damaged.")
             stated = request.AffectedSOPClassUID, request.AffectedSOPInstanceUID  # type: ignore[union-attr]
-            if header.uid and (header.labels.SOPClassUID, header.uid) != stated:
+            if header.cut_short:
+                header = header._replace(uid=str(stated[1]))
+            elif header.uid and (header.labels.SOPClassUID, header.uid) != stated:
                 raise RefusedError("Its class or UID is not that of the request.", MISMATCH)
             is_linac = any(one.linac for one in self._callers(event.assoc.requestor))
             self.inbox.keep(content, header, role=CBCT if is_linac else None)

@@ -41,9 +41,18 @@ class Scheduler:
     """Gives the worker one patient at a time."""
 
     def __init__(
-        self, settings: NodeSettings, out: Path, inbox: Inbox, outboxes: Sequence[Outbox], notices: Notices
+        self,
+        settings: NodeSettings,
+        out: Path,
+        inbox: Inbox,
+        outboxes: Sequence[Outbox],
+        notices: Notices,
+        worker: Worker,
+        stopped: threading.Event,
     ) -> None:
         self.settings, self.inbox, self.outboxes, self.notices = settings, inbox, outboxes, notices
+        self.worker, self.stopped = worker, stopped
+        self._rescanned_at: float | None = None
         self.folder, self.patients = out / NODE_FOLDER / "patients", dict[str, Tracked]()
         for path in sorted(self.folder.glob(f"*/{NodePatient.FILE}")):
             with suppress(InputError):  # A turn makes it anew.
@@ -54,19 +63,25 @@ class Scheduler:
         one = self.patients.get(name, Tracked())
         return one.is_stale or self.inbox.traffic_of(name).arrived > one.served_at
 
-    def run(self, worker: Worker, stopped: threading.Event) -> None:
+    def run(self) -> None:
         """Serve until stopped."""
-        self._resume()
-        rescanned_at = 0.0
-        while not stopped.is_set():
-            if time.time() - rescanned_at > _RESCAN_S:
-                self._rescan(since=time.time() - ACTIVE_S if rescanned_at else -1)
-                rescanned_at = time.time()
-            due = [name for name in self.inbox.patients() if self._is_due(name)]
-            if name := min(due, key=lambda name: self.patients[name].served_at, default=None):
-                self._serve(name, worker, stopped)
-            else:
-                stopped.wait(_TICK_S)
+        with suppress(WorkerEndedError):  # The first turn starts it again.
+            self.worker.start()
+        while not self.stopped.is_set():
+            if not self.step():
+                self.stopped.wait(_TICK_S)
+
+    def step(self) -> bool:
+        """Give a turn to the patient who is due and has waited longest, if there is one."""
+        if self._rescanned_at is None:
+            self._resume()
+        if self._rescanned_at is None or abs(time.time() - self._rescanned_at) > _RESCAN_S:
+            self._rescan(since=time.time() - ACTIVE_S if self._rescanned_at else -1)
+            self._rescanned_at = time.time()
+        due = [name for name in self.inbox.patients() if self._is_due(name)]
+        if name := min(due, key=lambda name: self.patients[name].served_at, default=None):
+            self._serve(name)
+        return bool(name)
 
     def _resume(self) -> None:
         for name, one in self.patients.items():
@@ -108,7 +123,7 @@ class Scheduler:
         has_waited = has_waited and abs(now - one.served_at) > SETTLE_S
         return self.has_news(name) or has_waited or (one.retry_at is not None and now >= one.retry_at)
 
-    def _serve(self, name: str, worker: Worker, stopped: threading.Event) -> None:
+    def _serve(self, name: str) -> None:
         one, settings = self.patients[name], self.settings
         if one.retry_at is not None and time.time() >= one.retry_at:
             one.crashes, one.retry_at = Counter(dict.fromkeys(one.crashes, 1)), None  # One more try for each.
@@ -122,10 +137,10 @@ class Scheduler:
             fatal=frozenset(case for case, count in one.crashes.items() if count > 1),
         )
         try:
-            one.record = worker.ask(request, lambda record: self._keep(name, record))
+            one.record = self.worker.ask(request, lambda record: self._keep(name, record))
             self._offer(one.record, earlier)
         except Exception as error:
-            if stopped.is_set():
+            if self.stopped.is_set():
                 return
             if isinstance(error, WorkerEndedError) and self._may_try_at_once(one):
                 one.is_stale = True

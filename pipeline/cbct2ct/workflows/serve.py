@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from cbct2ct.node.outbox import Outbox, stray_queues
 from cbct2ct.node.receiver import Receiver
 from cbct2ct.node.scheduler import Scheduler
 from cbct2ct.node.watcher import Watcher
-from cbct2ct.node.worker import Worker, WorkerEndedError
+from cbct2ct.node.worker import Worker
 from cbct2ct.node.worklist import Worklist
 from cbct2ct.store import bundles
 from cbct2ct.store.courses import COURSE_PREFIX
@@ -150,7 +150,7 @@ def _running(out: Path, settings: NodeSettings, worker: Worker, show_names: bool
         notices.add(
             f"{stray} result(s) are queued for a destination that the site file no longer names, and stay unsent."
         )
-    scheduler = Scheduler(settings, out, inbox, outboxes, notices)
+    scheduler = Scheduler(settings, out, inbox, outboxes, notices, worker, node.stopped)
     watcher = settings.watch and Watcher(settings.watch.resolve(), settings, out, inbox, notices)
 
     def about() -> str:
@@ -165,18 +165,13 @@ def _running(out: Path, settings: NodeSettings, worker: Worker, show_names: bool
         )
         return f"{listens} {f'Results go to {sends}.' if sends else 'Results are sent nowhere.'}{waits}"
 
-    def schedule() -> None:
-        with suppress(WorkerEndedError):  # The first turn starts it again.
-            worker.start()
-        scheduler.run(worker, node.stopped)
-
     worklist, threads, senders = Worklist(out, scheduler, notices, about=about, show_names=show_names), [], []
     try:
         with Receiver(settings, inbox, notices).listening() as node.port:
             worklist.write()
             logger.info("%s The worklist is %s.", about(), node.worklist)
             senders += [node._start(one.run) for one in outboxes]
-            threads += [node._start(schedule), node._start(lambda: worklist.run(node.stopped))]
+            threads += [node._start(scheduler.run), node._start(lambda: worklist.run(node.stopped))]
             threads += [node._start(lambda: watcher.run(node.stopped))] if watcher else []
             yield node
     finally:
