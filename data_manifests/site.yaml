@@ -16,3 +16,12 @@ organ_limit_percent: 5
 cgy_per_mu: 1
 # Whether the pages name the patient.
 show_names: yes
+# For `cbct2ct serve`. As it stands, only this machine can call, and nothing is sent.
+node:
+  ae_title: CBCT2CT
+  port: 11112
+  # address: 10.0.4.7
+  # callers:
+  #   - {ae_title: TRUEBEAM1, address: 10.0.4.21}
+  # destinations:
+  #   - {ae_title: ARIA, address: 10.0.4.5, port: 104}

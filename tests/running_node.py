@@ -4,6 +4,7 @@ import io
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import socket
@@ -260,7 +261,8 @@ def assert_same_results(ours, theirs):
     assert folders[0] == folders[1] != []
     by_file = ["sha256", "file_states", "fingerprint", "files", "seal", "settings_id", "deliveries", "record_uids"]
     for path in [*theirs.glob("c*-*/*.json"), *theirs.glob(".refused/*/*.json")]:
-        records = [json.loads(one.read_text()) for one in (path, ours / path.relative_to(theirs))]
+        texts = [one.read_text() for one in (path, ours / path.relative_to(theirs))]
+        records = [json.loads(re.sub(r'[^ "]*/[^ "]*: Series', "Series", one)) for one in texts]  # Without its folder.
         expected, found = ({key: one for key, one in record.items() if key not in by_file} for record in records)
         assert found == expected, [(key, found.get(key), one) for key, one in expected.items() if found.get(key) != one]
     for path in theirs.glob("c*-*/*.nii*"):
