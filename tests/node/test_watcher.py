@@ -9,6 +9,7 @@ import pytest
 import SimpleITK as sitk
 from pydicom import uid
 
+from cbct2ct.checks import limits
 from cbct2ct.io.node_settings import NodeSettings
 from cbct2ct.node.inbox import marks_in
 from cbct2ct.node.watcher import Watcher
@@ -40,7 +41,7 @@ def test_it_takes_each_file_once_and_changes_none(parts, share, tmp_path, monkey
     save([dicom_object(uid.MediaStorageDirectoryStorage, "")], share)
     before = {path: path.read_bytes() for path in files_in(share)}
     parts.watcher.poll(threading.Event())
-    assert not parts.kept() and parts.watcher.unfinished == 14
+    assert not parts.kept() and parts.watcher.unfinished == 13
     parts.poll()
     assert sorted(path.read_bytes() for path in parts.kept()) == sorted(path.read_bytes() for path in files)
     assert {path: path.read_bytes() for path in files_in(share)} == before
@@ -63,6 +64,17 @@ def test_a_half_written_file_is_waited_for_and_holds_its_patient(parts, share, c
     files[-1].write_bytes(whole)
     parts.poll()
     assert contents(parts.kept()) == contents(files) and not [*marks_in(parts.kept()[0].parents[1])]
+
+
+def test_a_growing_log_holds_up_nobody_and_a_huge_file_is_not_read(parts, share, clock, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_RECEIVED_BYTES", 5000)
+    save(ct_slices() + ct_slices(marker_image(size=(90, 90, 6)), name="large")[:1], share)
+    for line in range(3):
+        (share / "export.log").write_text("exported\n" * (line + 1))
+        clock.skip(10)
+        parts.watcher.poll(threading.Event())
+    assert len(parts.kept()) == 6 and "past the limit" in parts.said() and not parts.watcher.unfinished
+    assert time.time() - parts.inbox.traffic_of(*parts.inbox.patients()).heard >= 10
 
 
 def test_a_blank_slice_is_taken_after_the_quiet_time_and_gives_way_if_it_was_unwritten(parts, share):

@@ -94,6 +94,11 @@ class NodeSettings:
     wait_minutes: float = 5  # Likewise, for one that is known to lack something.
     keep_days: float | None = None
 
+    @property
+    def wait_s(self) -> float:
+        """How long to wait for what is known to be missing."""
+        return max(60 * self.wait_minutes, self.quiet_seconds)
+
     def __post_init__(self) -> None:
         if not (self.callers or ipaddress.ip_address(self.address).is_loopback):
             raise InputError(

@@ -16,6 +16,7 @@ from cbct2ct.io.files import File
 
 # DICOM PS3.4 B.2.3 and PS3.7 C.5.12.
 OUT_OF_RESOURCES, MISMATCH, NOT_UNDERSTOOD, INVALID_UID = 0xA700, 0xA900, 0xC000, 0x0117
+TOO_LARGE = "It is past the limit on an object's size."
 _UID = re.compile(r"(?!.*\.\.)[\w.+=-]*", re.ASCII)  # Anonymisers leave hashes, which are let through.
 _APPROVAL_GROUP = 0x300E
 # What a system stamps on each export, or changes with the transfer syntax.

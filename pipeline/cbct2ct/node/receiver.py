@@ -32,7 +32,7 @@ from cbct2ct.io.node_settings import Caller, NodeSettings
 from cbct2ct.node.inbox import Inbox
 from cbct2ct.node.links import PROMPTLY, Links, application_entity
 from cbct2ct.node.notices import Notices
-from cbct2ct.node.objects import MISMATCH, OUT_OF_RESOURCES, RefusedError, header_of
+from cbct2ct.node.objects import MISMATCH, OUT_OF_RESOURCES, TOO_LARGE, RefusedError, header_of
 
 # What our readers do not take is kept all the same, as a refusal can end a linac's whole export.
 STORAGE_CLASSES = frozenset((VARIAN_PLAN_CLASS, *(one.abstract_syntax for one in AllStoragePresentationContexts)))
@@ -205,6 +205,6 @@ def _file_of(event: evt.Event) -> bytes:
     except zlib.error as error:
         raise RefusedError("It is damaged.") from error
     if len(content) >= limits.MAX_RECEIVED_BYTES:
-        raise RefusedError("It is past the limit on an object's size.", OUT_OF_RESOURCES)
+        raise RefusedError(TOO_LARGE, OUT_OF_RESOURCES)
     meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     return b"".join((bytes(128), b"DICM", encode_file_meta(meta), content))

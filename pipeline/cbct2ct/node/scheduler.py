@@ -133,7 +133,7 @@ class Scheduler:
             earlier=earlier,
             heard=self.inbox.traffic_of(name).heard,
             quiet_s=settings.quiet_seconds,
-            wait_s=60 * settings.wait_minutes,
+            wait_s=settings.wait_s,
             fatal=frozenset(case for case, count in one.crashes.items() if count > 1),
         )
         try:

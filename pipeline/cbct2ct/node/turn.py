@@ -52,7 +52,7 @@ class Wait(NamedTuple):
 def wait_of(case: Case, *, quiet_s: float, wait_s: float) -> Wait:
     """A case is complete if it has its REG, and its objects list just the images that are there."""
     if case.lacks:
-        return Wait(", and ".join(case.lacks), max(wait_s, quiet_s))
+        return Wait(", and ".join(case.lacks), wait_s)
     if case.refusal or not (case.ct and case.ct.series):
         return Wait("any further objects", quiet_s)
     is_ct_settled = Kind.CT in case.listed_whole or time.time() - case.ct.series.folder.stat().st_mtime >= quiet_s

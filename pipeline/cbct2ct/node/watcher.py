@@ -3,6 +3,7 @@
 import re
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from cbct2ct.io.files import READ_ERRORS, File, Opener, file_states, list_files,
 from cbct2ct.io.node_settings import NodeSettings
 from cbct2ct.node.inbox import Inbox
 from cbct2ct.node.notices import Notices
-from cbct2ct.node.objects import OUT_OF_RESOURCES, RefusedError, header_of, require_sound
+from cbct2ct.node.objects import OUT_OF_RESOURCES, TOO_LARGE, RefusedError, header_of, require_sound
 from cbct2ct.node.receiver import STORAGE_CLASSES
 from cbct2ct.store.node import NODE_FOLDER, Watched
 
@@ -25,6 +26,7 @@ _UNWRITTEN = bytes(4096)  # Windows gives a copy its full size first, and fills 
 
 @dataclass
 class _Pending:
+    file: File
     since: float
     next_try: float = 0.0
 
@@ -35,7 +37,8 @@ class Watcher:
     def __init__(self, folder: Path, settings: NodeSettings, out: Path, inbox: Inbox, notices: Notices) -> None:
         self.folder, self.settings, self.inbox, self.notices = folder, settings, inbox, notices
         self._own = out / NODE_FOLDER
-        self._done = set((Watched.find(self._own) or Watched()).files)
+        # Files go by their state, so one that changes is a new one.
+        self._done, self._junk = set((Watched.find(self._own) or Watched()).files), set[str]()
         self._pending: dict[str, _Pending] = {}
         self._patients: dict[str, str] = {}  # By folder, whose object was last seen there.
 
@@ -51,25 +54,26 @@ class Watcher:
             try:
                 self.poll(stopped)
                 self.notices.clear("watch")
-            except Exception as error:
-                self.notices.add(f"The watched folder cannot be read. {self._masked(error)}", about="watch")
+            except Exception as error:  # The folders below it can be named after patients.
+                cause = re.sub(rf"(?<={re.escape(str(self.folder))})[/\\].*", "", str(explained(error)))
+                self.notices.add(f"The watched folder cannot be read. {cause}", about="watch")
             stopped.wait(max(_LEAST_PAUSE_S, 0 if self._pending else 10 * (time.monotonic() - started)))
 
     def poll(self, stopped: threading.Event) -> None:
         """Take the files that were the same at the last poll."""
         files, unread = list_files(self.folder)
-        states, before = {file_states([file]): file for file in files}, len(self._done)
-        earlier = self._pending
-        self._pending = {
-            state: earlier.get(state) or _Pending(time.time()) for state in states if state not in self._done
-        }
+        states, earlier, taken = {file_states([file]): file for file in files}, self._pending, set()
         with Opener() as opener:
-            for state, pending in list(self._pending.items()):
-                is_due = state in earlier and pending.next_try <= time.time() and not stopped.is_set()
-                if is_due and self._take(states[state], state, pending, opener):
-                    self._done.add(state)
-                    del self._pending[state]
-        for folder in {states[state].folder for state in self._pending} & self._patients.keys():
+            new = {state: file for state, file in states.items() if state not in self._done and state not in earlier}
+            self._junk = {state for state, file in new.items() if state in self._junk or _is_junk(file, opener)}
+            self._pending = {state: one for state, one in earlier.items() if state in states}
+            for state, pending in self._pending.items():
+                if pending.next_try <= time.time() and not stopped.is_set() and self._take(pending, state, opener):
+                    taken.add(state)
+        self._pending = {state: one for state, one in self._pending.items() if state not in taken}
+        self._pending |= {state: _Pending(file, time.time()) for state, file in new.items() if state not in self._junk}
+        unfinished = {one.file.folder for one in self._pending.values() if not self._is_overdue(one)}
+        for folder in unfinished & self._patients.keys():
             self.inbox.traffic_of(self._patients[folder]).heard = time.time()  # So their quiet time has not begun.
         if unread:
             such = (
@@ -78,43 +82,40 @@ class Watcher:
             self.notices.add(such, about="unread")
         else:
             self.notices.clear("unread")
-        if len(self._done) > before:
-            self._done &= self._done if unread else states.keys()
+        if taken:
+            self._done = taken | (self._done if unread else self._done & states.keys())
             Watched(files=sorted(self._done)).write(self._own)
 
-    def _take(self, file: File, state: str, pending: _Pending, opener: Opener) -> bool:
+    def _is_overdue(self, pending: _Pending) -> bool:
+        return time.time() - pending.since > self.settings.wait_s
+
+    def _take(self, pending: _Pending, state: str, opener: Opener) -> bool:
         """Whether the file is dealt with. One that stays broken is refused after the time for what is missing."""
-        still_s = time.time() - pending.since
-        is_overdue = still_s > max(60 * self.settings.wait_minutes, self.settings.quiet_seconds)
+        file, still_s, is_overdue = pending.file, time.time() - pending.since, self._is_overdue(pending)
         pending.next_try = time.time() + min(still_s, self.settings.quiet_seconds) / 4
         try:
+            if file.size > limits.MAX_RECEIVED_BYTES:
+                raise RefusedError(TOO_LARGE)
             with opener.open(file) as stream:
-                if not may_be_dicom(content := stream.read(_MARKER_BYTES)):
-                    may_become_dicom = not any(content[:128]) and not file.member
-                    return is_overdue or not may_become_dicom
-                if file.size > limits.MAX_RECEIVED_BYTES:
-                    raise RefusedError("It is past the limit on an object's size.")
-                content += stream.read(file.size)
-            if not (header := header_of(content)):
+                header = header_of(content := stream.read(file.size))
+            if not header:
                 return is_overdue
             if not header.cut_short and header.labels.SOPClassUID not in STORAGE_CLASSES:
-                return bool(header.uid or header.labels.SOPClassUID == MediaStorageDirectoryStorage) or is_overdue
+                return bool(header.uid) or header.labels.SOPClassUID == MediaStorageDirectoryStorage or is_overdue
             if header.labels.SeriesInstanceUID:
                 self._patients[file.folder] = self.inbox.patient_of(header)
-            may_be_unwritten = (
-                content.endswith(_UNWRITTEN) and not file.member and still_s < self.settings.quiet_seconds
-            )
-            if may_be_unwritten or file_states([file]) != state:
+            is_young = not file.member and still_s < self.settings.quiet_seconds
+            if (is_young and content.endswith(_UNWRITTEN)) or file_states([file]) != state:
                 return False
-            if not is_overdue:
-                try:
-                    require_sound(content, header)
-                except RefusedError:
+            try:
+                require_sound(content, header)
+            except RefusedError:
+                if not is_overdue:
                     return False
             role = layout.parse(Path(file.folder)).role
             self.inbox.keep(content, header, role=role if role in (layout.CBCT, layout.CT) else None)
         except RefusedError as refusal:
-            self.notices.add(f"A file of {file.size:,} bytes in the watched folder was refused. {refusal}")
+            self.notices.add(f"A file in the watched folder was refused. {refusal}")
             return refusal.status != OUT_OF_RESOURCES
         except (*READ_ERRORS, KeyError):
             if is_overdue:
@@ -122,6 +123,10 @@ class Watcher:
             return False
         return True
 
-    def _masked(self, error: Exception) -> str:
-        """The folders below it can be named after patients."""
-        return re.sub(rf"(?<={re.escape(str(self.folder))})[/\\].*", "", str(explained(error)))
+
+def _is_junk(file: File, opener: Opener) -> bool:
+    """Whether a file can never become DICOM. A log that keeps growing must hold up no case."""
+    with suppress(*READ_ERRORS, KeyError), opener.open(file) as stream:
+        start = stream.read(_MARKER_BYTES)
+        return not may_be_dicom(start) and (any(start[:128]) or bool(file.member))
+    return False
