@@ -30,7 +30,7 @@ from cbct2ct.io.images import Scan, read_image
 from cbct2ct.io.node_settings import Caller, NodeSettings
 from cbct2ct.node import inbox as inbox_module
 from cbct2ct.node import receiver
-from cbct2ct.node.inbox import marks_in
+from cbct2ct.node.arrivals import marks_in
 from cbct2ct.node.objects import header_of
 from cbct2ct.node.receiver import Receiver
 from dicom_files import assert_same_image, ct_slices, dicom_object, enhanced, marker_image, save, uid_of
@@ -160,13 +160,25 @@ def test_dcmtk_echoes_and_four_senders_store_at_once(parts, port, tool, tmp_path
 
 def test_other_content_under_one_uid_is_kept_and_found(parts, port):
     plan = rt.plan([rt.beam(0)])
-    store(port, plan)
+    store(port, original := copy.deepcopy(plan))
     (first,) = parts.kept()
     before, plan.ApprovalStatus = first.read_bytes(), "APPROVED"
     assert store(port, plan, plan) == [0, 0] and len(parts.kept()) == 2 and not findings(parts)
     plan.FractionGroupSequence[0].ReferencedBeamSequence[0].BeamMeterset = 123
     assert store(port, plan, plan) == [0, 0] and len(parts.kept()) == 3 and first.read_bytes() == before
     assert [one[:35] for one in findings(parts)] == ["1 object(s) came with other content"]
+    assert store(port, original) == [0] and max(parts.kept(), key=os.path.getmtime) == first and len(parts.kept()) == 3
+    for path in (path for path in parts.kept() if "-other-" not in path.name):
+        path.unlink()
+    assert store(port, plan) == [0] and len(parts.kept()) == 1 and not findings(parts)
+
+
+def test_a_slice_that_differs_only_in_its_blank_end_is_other_content(parts, port):
+    dataset = ct_slices(marker_image(size=(90, 90, 6)))[0]
+    whole = dataset.PixelData
+    for dataset.PixelData in (whole[:-5000] + bytes(5000), whole):
+        store(port, dataset)
+    assert len(parts.kept()) == 2 and findings(parts)
 
 
 def test_an_anonymisers_one_uid_for_all_slices_loses_none(parts, port):
@@ -183,6 +195,7 @@ def test_one_series_is_never_two_patients(parts, port):
     shutil.rmtree(first)  # As the finding says.
     store(port, *ct_slices(PatientID="ID-0815"))
     assert {pydicom.dcmread(path).PatientID for path in parts.kept()} == {"ID-0815"} and len(parts.kept()) == 6
+    assert not findings(parts)
 
 
 def test_our_own_series_is_no_scan_even_without_its_labels(parts, port):
@@ -190,6 +203,11 @@ def test_our_own_series_is_no_scan_even_without_its_labels(parts, port):
     assert store(port, *ct_slices(kind="ct")) == [0] * 6 and len([*parts.inbox.folder.rglob("*.dcm")]) == 6
     store(port, *ct_slices(kind="ct", name="new UIDs", ImageComments="Synthetic CT. Made by research software, not"))
     assert [one.kind for one in read_contents(parts.inbox.folder).series] == ["synthetic CT"]
+    known, described = (rt.dose(rt.dose_image(lambda *_: 1, size=(4, 4, 3)), name=name) for name in "ab")
+    described.SeriesDescription = "ESTIMATE, all fractions as on this day"
+    parts.inbox.mark_own(header_of(encoded(known)))
+    assert store(port, known, described) == [0, 0]
+    assert [one.is_ours for one in read_contents(parts.inbox.folder).series] == [True, True]
 
 
 @pytest.mark.parametrize("keyword", ["SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID", "PatientID"])

@@ -35,7 +35,7 @@ def result(out, case="day"):
     }
     for name, sop_class in classes.items():
         rt.saved(dicom_object(sop_class, name.upper(), name=f"{case} {name}"), out / case / f"{name}.dcm")
-    return NodeCase(case=case, date=None, result_id="1", finished_at=time.time())
+    return NodeCase(case=case, date=None, state="done", result_id="1", finished_at=time.time())
 
 
 def outbox_to(out, port, tls=None, **more):
@@ -96,15 +96,15 @@ def test_a_refusal_holds_up_no_other_case_and_only_the_rest_is_sent_later(tmp_pa
     assert len(stored) == len({one.SOPInstanceUID for one in stored}) == 18
 
 
-@pytest.mark.parametrize("leave_out", [(), ("reg",)])
-def test_a_class_that_it_does_not_take_is_named_or_left_out(tmp_path, leave_out):
-    with (
-        planning_system(port := free_port(), refuses=[uid.SpatialRegistrationStorage]) as stored,
-        sending(outbox_to(tmp_path, port, leave_out=leave_out)) as outbox,
-    ):
-        outbox.offer(result(tmp_path))
-        until(lambda: outbox.has("day") if leave_out else "takes no Spatial Registration" in outbox.unsent("day"), 10)
-    assert kinds(stored) == [one for one in ALL if one != "REG"]
+def test_a_class_that_it_does_not_take_is_named_until_it_is_left_out(tmp_path):
+    with planning_system(port := free_port(), refuses=[uid.SpatialRegistrationStorage]) as stored:
+        with sending(outbox_to(tmp_path, port)) as outbox:
+            outbox.offer(result(tmp_path))
+            until(lambda: "takes no Spatial Registration" in outbox.unsent("day"), 10)
+        with sending(outbox_to(tmp_path, port, leave_out=("reg", "dose"))) as outbox:
+            outbox.offer(result(tmp_path, "next"))
+            until(lambda: outbox.has("day") and outbox.has("next"), 10)
+    assert kinds(stored) == [one for one in ALL if one != "REG"] + ALL[:7]
 
 
 def test_a_result_that_no_longer_holds_is_withdrawn_or_said_to_be_outdated(tmp_path):

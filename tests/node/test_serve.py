@@ -69,6 +69,7 @@ def test_a_course_over_the_network_with_a_round_trip_through_orthanc(tmp_path, t
                 )
             )
             assert [one["image_verdict"] == "fail" for one in node.cases()] == [False, False, True]
+            assert not any(one["doubts"] for one in node.cases())
             assert orthanc.stores() == (len(ids) + len(node.results()), 0) and len([*node.out.glob("*/dicom")]) == 2
         (process,) = node.workers()
         assert node.stop() == 0 and not is_alive(process) and not listens(node.port)

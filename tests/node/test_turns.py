@@ -7,6 +7,7 @@ import re
 import shutil
 import threading
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pydicom
@@ -14,7 +15,9 @@ import pytest
 
 import rt_files as rt
 from cbct2ct.checks.inputs import LOSSY, REFUSED
+from cbct2ct.conversion.writer import keep_refusal
 from cbct2ct.errors import Cbct2ctError, InputError
+from cbct2ct.io.atomic import write_text
 from cbct2ct.io.node_settings import Destination, NodeSettings
 from cbct2ct.node.inbox import Inbox
 from cbct2ct.node.objects import RefusedError, header_of
@@ -24,6 +27,7 @@ from cbct2ct.node.turn import Turn
 from cbct2ct.node.worker import WorkerEndedError
 from cbct2ct.node.worklist import Worklist
 from cbct2ct.store.courses import CourseResult
+from cbct2ct.store.records import digest
 from cbct2ct.store.results import ConversionResult, Outcome
 from cbct2ct.workflows.course import Course as AddedUp
 from cbct2ct.workflows.course import Courses
@@ -41,7 +45,7 @@ class Clinic(Courses):
         options = {"every_weekday": False, "bundle": "ct_guided", "mask": None, "deform_targets": False}
         super().__init__(parts.out, overrides={}, site=None, goals=None, series=(), overwrite=False, **options)
         self.parts, self.clock, self.settings = parts, clock, NodeSettings(**settings)
-        self.converted, self.hashes, self.checks, self.action = [], {}, {}, "continue"
+        self.converted, self.results, self.checks, self.action = [], {}, {}, "continue"
         self.before_run = lambda cases: None
         self.restart()
 
@@ -68,24 +72,30 @@ class Clinic(Courses):
         self.before_run(cases)
         outcomes = [*map(self.outcome, cases)]
         record = CourseResult(course="course-a", advice="<b>Advice", action=self.action, checks=[])
+        write_text(self.out / "course-a" / "course.html", "")
         return [AddedUp(self.out / "course-a", record, outcomes)]
 
     def outcome(self, case):
-        day, folder = case.cbct.series.date.day, self.out / case.name
+        """As a batch does, it keeps a result whose inputs and choices are the same, or are merely in doubt."""
+        day, folder, earlier = case.cbct.series.date.day, self.out / case.name, self.results.get(case.name)
+        if earlier and folder.exists() and case.open_roles and case.still_offers(earlier.used, earlier.sha256, {}):
+            return Outcome(case.name, "skipped", folder, earlier)
         if case.refusal:
             record = ConversionResult(case=case.name, checks=[*case.checks])
-            return Outcome(case.name, "failed", folder, record, error=InputError(case.refusal))
-        if self.hashes.get(case.name) != (hashes := case.content_hashes()):
-            self.hashes[case.name] = hashes
+            keep_refusal(outcome := Outcome(case.name, "failed", folder, record, error=InputError(case.refusal)))
+            return outcome
+        about = {"sha256": case.content_hashes(), "used": case.sources(), "density_table": {"kvp": 1}}
+        about["fingerprint"] = digest([about["sha256"], case.choices()])
+        if not (earlier and folder.exists() and earlier.fingerprint == about["fingerprint"]):
+            checks = [*case.checks, *self.checks.get(day, ())]
+            self.results[case.name] = ConversionResult(case=case.name, checks=checks, **about)
             self.converted.append(day)
             write_series(folder / "dicom", name=f"sct {case.name}")
-        checks = [*case.checks, *self.checks.get(day, ())]
-        return Outcome(
-            case.name,
-            "done",
-            folder,
-            ConversionResult(case=case.name, checks=checks, sha256=hashes, density_table={"kvp": 1}),
-        )
+            (folder / "report.html").touch()
+        return Outcome(case.name, "done", folder, self.results[case.name])
+
+    def row(self, number=0):
+        return next(iter(self.scheduler.patients.values())).record.cases[number]
 
     def send(self, files):
         for path in files:
@@ -95,13 +105,8 @@ class Clinic(Courses):
         """The days that are converted once so long has passed."""
         self.clock.skip(seconds)
         for _ in range(30):
-            self.clock.skip(
-                1.01
-                * any(
-                    one.record.next_after_s is not None and any(case.state == "queued" for case in one.record.cases)
-                    for one in self.scheduler.patients.values()
-                )
-            )
+            rows = [case for one in self.scheduler.patients.values() for case in one.record.cases]
+            self.clock.skip(1.01 * any(case.state == "queued" for case in rows))
             if not self.scheduler.step():
                 break
         else:
@@ -238,7 +243,7 @@ def test_a_refused_slice_and_other_content_reach_the_verdict(clinic, planned):
     plan.RTPlanLabel = "Edited"
     clinic.send([rt.saved(plan, planned.RTPLAN)])
     assert clinic.after(301) == [11]
-    (row,) = next(iter(clinic.scheduler.patients.values())).record.cases
+    row = clinic.row()
     assert row.image_verdict == "warn" and sorted(one[12:26] for one in row.reasons) == [
         "came with othe",
         "were broken or",
@@ -262,6 +267,73 @@ def test_deleting_a_wrong_patients_files_ends_their_queue(clinic, planned):
     assert "Being sent to TPS" in clinic.text()
     shutil.rmtree(*clinic.parts.inbox.folder.iterdir())
     assert clinic.after(20) == [] and not [*clinic.outbox.folder.rglob("*.dcm")] and "Doe" not in clinic.text()
+
+
+def begin_sending(clinic, name):
+    """As if the destination had the case's result."""
+    clinic.outbox._save(name, replace(clinic.outbox._parcels[name], begun=True))
+
+
+@pytest.mark.parametrize("late", ["another patient's copy", "a REG to an absent CT"])
+def test_a_late_doubt_turns_a_pass_into_a_warning_that_is_sent(clinic, planned, tmp_path, late):
+    today = day(planned, 11, ct="ct2")
+    clinic.send(planned.files + today[:-1])
+    assert clinic.after(31) == [11] and clinic.row().image_verdict == "pass"
+    begin_sending(clinic, clinic.row().case)
+    copy = pydicom.dcmread(today[0])
+    copy.PatientID = "ID-0815"
+    clinic.send(today[-1:] if "REG" in late else [rt.saved(copy, tmp_path / "copy")])
+    assert clinic.after(301) == [11] and clinic.row().image_verdict == "warn"
+    assert "TPS has an earlier result of this CBCT" in clinic.text() and clinic.outbox.unsent(clinic.row().case) == ""
+    if "copy" in late:
+        shutil.rmtree(next(clinic.parts.inbox.folder.glob("*/.set-aside")).parent)
+        assert clinic.after(31) == [11] and clinic.row().image_verdict == "pass"
+
+
+def test_a_second_reg_leaves_the_result_and_is_told(clinic, planned):
+    clinic.send(planned.files + day(planned, 11))
+    assert clinic.after(2) == [11] and "Needs attention (0)" in clinic.text()
+    clinic.send([planned.course.reg("offline", "fx11", "ct", 15)])
+    assert clinic.after(31) == [] and "by later files: 2 different registrations" in clinic.text()
+    assert "Needs attention (1)" in clinic.text()
+
+
+def test_a_result_is_held_back_from_the_moment_that_its_plan_is_rejected(clinic, planned):
+    clinic.send(planned.files + day(planned, 11))
+    clinic.after(2)
+    plan = pydicom.dcmread(planned.RTPLAN)
+    plan.ApprovalStatus = "REJECTED"
+    clinic.send([rt.saved(plan, planned.RTPLAN)])
+    clinic.after(2)
+    clinic.restart()
+    clinic.outbox._associate = lambda: pytest.fail("It was sent")
+    assert not clinic.outbox._send_all() and clinic.outbox.unsent(clinic.row().case) == ""
+    assert clinic.after(301) == [] and clinic.row().state == "refused" and not [*clinic.outbox.folder.rglob("*.dcm")]
+
+
+def test_a_reg_without_its_cbct_is_waited_on(clinic, planned):
+    second = day(planned, 12)
+    clinic.send(planned.files + day(planned, 11) + second[-1:])
+    assert clinic.after(2) == [11] and "Waits for the scan of a REG" in clinic.text()
+    clinic.send(second)
+    assert clinic.after(2) == [12] and "Waits" not in clinic.text()
+
+
+def test_a_day_counts_until_both_its_files_and_its_result_are_deleted(clinic, planned):
+    clinic.send(planned.files + day(planned, 11))
+    clinic.after(2)
+    before = {*clinic.parts.inbox.folder.glob("*/*")}
+    clinic.send(day(planned, 12))
+    clinic.after(2)
+    begin_sending(clinic, name := clinic.row(1).case)
+    shutil.rmtree(clinic.out / name)
+    assert clinic.after(20) == [12] and "Delete it there" not in clinic.text()
+    for folder in {*clinic.parts.inbox.folder.glob("*/*")} - before:
+        shutil.rmtree(folder)
+    assert clinic.after(20) == [] and "2 CBCT(s)" in clinic.text()
+    shutil.rmtree(clinic.out / name)
+    assert clinic.after(20) == [] and "1 CBCT(s)" in clinic.text()
+    assert "2024-03-12: TPS has an earlier result" in clinic.text() and clinic.outbox.unsent(name) is None
 
 
 def test_a_case_that_ends_the_worker_twice_is_set_back_and_the_others_go_on(clinic, planned):
@@ -301,6 +373,10 @@ def test_scans_that_cannot_be_told_apart_are_a_problem_but_planning_data_is_none
     clinic.send(planned.course.scan("day", "20240311", kind="unknown"))
     clinic.after(2)
     assert "Needs attention (1)" in clinic.text() and "do not say which of these series is a CBCT" in clinic.text()
+    for seconds in (11, 21, 41):
+        clinic.after(seconds)
+    shutil.rmtree(max(clinic.parts.inbox.folder.glob("*/*"), key=os.path.getmtime))
+    assert clinic.after(16) == [] and "Needs attention (0)" in clinic.text()
 
 
 def test_the_worklist_puts_the_worst_first_and_keeps_text_as_text(clinic, tmp_path):

@@ -11,7 +11,7 @@ from pydicom import uid
 
 from cbct2ct.checks import limits
 from cbct2ct.io.node_settings import NodeSettings
-from cbct2ct.node.inbox import marks_in
+from cbct2ct.node.arrivals import marks_in
 from cbct2ct.node.watcher import Watcher
 from dicom_files import ct_slices, dicom_object, marker_image, save, zip_folder
 from running_node import contents, files_in, until

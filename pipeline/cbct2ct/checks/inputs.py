@@ -24,7 +24,7 @@ REG_OF_A_FRAME = Finding(
     "choice", "warn", "The REG names no images, and other CBCTs share this one's frame. Check that it is this scan's."
 )
 REG_OF_ABSENT_SCAN = Finding(
-    "choice",
+    "absent_ct",
     "warn",
     "The CBCT's REG links it to another scan than this planning CT. If there was a replan, export that.",
 )

@@ -9,12 +9,12 @@ OTHER_CONTENT = Finding(
     "and delete what is wrong.",
 )
 CONTESTED_SERIES = Finding(
-    "same_uid",
+    "same_series",
     "warn",
     "Images of one series came under two patient IDs. Check whose it is; only the first ID's are used.",
 )
 SET_ASIDE = Finding(
-    "same_uid",
+    "same_series",
     "warn",
     "{} image(s) are not used, since another patient has a series of their UID. They are in {}. If the other ID was "
     "wrong, delete that patient's folder of received files, and send again.",

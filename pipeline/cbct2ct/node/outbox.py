@@ -17,7 +17,7 @@ from cbct2ct.errors import Cbct2ctError, explained
 from cbct2ct.io.atomic import sync_folder, write_synced
 from cbct2ct.io.dicom.header import Header
 from cbct2ct.io.files import short_digest
-from cbct2ct.io.node_settings import Destination, NodeSettings
+from cbct2ct.io.node_settings import RESULT_KINDS, Destination, NodeSettings
 from cbct2ct.node.links import PROMPTLY, Links, application_entity
 from cbct2ct.node.objects import header_of
 from cbct2ct.store.node import NODE_FOLDER, RECENT_S, NodeCase, Parcel
@@ -25,7 +25,7 @@ from cbct2ct.store.results import DOSE_DICOM_FILE, REG_FILE, SERIES_FOLDER, STRU
 
 OUTBOX = Path(NODE_FOLDER, "outbox")
 # In this order, so that an object follows what it refers to.
-_FILES = {"structure set": STRUCTURES_FILE, "reg": REG_FILE, "dose": DOSE_DICOM_FILE}
+_FILES = STRUCTURES_FILE, REG_FILE, DOSE_DICOM_FILE
 _CLASSES = uid.CTImageStorage, uid.RTStructureSetStorage, uid.SpatialRegistrationStorage, uid.RTDoseStorage
 _LEAST_PAUSE_S, _MOST_PAUSE_S = 1.0, 60.0
 
@@ -37,7 +37,7 @@ class _UnreachableError(Cbct2ctError):
 
 
 class Outbox:
-    """Holds a copy of each result until the destination has acknowledged it. `on_queued` sees a series' header."""
+    """Holds a copy of each result until the destination has acknowledged it. `on_queued` sees each series' header."""
 
     def __init__(
         self, destination: Destination, settings: NodeSettings, out: Path, on_queued: Callable[[Header], None]
@@ -50,7 +50,17 @@ class Outbox:
         self._parcels = {path.parent.name: Parcel.read(path.parent) for path in records}
         # For each case with objects to send, why the last try failed.
         self._unsent = {case: "" for case, one in self._parcels.items() if one.result_id and self._files(case)}
+        self._held: set[str] = set()
+        self._left_out = [_CLASSES[1 + RESULT_KINDS.index(kind)] for kind in destination.leave_out]
         self._lock, self._wake, self._is_stopped = threading.Lock(), threading.Event(), False
+
+    def hold(self, case: NodeCase) -> None:
+        """Keep a case's result back while its inputs have changed, as it may be about to be withdrawn."""
+        if case.is_open:
+            self._held.add(case.case)
+        elif case.case in self._held:
+            self._held.remove(case.case)
+            self._wake.set()
 
     def offer(self, case: NodeCase) -> None:
         """Queue a case's new result, or withdraw one that no longer holds. The same inputs' result goes only once."""
@@ -66,12 +76,13 @@ class Outbox:
         if not case.result_id:
             return
         slices = sorted((self.out / name / SERIES_FOLDER).glob("*.dcm"))
-        others = [self.out / name / file for kind, file in _FILES.items() if kind not in self.destination.leave_out]
-        if not (slices and (header := header_of(slices[0].read_bytes()))):
+        if not slices:
             raise Cbct2ctError(f"The series of {name} has gone from its folder, so it cannot be sent yet.")
-        self.on_queued(header)
-        for number, path in enumerate([*slices, *filter(Path.exists, others)]):
-            write_synced(self.folder / name / f"{number:05d}.dcm", path.read_bytes())
+        others = [path for file in _FILES if (path := self.out / name / file).exists()]
+        for number, path in enumerate([*slices, *others]):
+            write_synced(self.folder / name / f"{number:05d}.dcm", content := path.read_bytes())
+            if path in (slices[0], *others) and (header := header_of(content)):
+                self.on_queued(header)
         sync_folder(self.folder / name)
         with self._lock:
             self._save(name, replace(self._parcels[name], result_id=case.result_id))
@@ -137,18 +148,18 @@ class Outbox:
     def _send(self, case: str) -> None:
         with self._lock:
             result_id, files = self._parcels[case].result_id, self._files(case)
-        if self._is_stopped or not result_id:
+        if self._is_stopped or case in self._held or not result_id:
             return
         association, refusals = self._associate(), []
         try:
             for path in files:
                 with self._lock:
-                    if self._is_stopped or self._parcels[case].result_id != result_id:
+                    if self._is_stopped or case in self._held or self._parcels[case].result_id != result_id:
                         return
                     dataset = pydicom.dcmread(path)
                     if not self._parcels[case].begun:
                         self._save(case, replace(self._parcels[case], begun=True))
-                if refusal := _store(association, dataset):
+                if dataset.SOPClassUID not in self._left_out and (refusal := _store(association, dataset)):
                     refusals.append(refusal)
                     if dataset.SOPClassUID == uid.CTImageStorage:  # The rest refers to the images.
                         break

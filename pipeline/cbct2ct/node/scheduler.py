@@ -11,7 +11,8 @@ from pathlib import Path
 
 from cbct2ct.errors import InputError, explained
 from cbct2ct.io.node_settings import NodeSettings
-from cbct2ct.node.inbox import Inbox, files_id
+from cbct2ct.node.arrivals import files_id
+from cbct2ct.node.inbox import Inbox
 from cbct2ct.node.notices import Notices
 from cbct2ct.node.outbox import Outbox
 from cbct2ct.node.turn import Request
@@ -32,6 +33,7 @@ class Tracked:
     record: NodePatient = field(default_factory=NodePatient)
     is_stale: bool = False  # Their files are not those of the record.
     served_at: float = 0.0
+    served_files_id: str = ""  # A turn that fails leaves the record's own behind.
     failures: int = 0
     retry_at: float | None = None
     crashes: Counter[str] = field(default_factory=Counter)  # By the case that was being converted; else by "".
@@ -53,10 +55,11 @@ class Scheduler:
         self.settings, self.inbox, self.outboxes, self.notices = settings, inbox, outboxes, notices
         self.worker, self.stopped = worker, stopped
         self._rescanned_at: float | None = None
-        self.folder, self.patients = out / NODE_FOLDER / "patients", dict[str, Tracked]()
+        self.out, self.folder, self.patients = out, out / NODE_FOLDER / "patients", dict[str, Tracked]()
         for path in sorted(self.folder.glob(f"*/{NodePatient.FILE}")):
             with suppress(InputError):  # A turn makes it anew.
-                self.patients[path.parent.name] = Tracked(NodePatient.read(path.parent))
+                self.patients[path.parent.name] = Tracked(record := NodePatient.read(path.parent))
+                self._hold(record)
 
     def has_news(self, name: str) -> bool:
         """Whether objects of a patient have arrived that no turn has seen."""
@@ -97,11 +100,21 @@ class Scheduler:
         for name in self.inbox.patients():
             one = self.patients.setdefault(name, Tracked())
             try:
-                if one.record.arrived_at > since and one.retry_at is None:
-                    one.is_stale |= files_id(self.inbox.folder / name) != one.record.files_id
+                if one.record.arrived_at > since:
+                    self._look_for_changes(name, one)
                 self._retire(name, one)
             except OSError as error:
                 self.notices.add(f"Received files could not be listed or deleted. {explained(error)}", about="inbox")
+
+    def _look_for_changes(self, name: str, one: Tracked) -> None:
+        folder = self.inbox.folder / name
+        one.is_stale |= files_id(folder) != (one.served_files_id or one.record.files_id)
+        pages = [each.page for each in one.record.courses] + [
+            case.page for case in one.record.cases if not case.is_open
+        ]
+        can_redo = folder.is_dir() and one.retry_at is None and one.record.next_after_s is None
+        if can_redo and not all((self.out / page).exists() for page in pages):
+            one.record, one.is_stale = replace(one.record, files_id=""), True
 
     def _retire(self, name: str, one: Tracked) -> None:
         if not self.settings.keep_days or self.has_news(name) or one.record.next_after_s is not None:
@@ -110,7 +123,7 @@ class Scheduler:
         if one.record.arrived_at < oldest and folder.is_dir() and self.inbox.delete(name, unless_after=oldest):
             # With no files, nothing is left to wait for or to try again.
             cases = [replace(case, waits_for="") for case in one.record.cases if case.state in ("done", "refused")]
-            one.retry_at = None
+            one.retry_at, one.served_files_id = None, ""
             self._keep(name, replace(one.record, cases=cases, findings=[], problem="", files_id=files_id(folder)))
             logger.info("%s: the received files were deleted, after %g days.", name, self.settings.keep_days)
 
@@ -137,6 +150,7 @@ class Scheduler:
             fatal=frozenset(case for case, count in one.crashes.items() if count > 1),
         )
         try:
+            one.served_files_id = files_id(request.folder)
             one.record = self.worker.ask(request, lambda record: self._keep(name, record))
             self._offer(one.record, earlier)
         except Exception as error:
@@ -166,13 +180,19 @@ class Scheduler:
         gone = [case for case in (earlier.cases if earlier else ()) if case.case not in names]
         for outbox in self.outboxes:
             for case in (case for case in gone if outbox.unsent(case.case) is not None):
-                outbox.offer(replace(case, result_id=""))  # Someone has deleted its files.
+                outbox.offer(replace(case, result_id=""))  # Someone has deleted the patient's files.
             for case in record.cases:
                 outbox.offer(case)
+
+    def _hold(self, record: NodePatient) -> None:
+        for outbox in self.outboxes:
+            for case in record.cases:
+                outbox.hold(case)
 
     def _keep(self, name: str, record: NodePatient) -> None:
         """If the disk fails this, the next start finds the record stale."""
         self.patients[name].record = record
+        self._hold(record)
         try:
             record.write(self.folder / name)
             self.notices.clear("records")

@@ -13,11 +13,15 @@ from cbct2ct.cases.case import Case
 from cbct2ct.cases.catalog import Catalog
 from cbct2ct.cases.find import search
 from cbct2ct.checks.node import ENDED_THE_WORKER
+from cbct2ct.checks.verdicts import Verdicts
+from cbct2ct.core.radiotherapy import without_folders
 from cbct2ct.errors import InputError, explained
 from cbct2ct.io.contents import read_contents
+from cbct2ct.io.dicom.registration import read_registration
 from cbct2ct.io.dicom.series import Kind, Series
+from cbct2ct.io.files import File
 from cbct2ct.io.images import Scan
-from cbct2ct.node.inbox import Mark, files_id, last_arrival, marks_in
+from cbct2ct.node.arrivals import REG_FOLDER, Mark, files_id, last_arrival, marks_in
 from cbct2ct.report.pages import Patient
 from cbct2ct.store.courses import COURSE_PAGE
 from cbct2ct.store.node import RECENT_S, NodeCase, NodeCourse, NodePatient
@@ -72,13 +76,19 @@ class Turn:
         self.request, self.courses, earlier = request, courses, request.earlier
         seen_id, marks = files_id(request.folder), list(marks_in(request.folder))
         cases, named, problem = _survey(request.folder, courses, marks)
-        self.cases = {case.name: _marked(case, marks) for case in sorted(cases, key=_order)}
+        self.cases = {
+            case.name: _marked(case, marks) for case in sorted(cases, key=lambda case: _order(_new_row(case)))
+        }
         self.ids = {name: _inputs_id(case) for name, case in self.cases.items()}
         self.patient = Patient.of(named, show_names=courses.read_site().show_names)
         rows = {one.case: one for one in earlier.cases}
         self.rows = {name: rows.get(name) or _new_row(case) for name, case in self.cases.items()}
+        # As in `course`, a day whose files are gone counts for as long as its result is there.
+        gone = [one for one in earlier.cases if one.case not in self.cases and one.finished_at and named]
+        self.gone = [one for one in (_left(one, courses.out) for one in gone) if one.page or one.is_recent]
         self.found = replace(
             earlier,
+            lone_regs=_lone_regs(request.folder, cases),
             line=self.patient.line,
             courses=earlier.courses if cases else [],
             findings=[mark.check.message for mark in marks if time.time() - mark.folder.stat().st_mtime < RECENT_S],
@@ -97,7 +107,7 @@ class Turn:
         return self._standing()
 
     def _standing(self) -> NodePatient:
-        return replace(self.found, cases=list(self.rows.values()))
+        return replace(self.found, cases=sorted([*self.gone, *self.rows.values()], key=_order))
 
     def _choose(self) -> list[str]:
         """The cases to give to `course`: those taken before, and those whose turn it is."""
@@ -143,24 +153,26 @@ class Turn:
         return replace(row, result_id="", image_verdict="none", plan_verdict="none", reasons=[], page="")
 
     def _finished(self, row: NodeCase, outcome: Outcome) -> NodeCase:
+        case, known = self.cases[row.case], {*map(without_folders, outcome.reasons)}
         is_refused = isinstance(outcome.error, InputError)
         may_pass = row.case in self.request.fatal or (outcome.error and not is_refused)
         state: Any = "interrupted" if may_pass else "refused" if is_refused else "done"
         may_be_sent = not outcome.error and outcome.image_verdict != "fail" and outcome.record.get("density_table")
         result_id = _result_id(outcome.record) if may_be_sent else ""
         # `course` tries a refused case anew each time, and new goals redo every day. Neither is news.
-        is_news = (state, result_id) != (row.state, row.result_id) and not (row.result_id == result_id != "")
+        is_news = result_id != row.result_id if result_id else state != row.state
         page = [*[REFUSED_FOLDER] * is_refused, row.case, REPORT_FILE] if is_refused or not outcome.error else []
         return replace(
             row,
             state=state,
-            waits_for=", and ".join(self.cases[row.case].lacks),
+            waits_for=", and ".join(case.lacks),
             inputs_id=self.ids[row.case],
             result_id=result_id,
             finished_at=time.time() if is_news else row.finished_at,
             image_verdict=outcome.image_verdict,
             plan_verdict=outcome.plan_verdict,
             reasons=[*map(self.patient.masked, outcome.reasons)],
+            doubts=[self.patient.masked(one) for one in case.reasons if without_folders(one) not in known],
             page="/".join(page),
         )
 
@@ -211,7 +223,7 @@ def _inputs_id(case: Case) -> str:
 
 
 def _result_id(record: CaseRecord) -> str:
-    return digest(record.sha256)
+    return digest([record.sha256, Verdicts.of(record.checks).image.verdict])  # The series shows that verdict.
 
 
 def _new_row(case: Case) -> NodeCase:
@@ -219,6 +231,23 @@ def _new_row(case: Case) -> NodeCase:
     return NodeCase(case=case.name, date=series.date if series else None, time=series.time if series else "")
 
 
-def _order(case: Case) -> tuple[datetime.date, str, str]:
-    row = _new_row(case)
+def _order(row: NodeCase) -> tuple[datetime.date, str, str]:
     return row.date or datetime.date.max, row.time, row.case
+
+
+def _left(row: NodeCase, out: Path) -> NodeCase:
+    """The row of a case whose received files have been deleted."""
+    if row.page and (out / row.page).exists():
+        return replace(row, state="refused" if row.page.startswith(REFUSED_FOLDER) else "done", waits_for="")
+    removed_at = row.finished_at if row.state == "removed" else time.time()
+    return NodeCase(case=row.case, date=row.date, time=row.time, state="removed", finished_at=removed_at)
+
+
+def _lone_regs(folder: Path, cases: Sequence[Case]) -> int:
+    used, scans, count = {case.registration for case in cases}, [case.cbct.series for case in cases], 0
+    for path in folder.glob(f"{REG_FOLDER}-*/*.dcm") if cases else ():
+        with suppress(InputError):
+            if time.time() - path.stat().st_mtime < RECENT_S and File.at(path) not in used:
+                reg = read_registration(File.at(path))
+                count += not any(one and (reg.refers_to(one) or one.frame_uid in reg.frames()) for one in scans)
+    return count

@@ -14,14 +14,13 @@ from cbct2ct.checks import limits
 from cbct2ct.errors import explained
 from cbct2ct.io.files import READ_ERRORS, File, Opener, file_states, list_files, may_be_dicom
 from cbct2ct.io.node_settings import NodeSettings
-from cbct2ct.node.inbox import Inbox
+from cbct2ct.node.inbox import UNWRITTEN, Inbox
 from cbct2ct.node.notices import Notices
 from cbct2ct.node.objects import OUT_OF_RESOURCES, TOO_LARGE, RefusedError, header_of, require_sound
 from cbct2ct.node.receiver import STORAGE_CLASSES
 from cbct2ct.store.node import NODE_FOLDER, Watched
 
 _LEAST_PAUSE_S, _MARKER_BYTES = 1.0, 132
-_UNWRITTEN = bytes(4096)  # Windows gives a copy its full size first, and fills it in later.
 
 
 @dataclass
@@ -105,7 +104,7 @@ class Watcher:
             if header.labels.SeriesInstanceUID:
                 self._patients[file.folder] = self.inbox.patient_of(header)
             is_young = not file.member and still_s < self.settings.quiet_seconds
-            if (is_young and content.endswith(_UNWRITTEN)) or file_states([file]) != state:
+            if (is_young and content.endswith(UNWRITTEN)) or file_states([file]) != state:
                 return False
             try:
                 require_sound(content, header)
@@ -113,7 +112,7 @@ class Watcher:
                 if not is_overdue:
                     return False
             role = layout.parse(Path(file.folder)).role
-            self.inbox.keep(content, header, role=role if role in (layout.CBCT, layout.CT) else None)
+            self.inbox.keep(content, header, role=role if role in (layout.CBCT, layout.CT) else None, is_copied=True)
         except RefusedError as refusal:
             self.notices.add(f"A file in the watched folder was refused. {refusal}")
             return refusal.status != OUT_OF_RESOURCES

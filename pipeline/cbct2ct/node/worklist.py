@@ -49,11 +49,12 @@ def entry_of(folder: str, record: NodePatient, outboxes: Sequence[Outbox], *, ha
         return Entry(EARLIER, folder, record, [], {})
     remarks += [Remark(URGENT, f"{record.problem} This will be tried again.")] if record.problem else []
     remarks += [Remark(ATTENTION, finding) for finding in record.findings]
-    latest = next((case for case in reversed(record.cases) if case.finished_at), None)
+    latest = next((case for case in reversed(record.present) if case.finished_at), None)
     for case in reversed(record.cases):
         remarks += _of_case(case, counts=case is latest or case.is_recent, can_start=record.next_after_s is not None)
+    remarks += [Remark(UNDER_WAY, "Waits for the scan of a REG that has come.")] * bool(record.lone_regs)
     remarks += [Remark(UNDER_WAY, "Objects are arriving.")] * has_news
-    remarks += [Remark(UNDER_WAY, "Waits for a CBCT.")] * (not (record.cases or record.problem or has_news))
+    remarks += [Remark(UNDER_WAY, "Waits for a CBCT.")] * (not (record.present or record.problem or has_news))
     verdicts = [word for course in record.courses[-1:] for word in (course.action, course.verdict == "fail" and "fail")]
     group = min([*(one.group for one in remarks), *(_LEVELS.get(str(word), IN_ORDER) for word in verdicts), IN_ORDER])
     sent = {case.case: [one.destination.name for one in outboxes if one.has(case.case)] for case in record.cases}
@@ -67,6 +68,10 @@ def _of_case(case: NodeCase, *, counts: bool, can_start: bool) -> Iterator[Remar
         yield Remark(URGENT if case.state == "interrupted" else UNDER_WAY, _STATES[case.state], case)
     elif case.waits_for and counts:
         yield Remark(ATTENTION, f"Still waits for {case.waits_for}.", case)
+    if counts and not case.is_open:
+        yield from (
+            Remark(ATTENTION, f"The result stands as it was, but by later files: {one}", case) for one in case.doubts
+        )
     group = min(_LEVELS.get(verdict, IN_ORDER) for verdict in (case.image_verdict, case.plan_verdict))
     if counts and group < IN_ORDER and case.reasons:
         first, *more = case.reasons

@@ -29,7 +29,7 @@ class NodeCase:
     case: str
     date: datetime.date | None
     time: str = ""
-    state: Literal["waiting", "queued", "converting", "done", "refused", "interrupted"] = "waiting"
+    state: Literal["waiting", "queued", "converting", "done", "refused", "interrupted", "removed"] = "waiting"
     waits_for: str = ""
     inputs_id: str = ""  # Of its files, when it was last taken.
     result_id: str = ""  # Of the inputs of a result that may be sent.
@@ -37,7 +37,13 @@ class NodeCase:
     image_verdict: PlanVerdict = "none"
     plan_verdict: PlanVerdict = "none"
     reasons: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # From later files, which have left its result as it was.
     page: str = ""  # Below the output folder.
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it has files that `course` has yet to finish with."""
+        return self.state in ("waiting", "queued", "converting")
 
     @property
     def is_recent(self) -> bool:
@@ -67,10 +73,16 @@ class NodePatient(Record):
     cases: list[NodeCase] = field(default_factory=list)  # The oldest first.
     courses: list[NodeCourse] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)  # Of the objects as they arrived.
+    lone_regs: int = 0  # Those that came lately, and are of no scan that is there.
     problem: str = ""  # What stopped the last turn.
     arrived_at: float = 0.0
     files_id: str = ""  # Of the received files that all this accounts for.
     next_after_s: float | None = None  # The silence after which a further case starts.
+
+    @property
+    def present(self) -> list[NodeCase]:
+        """The cases that nobody has deleted."""
+        return [one for one in self.cases if one.state != "removed"]
 
     @property
     def needs_retry(self) -> bool:

@@ -10,6 +10,7 @@ from pydicom.dataset import Dataset
 from pydicom.tag import Tag
 
 from cbct2ct.core.radiotherapy import Source
+from cbct2ct.io.dicom.header import OWN_ESTIMATE
 from cbct2ct.io.dicom.series import Series
 from cbct2ct.io.dicom.writer import (
     WrittenSeries,
@@ -32,7 +33,7 @@ _IDENTITY, _BY_IMAGES = ("125021", "Frame of Reference Identity"), ("125024", "I
 
 def write_dose(dose: sitk.Image, path: Path, *, like: Dataset, plans: Sequence[Source], meaning: str) -> None:
     """Write a dose in Gy, on an axial grid, for the patient and in the frame of `like`. `meaning` says what it is."""
-    gy, label = sitk.GetArrayViewFromImage(dose), plain(f"ESTIMATE, {meaning}")[:64]
+    gy, label = sitk.GetArrayViewFromImage(dose), plain(OWN_ESTIMATE + meaning)[:64]
     scaling = f"{max(float(gy.max()), 1e-3) / _HIGHEST_STORED:.6e}"
     dataset = derived_object(like, uid.RTDoseStorage, "RTDOSE", number=9003, description=label)
     dataset.update(item(**plane_attributes(dose), ImagePositionPatient=decimals(dose.GetOrigin()), OperatorsName=None))
@@ -52,7 +53,7 @@ def write_dose(dose: sitk.Image, path: Path, *, like: Dataset, plans: Sequence[S
 
 def write_registration(sct_to_ct: np.ndarray, path: Path, *, sct: WrittenSeries, ct: Series) -> None:
     """Write the rigid matrix from the points of a series that was just written to those of the planning CT."""
-    of_ct, label = inherited_attributes(ct)[0], "ESTIMATE, fit of the bones. Not the treated position"
+    of_ct, label = inherited_attributes(ct)[0], f"{OWN_ESTIMATE}fit of the bones. Not the treated position"
     dataset = derived_object(of_ct, uid.SpatialRegistrationStorage, "REG", number=9004, description=label)
     dataset.update(item(ContentLabel="ESTIMATE", ContentDescription=label, ContentCreatorName=None, Laterality=None))
     ct_uids = [usable_uid(one, ct) for one in sorted(ct.instance_uids)]

@@ -18,6 +18,7 @@ from cbct2ct.io.files import File, has_dicom_marker, may_be_dicom
 
 PIXEL_DATA, UNDEFINED_LENGTH = 0x7FE00010, 0xFFFFFFFF
 _PLAIN_SYNTAXES = (None, uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian)
+OWN_COMMENT, OWN_ESTIMATE = "Synthetic CT. Made by research software", "ESTIMATE, "
 CT_CLASSES = (uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage)
 
 
@@ -54,8 +55,9 @@ class Labels(NamedTuple):
 
     @property
     def is_ours(self) -> bool:
-        """Whether cbct2ct wrote the file."""
-        return self.SoftwareVersions.startswith("cbct2ct")
+        """Whether cbct2ct wrote the file. A system that exports it again may put in its own software's name."""
+        is_described = self.ImageComments.startswith(OWN_COMMENT) or self.SeriesDescription.startswith(OWN_ESTIMATE)
+        return is_described or self.SoftwareVersions.startswith("cbct2ct")
 
     @property
     def person(self) -> Person:

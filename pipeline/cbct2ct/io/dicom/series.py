@@ -20,7 +20,6 @@ from cbct2ct.io.dicom.header import Labels
 from cbct2ct.io.files import File, short_digest
 
 XVI_RAW = "Elekta XVI raw data"
-OWN_COMMENT = "Synthetic CT. Made by research software"  # It outlasts a system that rewrites the software's name.
 
 
 class Kind(StrEnum):
@@ -166,7 +165,7 @@ def volume_kind(labels: Labels) -> Kind:
     planning = _PLANNING.search(f"{text} {labels.ScanOptions}")
     derived = labels.ImageType.startswith("DERIVED")
     rules = (
-        (labels.is_ours or labels.ImageComments.startswith(OWN_COMMENT), Kind.SYNTHETIC),
+        (labels.is_ours, Kind.SYNTHETIC),
         (derived and _SYNTHETIC.search(labels.SeriesDescription), Kind.SYNTHETIC),
         (not fan_beam and (_CONE_BEAM.search(machine) or _LINAC.search(machine)), Kind.CBCT),
         (_CONE_BEAM.search(text) and (fan_beam or planning), Kind.CT if fan_beam and planning else Kind.UNKNOWN),

@@ -27,7 +27,8 @@ from cbct2ct.core.process import timed
 from cbct2ct.core.radiotherapy import Source
 from cbct2ct.errors import Cbct2ctError, InputError
 from cbct2ct.io.atomic import atomic_file, atomic_folder
-from cbct2ct.io.dicom.series import OWN_COMMENT, Series
+from cbct2ct.io.dicom.header import OWN_COMMENT
+from cbct2ct.io.dicom.series import Series
 from cbct2ct.io.files import READ_ERRORS, Opener
 from cbct2ct.io.images import Scan
 from cbct2ct.io.site import Site
