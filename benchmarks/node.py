@@ -78,7 +78,7 @@ def add_plan(folder: Path, isocentre: tuple[float, ...]) -> None:
 
 def add_day(folder: Path, ct: Series, cbct: sitk.Image, matrix: np.ndarray, number: int, date: str) -> list[Path]:
     """A REG that lists both scans' images, and then the CBCT's slices."""
-    name = f"fx{number}"
+    name = f"fx{number:03d}"  # Of one length, since UIDs come from the name joined to a number.
     slices = dicom_files.ct_slices(cbct, name=name, date=date, **person_of(ct))
     reg = dicom_files.registration(
         {name: matrix, "ct": np.eye(4)}, registered="ct", name=f"{name} reg", **person_of(ct)
