@@ -79,14 +79,27 @@ def test_light_commands_never_import_torch(line, tmp_path, monkeypatch):
     assert watched.out.strip() and not {"torch", "monai"} & set(watched.modules)
 
 
-def test_the_demo_runs_offline_to_a_self_contained_report(cli, tmp_path):
-    demo = Watched("demo", "--out", tmp_path, "--patients", 4, "--minutes", 0.02)
+# The demo's course is the start of the tutorial, which tests/test_docs.py runs. Short scans will do for training.
+ONLY_TRAINING = """
+from cbct2ct.workflows import demo
+demo.follow_course = lambda folder: demo.DemoResult(*[folder] * 2, None, None, folder, folder / "course.html")
+demo.SCAN_LENGTH_MM = 36.0
+main()"""
+
+
+def test_the_demo_trains_offline_to_a_self_contained_report(tmp_path):
+    script = WATCHER.replace("\nmain()", ONLY_TRAINING)
+    demo = Watched("demo", "--out", tmp_path, "--patients", 4, "--minutes", 0.02, script=script)
     page = (tmp_path / "report.html").read_text("utf-8")
     assert demo.sockets == [] and demo.out.strip() == str(tmp_path / "report.html") and "HU before" in demo.err
     assert page.count("data:image/png") >= 4 and "://" not in page.replace("http://www.w3.org", "")
-    assert demo.err.index("guided") < demo.err.index("training for") and list(tmp_path.glob("guided/*/dicom/*.dcm"))
+    assert demo.err.index("course.html") < demo.err.index("training for")
+
+
+def test_the_demo_refuses_a_used_folder_and_too_little_training(cli, tmp_path):
+    (tmp_path / "mine.txt").touch()
     assert "not empty" in cli("demo", "--out", tmp_path).err
-    assert "4 or more" in cli("demo", "--patients", 1).err
+    assert "4 or more" in cli("demo", "--patients", 0).err and "above 0" in cli("demo", "--minutes", 0).err
 
 
 def test_convert_runs_offline_and_prints_any_name(identity, tmp_path):

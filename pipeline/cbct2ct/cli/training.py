@@ -15,16 +15,21 @@ from cbct2ct.core.process import is_first_rank
 
 def demo(
     out: Annotated[Path | None, Option(help="A new folder; by default cbct2ct-demo.")] = None,
-    patients: Annotated[int, Option(help="How many patients to generate.")] = 10,
-    minutes: Annotated[float, Option(help="How long to train.")] = 2.0,
+    patients: Annotated[int | None, Option(help="Also train a network, on so many patients. Default: 10.")] = None,
+    minutes: Annotated[float | None, Option(help="Also train a network, for so long. Default: 2.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run the whole job on generated patients, and print where the reports are."""
+    """Follow a simulated patient from a DICOM export to the course's page, and print where that is.
+
+    With --patients or --minutes, it then trains a network on other patients, and prints where its report is instead.
+    """
     from cbct2ct.workflows.demo import demo
 
     result = demo(out=out, patients=patients, minutes=minutes)
-    before, after = result.cbct_mae_hu, result.mae_hu
-    messages.print(f"MAE of the unseen simulated patients: {before:.1f} HU before, {after:.1f} HU after.")
+    if (after := result.mae_hu) is not None:
+        messages.print(
+            f"MAE of the unseen simulated patients: {result.cbct_mae_hu:.1f} HU before, {after:.1f} HU after."
+        )
     if as_json:
         print_json(vars(result))
     else:

@@ -33,6 +33,11 @@ _IDENTITY, _BY_IMAGES = ("125021", "Frame of Reference Identity"), ("125024", "I
 
 def write_dose(dose: sitk.Image, path: Path, *, like: Dataset, plans: Sequence[Source], meaning: str) -> None:
     """Write a dose in Gy, on an axial grid, for the patient and in the frame of `like`. `meaning` says what it is."""
+    write_object(dose_object(dose, like=like, plans=plans, meaning=meaning), path)
+
+
+def dose_object(dose: sitk.Image, *, like: Dataset, plans: Sequence[Source], meaning: str) -> Dataset:
+    """Build what `write_dose` writes."""
     gy, label = sitk.GetArrayViewFromImage(dose), plain(OWN_ESTIMATE + meaning)[:64]
     scaling = f"{max(float(gy.max()), 1e-3) / _HIGHEST_STORED:.6e}"
     dataset = derived_object(like, uid.RTDoseStorage, "RTDOSE", number=9003, description=label)
@@ -48,21 +53,28 @@ def write_dose(dose: sitk.Image, path: Path, *, like: Dataset, plans: Sequence[S
         for plan in plans
     ]
     dataset.add_new("PixelData", "OW", np.rint(np.divide(gy, float(scaling), dtype=float)).astype("<u2").tobytes())
-    write_object(dataset, path)
+    return dataset
 
 
 def write_registration(sct_to_ct: np.ndarray, path: Path, *, sct: WrittenSeries, ct: Series) -> None:
     """Write the rigid matrix from the points of a series that was just written to those of the planning CT."""
-    of_ct, label = inherited_attributes(ct)[0], f"{OWN_ESTIMATE}fit of the bones. Not the treated position"
-    dataset = derived_object(of_ct, uid.SpatialRegistrationStorage, "REG", number=9004, description=label)
+    of_ct, ct_uids = inherited_attributes(ct)[0], [usable_uid(one, ct) for one in sorted(ct.instance_uids)]
+    fixed = of_ct, usable_uid(ct.uid, ct), image_references(ct_uids, ct.sop_class)
+    label = f"{OWN_ESTIMATE}fit of the bones. Not the treated position"
+    write_object(registration_object(sct_to_ct, moving=sct, fixed=fixed, label=label), path)
+
+
+def registration_object(
+    matrix: np.ndarray, *, moving: WrittenSeries, fixed: tuple[Dataset, str, list[Dataset]], label: str
+) -> Dataset:
+    """Build a rigid registration. The `fixed` scan is given by its attributes, its series UID and its images."""
+    dataset = derived_object(fixed[0], uid.SpatialRegistrationStorage, "REG", number=9004, description=label)
     dataset.update(item(ContentLabel="ESTIMATE", ContentDescription=label, ContentCreatorName=None, Laterality=None))
-    ct_uids = [usable_uid(one, ct) for one in sorted(ct.instance_uids)]
-    ct_side = of_ct, usable_uid(ct.uid, ct), image_references(ct_uids, ct.sop_class), np.eye(4)
-    sct_side = sct.attributes, sct.attributes.SeriesInstanceUID, image_references(sct.slice_uids), sct_to_ct
+    moved = moving.attributes, moving.attributes.SeriesInstanceUID, image_references(moving.slice_uids)
     dataset.RegistrationSequence, own, others = [], [], []
-    for (scan, series_uid, images, matrix), kind in ((ct_side, _IDENTITY), (sct_side, _BY_IMAGES)):
+    for (scan, series_uid, images), to_fixed, kind in ((fixed, np.eye(4), _IDENTITY), (moved, matrix, _BY_IMAGES)):
         step = item(FrameOfReferenceTransformationMatrixType="RIGID")
-        step.FrameOfReferenceTransformationMatrix = decimals(matrix.ravel())
+        step.FrameOfReferenceTransformationMatrix = decimals(to_fixed.ravel())
         side = item(
             MatrixRegistrationSequence=[item(MatrixSequence=[step], RegistrationTypeCodeSequence=[code(*kind)])]
         )
@@ -79,4 +91,4 @@ def write_registration(sct_to_ct: np.ndarray, path: Path, *, sct: WrittenSeries,
         dataset.ReferencedSeriesSequence = own
     if others:
         dataset.StudiesContainingOtherReferencedInstancesSequence = others
-    write_object(dataset, path)
+    return dataset

@@ -15,6 +15,11 @@ _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"  # Retired, but what planning systems e
 
 def write_structure_set(structures: Sequence[Structure], series: WrittenSeries, path: Path) -> None:
     """Write structures that were drawn on `series`. Each contour must lie in one of its slices."""
+    write_object(structure_set_object(structures, series), path)
+
+
+def structure_set_object(structures: Sequence[Structure], series: WrittenSeries) -> Dataset:
+    """Build what `write_structure_set` writes."""
     ct, description = series.attributes, "Carried from the planning CT, to be reviewed"
     dataset = derived_object(
         series.inherited, uid.RTStructureSetStorage, "RTSTRUCT", number=9002, description=description
@@ -33,7 +38,7 @@ def write_structure_set(structures: Sequence[Structure], series: WrittenSeries, 
     dataset.StructureSetROISequence = [_roi(one, ct.FrameOfReferenceUID) for one in structures]
     dataset.ROIContourSequence = [_drawing(one, series, images) for one in structures]
     dataset.RTROIObservationsSequence = [_observation(one) for one in structures]
-    write_object(dataset, path)
+    return dataset
 
 
 def _roi(structure: Structure, frame_uid: str) -> Dataset:

@@ -89,14 +89,16 @@ def series_checks(image: sitk.Image, source: Series, frame_of: Series | None) ->
     return flaws + [MADE_AXIAL()] * is_tilted(image)
 
 
-def write_generated_series(image: sitk.Image, folder: Path, *, patient: str, description: str) -> None:
-    """Write a scan of a generated `patient`, lying head first and supine, in a frame of its own."""
-    axial, site = to_axial(image), Site(model=description, station="demo")
-    empty = dict.fromkeys(REQUIRED_ATTRIBUTES)
-    person = {"PatientName": patient, "PatientID": patient, "PatientPosition": "HFS", "SeriesDescription": description}
-    uids = {"StudyInstanceUID": uid.generate_uid(entropy_srcs=[patient]), "FrameOfReferenceUID": uid.generate_uid(None)}
-    pixels = _PIXEL_FORMAT | plane_attributes(axial)
-    _write_slices(item(**empty | person | uids | _series_attributes(site) | pixels), axial, folder)
+def write_simulated_series(image: sitk.Image, folder: Path, *, study: Dataset, model: str, day: str) -> WrittenSeries:
+    """Write the scan that a simulated scanner, the `model`, took on a `day` of the `study`, in a frame of its own."""
+    axial, inherited = to_axial(image), Dataset(dict(study))
+    inherited.FrameOfReferenceUID = uid.generate_uid(prefix=None)
+    labels = {"SeriesDescription": f"Simulated {model}", "SyntheticData": "YES", "SeriesDate": day, "ContentDate": day}
+    labels |= dict.fromkeys(("SeriesTime", "ContentTime"), "085000")
+    own = _series_attributes(Site(manufacturer="Simulated", model=model, station="demo")) | labels
+    dataset = Dataset(dict(inherited))
+    dataset.update(item(**own, **_PIXEL_FORMAT, **plane_attributes(axial)))
+    return WrittenSeries(inherited, dataset, axial, _write_slices(dataset, axial, folder))
 
 
 @timed("Writing a DICOM series")
