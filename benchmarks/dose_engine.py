@@ -1,6 +1,6 @@
 """The dose engine: generated plans on the simulated `pelvis_a`, three ARIA plans, and its time beside pydosert's.
 
-CBCT2CT_DATA=FOLDER python benchmarks/dose_engine.py [pelvis[=BUNDLE]] [aria] [pydosert]
+CBCT2CT_DATA=FOLDER python benchmarks/dose_engine.py [pelvis[=BUNDLE]] [aria] [arcs] [pydosert]
 
 The last needs `pip install pydosert`.
 """
@@ -9,12 +9,14 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
+from scipy import ndimage
 
-from cbct2ct.core.grids import axial_grid
+from cbct2ct.core.grids import axial_grid, corners_mm
 from cbct2ct.core.radiotherapy import Beam, Collimator
 from cbct2ct.dose.analysis.gamma import Criterion, gamma_index
 from cbct2ct.dose.engine.pencil_beam import calculate_doses
@@ -26,7 +28,7 @@ from cbct2ct.io.rt_files import files_at, read_structures
 from cbct2ct.planning_ct.patient import patient_alone
 from cbct2ct.registration.rigid import register_rigid
 from cbct2ct.workflows.convert import convert
-from common import data_folder, planning_ct, unpack_dicom
+from common import data_folder, median_seconds, planning_ct, unpack_dicom
 
 LEAF_BOUNDARIES_MM = np.arange(-40.0, 41, 5)
 
@@ -45,6 +47,12 @@ def generated_beam(gantry_deg: np.ndarray, *, modulated: bool) -> Beam:
 PLANS = {
     "Four fields": [generated_beam(np.full(2, angle), modulated=False) for angle in (0.0, 90.0, 180.0, 270.0)],
     "Arc": [generated_beam(np.linspace(181, 539, 178), modulated=True)],
+}
+# By an arc's number: the couch's angle, the isocentre's shift, the gantry's turn, and half the field's side.
+ARCS = {
+    "coplanar, in 20 cm fields": lambda _: (0, 0, 358, 100),
+    "at four isocentres, in 20 cm fields": lambda number: (0, 60 * (number // 2) - 90, 358, 100),
+    "each at its own couch angle, in 10 cm fields": lambda number: (10 * number - 35, 0, 358, 50),
 }
 
 
@@ -93,6 +101,35 @@ def aria(scratch: Path) -> None:
         print(f"{kind}: scale {scale:.2f}, then {error:.1%} off in the high dose, and {rate:.0f}% pass 3%/2 mm")
 
 
+def eight_arcs(kind: str, isocentre_mm: np.ndarray) -> list[Beam]:
+    """Arcs of 178 control points, each with a collimator angle of its own, and 60 pairs of leaves that move at random."""
+    random, beams = np.random.default_rng(0), []
+    boundaries_mm = np.r_[-200:-100:10, -100:100:5, 100:201:10].astype(float)
+    for number in range(8):
+        couch_deg, shift_mm, span_deg, half_mm = ARCS[kind](number)
+        gantry_deg, zeros = np.linspace(181, 181 + span_deg, 178)[:: 1 - 2 * (number % 2)], np.zeros(178)
+        middle_mm, width_mm = np.sin(ndimage.gaussian_filter(random.normal(0, 6, (2, 178, 60)), (0, 4, 1)))
+        leaves_mm = half_mm * (0.6 * middle_mm[:, None] + [[-1], [1]] * (0.25 + 0.2 * width_mm[:, None]))
+        jaws_mm = np.broadcast_to([[-half_mm], [half_mm]], (178, 2, 1))
+        collimators = (*(Collimator(axis, None, jaws_mm) for axis in "XY"), Collimator("X", boundaries_mm, leaves_mm))
+        angles = gantry_deg, zeros + 10 + 20 * number, zeros + couch_deg
+        centre_mm = tuple(np.add(isocentre_mm, (0, 0, shift_mm)))
+        beams.append(Beam(number, 6, False, 1000, "HFS", centre_mm, np.linspace(0, 100, 178), *angles, collimators))
+    return beams
+
+
+def arcs(scratch: Path) -> None:
+    """On `pelvis_a`'s planning CT, with a dose grid of 2.5 mm that holds the body over 30 cm."""
+    ct = patient_alone(read_image(planning_ct("pelvis_a", scratch)))
+    density = planned_density(ct, [], density_grid(ct, []))
+    middle_mm, size = corners_mm(density).mean(axis=0), np.array([169, 113, 120])
+    grid = axial_grid(middle_mm - size * 1.25, size, np.full(3, 2.5))
+    calculate_doses(PLANS["Four fields"], [density], grid)  # Compiles.
+    for kind in ARCS:
+        seconds = median_seconds(partial(calculate_doses, eight_arcs(kind, middle_mm), [density], grid))
+        print(f"8 modulated arcs, {kind}: {seconds:.1f} s")
+
+
 def pydosert(_: Path) -> None:
     """Twelve open fields round a water cylinder, on 128x128x64 voxels of 3 mm."""
     import pydosert as peer
@@ -122,8 +159,8 @@ def pydosert(_: Path) -> None:
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (pelvis, aria, pydosert)}
+    jobs = {job.__name__: job for job in (pelvis, aria, arcs, pydosert)}
     with tempfile.TemporaryDirectory() as temporary:
-        for word in sys.argv[1:] or ("pelvis", "aria"):
+        for word in sys.argv[1:] or ("pelvis", "aria", "arcs"):
             name, *arguments = word.split("=")
             jobs[name](Path(temporary), *arguments)

@@ -108,7 +108,7 @@ def test_convert_runs_offline_and_prints_any_name(identity, tmp_path):
         "convert", (tmp_path / "a.nii").rename(tmp_path / "患者.nii"), "--bundle", identity, "--out", tmp_path
     )
     assert watched.sockets == [] and (tmp_path / "患者" / "sct.nii.gz").exists() and "\\u60a3" in watched.out
-    assert "numba" not in watched.modules  # Only the dose needs it.
+    assert "cbct2ct.dose.engine.pencil_beam" not in watched.modules  # Only the dose needs it.
 
 
 def test_spawned_workers_train_the_same_weights(prepared, run, tmp_path):

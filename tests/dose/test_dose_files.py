@@ -189,10 +189,10 @@ def test_arcs_turn_the_way_that_the_plan_says(tmp_path, angles, direction, expec
 def test_a_sliding_window_gives_each_place_its_share(tmp_path):
     (beam,) = plan_of(tmp_path, rt.beam(leaves=[(-50, -40), (40, 50)], y=(-10, 30))).beams
     (direction,) = directions(beam)
-    fluence, axis_mm = direction.fluence(1.0)
-    inside = np.ix_((axis_mm > -10) & (axis_mm < 30), np.abs(axis_mm) < 36)
+    fluence, y_mm, x_mm = direction.fluence()
+    inside = np.ix_((y_mm > -10) & (y_mm < 30), np.abs(x_mm) < 36)
     assert fluence[inside].mean() == pytest.approx(100 * (1 / 9 + 0.015 * 8 / 9), rel=0.01)
-    assert not fluence[axis_mm < -10].any() and not fluence[:, np.abs(axis_mm) > 40].any()
+    assert not fluence[y_mm < -10].any() and not fluence[:, np.abs(x_mm) > 40].any()
 
 
 @pytest.mark.parametrize(
@@ -257,7 +257,7 @@ def test_leaves_in_the_enhanced_sequences_give_the_same_fluence(tmp_path):
         return rt.beam(leaves=ragged, x=(-210, 210), y=(-210, 210), **options)
 
     def fluence(one):
-        return next(directions(*plan_of(tmp_path, one).beams)).fluence(2.5)[0]
+        return next(directions(*plan_of(tmp_path, one).beams)).fluence().units
 
     plain = fluence(beam())
     assert plain.max() > 50 and fluence(with_enhanced_devices(beam())) == pytest.approx(plain)

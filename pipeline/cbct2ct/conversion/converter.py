@@ -22,6 +22,7 @@ from cbct2ct.core.process import job, silent_logger, timed
 from cbct2ct.errors import InputError, blaming
 from cbct2ct.io.images import Scan
 from cbct2ct.networks.inferer import infer_volume
+from cbct2ct.networks.trained import fastest_on
 from cbct2ct.planning_ct.cache import PlanningCTCache
 from cbct2ct.store.batch import Batch, Job, under_earlier_names
 from cbct2ct.store.results import ConversionResult, Outcome, raise_failures
@@ -118,6 +119,7 @@ class Converter(Evaluator):
             with timed("Loading the network"):
                 self.loaded[weights] = self.load_network().to(self.state.device)
         self.network = self.loaded[weights]
+        self._fastest = fastest_on(self.state.device, self.network)
 
     def _iteration(self, engine: Any, batchdata: Job) -> list[Data]:  # type: ignore[override]
         output: Data = {}
@@ -134,7 +136,7 @@ class Converter(Evaluator):
         # cuDNN would otherwise round to TF32, and a GPU's result would differ from a CPU's by several HU.
         with timed("The network"), torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             volume = data["image"].as_tensor()[None].to(self.state.device)
-            pred = infer_volume(self.inferer, volume, self.network, context_slices=self.context_slices)[0].cpu()
+            pred = infer_volume(self.inferer, volume, self._fastest, context_slices=self.context_slices)[0].cpu()
         return self.postprocessing(data | {"pred": MetaTensor(pred, affine=data["image"].affine)})
 
 

@@ -2,12 +2,16 @@
 
 import logging
 import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from cbct2ct.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+_MOST_THREADS = 8  # Each holds its own item's memory.
 
 
 def choose_device(name: str | None = None) -> torch.device:
@@ -23,6 +27,17 @@ def choose_device(name: str | None = None) -> torch.device:
     if not _computes(name):
         raise InputError(f"The device {name} is not available here. Use `--device cpu`, or one process a GPU.")
     return torch.device(name)
+
+
+def on_each_core[Item, Result](work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Like `map`, with torch's cores shared out among the items. That is faster than sharing each operation out."""
+    cores = torch.get_num_threads()
+    threads = min(cores, _MOST_THREADS)
+    try:
+        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=[cores // threads]) as pool:
+            yield from pool.map(work, items, buffersize=2 * threads)
+    finally:
+        torch.set_num_threads(cores)  # It is also the default of threads yet to come.
 
 
 def _computes(name: str) -> bool:

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from monai.inferers import Inferer, SliceInferer, sliding_window_inference
 
+from cbct2ct.core.devices import on_each_core
 from cbct2ct.errors import InputError, blaming
 from cbct2ct.networks.shapes import spatial_dims
+from cbct2ct.networks.winograd import OnCPU
 
 _AIR_MARGIN_PIXELS = 8
 # Few distinct shapes keep the convolution library's cache of plans warm.
@@ -39,19 +41,24 @@ class SliceStackInferer(Inferer):
     def _run(self, channels: torch.Tensor, network: Callable) -> torch.Tensor:
         volume = channels[0]
         offsets = torch.arange(-self.context_slices, self.context_slices + 1)
-        output = None
-        for start in range(0, len(volume), self.batch_size):
+
+        @torch.set_grad_enabled(torch.is_grad_enabled())  # Each thread has a setting of its own.
+        def run(start: int) -> tuple[tuple[slice, ...], torch.Tensor | None]:
             middles = torch.arange(start, min(start + self.batch_size, len(volume)))
             part = slice(start, start + len(middles))
             rows, columns = _body_box(volume[part]) if self.skip_air else (slice(None), slice(None))
             if rows.stop == 0:
-                continue
+                return (), None
             neighbours = (middles[:, None] + offsets).clamp(0, len(volume) - 1)
             stacks = torch.cat([channel[:, rows, columns][neighbours] for channel in channels], dim=1)
-            result = network(stacks.contiguous(memory_format=torch.channels_last))
-            if output is None:
-                output = volume.new_zeros(len(volume), result.shape[1], *volume.shape[1:])
-            output[part, :, rows, columns] = result
+            return (part, slice(None), rows, columns), network(stacks)
+
+        output, mapped = None, on_each_core if isinstance(network, OnCPU) else map
+        for box, result in mapped(run, range(0, len(volume), self.batch_size)):
+            if result is not None:
+                if output is None:
+                    output = volume.new_zeros(len(volume), result.shape[1], *volume.shape[1:])
+                output[box] = result
         return volume[:, None] if output is None else output
 
 

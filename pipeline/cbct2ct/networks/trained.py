@@ -14,7 +14,8 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import atomic_file
 from cbct2ct.networks.shapes import for_any_size
-from cbct2ct.networks.unet import with_expected_error
+from cbct2ct.networks.unet import UNet, with_expected_error
+from cbct2ct.networks.winograd import OnCPU
 from cbct2ct.store import bundles
 
 
@@ -81,6 +82,12 @@ class Ensemble(nn.Module):
         mean = outputs.mean(0)
         spread = ((outputs - mean)[:, :, :1].square().sum(0) / (len(outputs) - 1)).sqrt()
         return torch.cat([mean, spread], dim=1)
+
+
+def fastest_on(device: torch.device, network: nn.Module) -> nn.Module:
+    """What `load_trained` gave, in its fastest form for this device. Only our own network is known to bear threads."""
+    members = network.members if isinstance(network, Ensemble) else [network]
+    return OnCPU(network) if device.type == "cpu" and all(type(one) is UNet for one in members) else network
 
 
 def network_of(root: Path | str) -> nn.Module:

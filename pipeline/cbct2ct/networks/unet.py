@@ -120,7 +120,7 @@ class UNet(nn.Module):
         """Predict the middle slice, in attenuation."""
         if self.guided:
             cbct, ct, features = guided_features(image)
-            x = self._features(features.contiguous(memory_format=torch.channels_last))
+            x = self._features(features)
             pred = blended(cbct, ct, self._unfolded(self.head(x), image))
         else:
             x = self._features(image)
@@ -132,7 +132,10 @@ class UNet(nn.Module):
         return torch.cat([pred, 0.01 * self._unfolded(self.error_head(x), image).float().clamp(-4, 6).exp()], dim=1)
 
     def _unfolded(self, maps: torch.Tensor, image: torch.Tensor) -> torch.Tensor:
-        maps = functional.pixel_shuffle(maps, self.unshuffle) if self.unshuffle > 1 else maps
+        # `pixel_shuffle`, in one copy whatever the memory format.
+        count, _, height, width = maps.shape
+        maps = maps.reshape(count, -1, self.unshuffle, self.unshuffle, height, width).permute(0, 1, 4, 2, 5, 3)
+        maps = maps.reshape(count, -1, height * self.unshuffle, width * self.unshuffle)
         return maps[:, :, : image.shape[2], : image.shape[3]]
 
     def _features(self, image: torch.Tensor) -> torch.Tensor:
@@ -140,9 +143,10 @@ class UNet(nn.Module):
         x = functional.pad(image, [0, (step - width % step) % step, 0, (step - height % step) % step])  # 0 is air.
         if self.predict_correction:
             x = squashed((x - 1) * 8)  # Spreads out soft tissue, which air and bone would otherwise dwarf.
-        if self.unshuffle > 1:
-            x = functional.pixel_unshuffle(x, self.unshuffle)
-        x = self.first(x)
+        # `pixel_unshuffle`, which torch takes twice as long for.
+        count, height, width = x.shape[0], x.shape[2] // self.unshuffle, x.shape[3] // self.unshuffle
+        x = x.reshape(count, -1, height, self.unshuffle, width, self.unshuffle).permute(0, 1, 3, 5, 2, 4)
+        x = self.first(x.reshape(count, -1, height, width).contiguous(memory_format=torch.channels_last))
         skipped: list[torch.Tensor] = []
         for block in self.down:
             skipped.append(x)

@@ -11,8 +11,7 @@ from cbct2ct.core.axial import index_ranges
 from cbct2ct.core.grids import Grid, axial_axis, orientation
 from cbct2ct.core.units import AIR_HU
 from cbct2ct.errors import InputError
-from cbct2ct.registration.resampling import resample
-from cbct2ct.registration.sampling import deform
+from cbct2ct.registration.resampling import deform, resample
 
 # A deformation moves the CT's sides and ends about this far at most.
 SIDE_MARGIN_MM, END_SHIFT_MM = 15.0, 20.0

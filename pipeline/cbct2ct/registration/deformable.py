@@ -12,9 +12,8 @@ from cbct2ct.core.devices import choose_device
 from cbct2ct.core.morphology import grown_in_3d
 from cbct2ct.core.separable import Neighbourhoods, along_axes, transposed
 from cbct2ct.registration.overlap import Intensities, on_common_grid
-from cbct2ct.registration.refine import BONE_INTENSITY
 from cbct2ct.registration.sampling import sample
-from cbct2ct.registration.volumes import MovingCT
+from cbct2ct.registration.volumes import BONE_INTENSITY, MovingCT
 from cbct2ct.registration.waves import Waves, newton_step, volume_ratios
 
 

@@ -1,13 +1,14 @@
 """A rigid pose by the correlation of two volumes' structure: every translation at once, then Gauss-Newton steps."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
-from scipy import fft, ndimage
+from scipy import fft
 from scipy.spatial.transform import Rotation
 
+from cbct2ct.core.grids import applied
 from cbct2ct.core.morphology import grown_in_3d
+from cbct2ct.core.trilinear import at_indices
 from cbct2ct.registration.volumes import MATTER_INTENSITY, Volume
 
 PEAK_SEPARATION_VOXELS = 5
@@ -41,8 +42,6 @@ FEWEST_BONE_POINTS = 1500
 MOST_STEPS = 25
 LONGEST_STRIDE = 4.0
 SETTLED_VOXELS = 0.01
-# Above organs that contrast agent brightens.
-BONE_INTENSITY = 1.28
 # Residuals beyond this, in units of structure, are anatomy that changed, and count for less.
 OUTLIER_RESIDUAL = 0.7
 
@@ -66,10 +65,7 @@ class Matcher:
 
     def __init__(self, cbct: Volume, ct: Volume, *, points: int) -> None:
         self._cbct, self._ct, self._points = cbct, ct, points
-        self._fixed = cbct.structure
-        self._moving = np.where(ct.valid, ct.structure, np.nan)
-        # Interior points only: a gradient needs valid neighbours.
-        self._candidates = np.argwhere(ndimage.binary_erosion(cbct.valid) & (cbct.intensity > MATTER_INTENSITY / 2))
+        self._fixed, self._moving, self._candidates = cbct.structure, ct.structure_or_nan, cbct.tissue_indices
         self._indices = _thin_out(self._candidates, points)
 
     def refine(self, cbct_to_ct: np.ndarray) -> Pose:
@@ -78,7 +74,7 @@ class Matcher:
 
     def refine_on_bone(self, cbct_to_ct: np.ndarray, *, fewest: int = FEWEST_BONE_POINTS) -> Pose:
         """Improve a pose on the skeleton, which does not move between the days and tells one patient from another."""
-        chosen = self._candidates[self._sample(self._near_bone, self._candidates, cbct_to_ct) > 0.5]
+        chosen = self._candidates[self._sample(self._ct.near_bone, self._candidates, cbct_to_ct) > 0.5]
         indices = _thin_out(chosen, self._points) if len(chosen) >= fewest else self._indices
         return self._pose(indices, self._descend(indices, cbct_to_ct))
 
@@ -90,11 +86,6 @@ class Matcher:
         """The share of the CBCT's tissue that the CT covers."""
         return float(np.isfinite(self._sample(self._moving, self._indices, cbct_to_ct)).mean())
 
-    @cached_property
-    def _near_bone(self) -> np.ndarray:
-        intensity = self._ct.intensity
-        return (grown_in_3d(intensity > BONE_INTENSITY) & ~grown_in_3d(intensity < MATTER_INTENSITY)).astype(np.float32)
-
     def _pose(self, indices: np.ndarray, cbct_to_ct: np.ndarray) -> Pose:
         moving = self._sample(self._moving, indices, cbct_to_ct)
         seen = np.isfinite(moving)
@@ -103,9 +94,9 @@ class Matcher:
         return Pose(cbct_to_ct, _correlation(self._fixed[*indices[seen].T], moving[seen]), self.overlap(cbct_to_ct))
 
     def _sample(self, of_ct: np.ndarray, indices: np.ndarray, cbct_to_ct: np.ndarray) -> np.ndarray:
-        points_mm = cbct_to_ct[:3, :3] @ (indices * self._cbct.step_mm + self._cbct.origin_mm).T + cbct_to_ct[:3, 3:]
-        at = (points_mm - self._ct.origin_mm[:, None]) / self._ct.step_mm
-        return ndimage.map_coordinates(of_ct, at, order=1, cval=np.nan)
+        first_mm = applied(cbct_to_ct, self._cbct.origin_mm) - self._ct.origin_mm
+        matrix = np.column_stack([cbct_to_ct[:3, :3] * self._cbct.step_mm, first_mm]) / self._ct.step_mm
+        return at_indices(of_ct, matrix, indices)
 
     def _descend(self, indices: np.ndarray, cbct_to_ct: np.ndarray) -> np.ndarray:
         """Inverse compositional steps: the Jacobian is the CBCT's, so each step samples the CT only once."""

@@ -50,8 +50,8 @@ class RigidFit:
 
 
 class _Fitter:
-    def __init__(self, fixed: Volume, coarse_fixed: Volume, moving: Volume) -> None:
-        self.fixed, self.moving, self._coarse_volumes = fixed, moving, (coarse_fixed, moving.halved())
+    def __init__(self, fixed: Volume, moving: Volume) -> None:
+        self.fixed, self.moving, self._coarse_volumes = fixed, moving, (fixed.halved, moving.halved)
         self.coarse = Matcher(*self._coarse_volumes, points=COARSE_POINTS)
 
     def search(self, peaks: int) -> Pose:
@@ -121,11 +121,11 @@ def register_rigid(
             )
         given[:3, :3] = nearest_rotation(given[:3, :3])
     fixed = Volume.of(cbct, field_of_view(cbct) if fov_mask is None else fov_mask, step_mm=RIGID_MM, rim_mm=RIM_MM)
-    moving, coarse_fixed = MovingCT.of(ct).for_rigid, fixed.halved()
-    mirror = _Fitter(fixed, coarse_fixed, moving.mirrored())
+    moving, coarse_fixed = MovingCT.of(ct).for_rigid, fixed.halved
+    mirror = _Fitter(fixed, moving.mirrored)
     with ThreadPoolExecutor(1) as beside:
         mirrored = beside.submit(lambda: mirror.finish(mirror.search(MIRROR_PEAKS)))
-        pose, origin = _best_pose(fitter := _Fitter(fixed, coarse_fixed, moving), given, search)
+        pose, origin = _best_pose(fitter := _Fitter(fixed, moving), given, search)
 
     def is_stored(pose: Pose) -> bool:
         return given is not None and _distance_mm(coarse_fixed, given, pose.cbct_to_ct) <= LEVEL_STEP_MM

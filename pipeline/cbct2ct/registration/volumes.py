@@ -9,7 +9,8 @@ from scipy import ndimage
 
 from cbct2ct.core.axial import AxialStack, block_mean, block_shape, index_ranges, whole_blocks
 from cbct2ct.core.grids import Grid, as_float
-from cbct2ct.core.morphology import erode
+from cbct2ct.core.morphology import erode, grown_in_3d
+from cbct2ct.core.trilinear import on_lattice
 from cbct2ct.errors import InputError
 from cbct2ct.masks.air_level import measure_levels
 from cbct2ct.masks.field_of_view import field_of_view, with_clean_air
@@ -17,6 +18,8 @@ from cbct2ct.masks.field_of_view import field_of_view, with_clean_air
 # Intensities run from 0 for air to 1 for soft tissue. Clipping keeps metal from outweighing bone.
 HIGHEST_INTENSITY = 2.2
 MATTER_INTENSITY = 0.5
+# Above organs that contrast agent brightens.
+BONE_INTENSITY = 1.28
 MARGIN_VOXELS = 4
 NEAR_VOXELS, AROUND_VOXELS = 0.6, 2.0
 # Local contrast weaker than this is noise, and is not amplified.
@@ -25,7 +28,10 @@ NOISE_INTENSITY = 0.03
 
 @dataclass(frozen=True)
 class Volume:
-    """A scan's intensities on cubic voxels, indexed (x, y, z) in LPS. `origin_mm` is the first voxel's centre."""
+    """A scan's intensities on cubic voxels, indexed (x, y, z) in LPS. `origin_mm` is the first voxel's centre.
+
+    What follows from them is worked out once, since all of a course's CBCTs share the planning CT's.
+    """
 
     intensity: np.ndarray
     valid: np.ndarray
@@ -54,17 +60,19 @@ class Volume:
 
         mm_to_index = np.linalg.inv(index_to_mm)
         intensity[~inside] = np.nan
-        matrix, offset = mm_to_index * step_mm, mm_to_index @ (origin_mm - first_mm)
-        intensity = ndimage.affine_transform(intensity.T, matrix, offset, tuple(shape), order=1, cval=np.nan)
+        matrix = np.column_stack([mm_to_index * step_mm, mm_to_index @ (origin_mm - first_mm)])
+        intensity = on_lattice(intensity, matrix[::-1], shape.tolist())
         valid = erode(np.isfinite(intensity).T, rim_mm, (step_mm,) * 3).T
         return cls(np.where(valid, intensity, 0), valid, origin_mm, step_mm)
 
+    @cached_property
     def halved(self) -> Volume:
         """The volume with voxels twice as large."""
         share = block_mean(self.valid, (2, 2, 2))
         intensity = block_mean(self.intensity, (2, 2, 2)) / np.maximum(share, 0.1)
         return Volume(intensity, share >= 0.5, self.origin_mm + self.step_mm / 2, 2 * self.step_mm)
 
+    @cached_property
     def mirrored(self) -> Volume:
         """The volume with left for right, in the same box."""
         mirrored = Volume(self.intensity[::-1], self.valid[::-1], self.origin_mm, self.step_mm)
@@ -79,6 +87,22 @@ class Volume:
         intensity = self.intensity * self.valid
         detail = (_blur(intensity, NEAR_VOXELS) / near - _blur(intensity, AROUND_VOXELS) / around) * self.valid
         return detail / np.sqrt(_blur(detail**2, AROUND_VOXELS) / around + NOISE_INTENSITY**2)
+
+    @cached_property
+    def structure_or_nan(self) -> np.ndarray:
+        """The `structure`, with NaN where it is not valid."""
+        return np.ascontiguousarray(np.where(self.valid, self.structure, np.nan))
+
+    @cached_property
+    def near_bone(self) -> np.ndarray:
+        """1 in and beside bone, but not beside air."""
+        near = grown_in_3d(self.intensity > BONE_INTENSITY) & ~grown_in_3d(self.intensity < MATTER_INTENSITY)
+        return np.ascontiguousarray(near, np.float32)
+
+    @cached_property
+    def tissue_indices(self) -> np.ndarray:
+        """The voxels of tissue whose neighbours are all valid, as a gradient needs."""
+        return np.argwhere(ndimage.binary_erosion(self.valid) & (self.intensity > MATTER_INTENSITY / 2))
 
 
 def _blur(values: np.ndarray, sigma_voxels: float) -> np.ndarray:
