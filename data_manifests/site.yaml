@@ -16,6 +16,11 @@ organ_limit_percent: 5
 cgy_per_mu: 1
 # Whether the pages name the patient.
 show_names: yes
+# Your tolerances for `cbct2ct commission`. docs/commissioning.md lists them all.
+commissioning:
+  soft_tissue_hu: 20
+  gamma: 2%/2 mm
+  gamma_pass_percent: 95
 # For `cbct2ct serve`. As it stands, only this machine can call, and nothing is sent.
 node:
   ae_title: CBCT2CT

@@ -27,7 +27,7 @@ from small_jobs import COARSE, TINY, lopsided, marked_scan, voxels, weights
 
 PACKAGE = Path(cbct2ct.__file__).parent
 JOBS = "convert prepare train evaluate export register mask simulate gamma dvh compare_dose inspect convert_image"
-JOBS += " course serve"
+JOBS += " course serve commission"
 
 
 def python(*arguments):

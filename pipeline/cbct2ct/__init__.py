@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from cbct2ct.errors import Cbct2ctError, InputError, LimitError
 
 if TYPE_CHECKING:
+    from cbct2ct.workflows.commission import commission
     from cbct2ct.workflows.compare_dose import compare_dose
     from cbct2ct.workflows.convert import convert, convert_image
     from cbct2ct.workflows.course import course
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __version__ = "0.3.0"
 __all__ = ["Cbct2ctError", "InputError", "LimitError", "compare_dose", "convert", "convert_image", "dvh", "evaluate"]
 __all__ += ["course", "export", "gamma", "inspect", "mask", "prepare", "register", "serve", "simulate", "train"]
+__all__ += ["commission"]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from cbct2ct import __version__
-from cbct2ct.cli import courses, doses, scans, training
+from cbct2ct.cli import commissioning, courses, doses, scans, training
 from cbct2ct.cli.console import MessageHandler, messages
 from cbct2ct.cli.process import tune_process
 from cbct2ct.errors import ConfigError, explained, user_error
@@ -61,7 +61,7 @@ def _add(command: Callable) -> None:
 _COMMANDS: list[Callable] = [training.demo, scans.inspect, scans.convert, scans.dose, courses.course, courses.serve]
 _COMMANDS += [doses.gamma, doses.dvh, doses.compare_dose, training.simulate, training.prepare, training.train]
 _COMMANDS += [training.evaluate, training.compare, training.export, training.bundles]
-_COMMANDS += [scans.register, scans.mask, training.fetch_weights]
+_COMMANDS += [commissioning.commission, scans.register, scans.mask, training.fetch_weights]
 for _command in _COMMANDS:
     _add(_command)
 

@@ -17,10 +17,13 @@ COLUMNS = (
     *("case", "cbct", "ct", "patient", "split", "scanner", "mask", "aligned", "simulated"),
     *("cbct_series", "ct_series", "reg", "resample", "transform", "accept"),
     *("rtstruct", "rtplan", "rtdose", "ct_dose", "sct_dose", "sct_rtstruct"),
+    *("reference_ct", "reference_ct_series", "reference_reg", "recalculated_dose"),
 )
 SAVE_AS_CSV = 'Save it from the spreadsheet as "CSV UTF-8".'
 _HEADINGS = {column.replace("_", ""): column for column in COLUMNS}
 _HEADINGS |= {"planningct": "ct", "pct": "ct", "casename": "case", "registration": "reg", "structures": "rtstruct"}
+_HEADINGS |= {"samedayct": "reference_ct"}
+_EXAMPLE_HEADERS = {"ct_dose": "case,ct_dose,sct_dose,rtstruct", "reference_ct": "case,cbct,ct,reference_ct"}
 DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 50
 _SPLITS = {"": None, "train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -129,11 +132,11 @@ def _find_header(path: Path, lines: list[str], needs: str) -> tuple[int, str, li
     ]
     candidates = [candidate for candidate in candidates if needs in candidate[2]]
     if not candidates:
-        example = "case,ct_dose,sct_dose,rtstruct" if needs == "ct_dose" else "case,cbct,ct"
+        example = _EXAMPLE_HEADERS.get(needs, "case,cbct,ct")
         raise InputError(f"{path} has no {needs} column. Start it with a header such as {example}. {SAVE_AS_CSV}")
     number, delimiter, header = max(candidates, key=lambda candidate: len(set(candidate[2]) & set(COLUMNS)))
-    # Not the doses' columns: `dose` and `plan` are common notes, and a missing file is reported by itself.
-    absent = [column for column in COLUMNS if column not in header and not re.search("dose|plan", column)]
+    # Not all: `dose`, `plan` and `reference` are common notes, and a missing file is reported by itself.
+    absent = [column for column in COLUMNS if column not in header and not re.search("dose|plan|reference", column)]
     for column in header:
         if column in COLUMNS and header.count(column) > 1:
             raise InputError(f"{path} has two {column} columns. Remove or rename one.")

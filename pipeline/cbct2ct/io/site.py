@@ -20,7 +20,7 @@ from cbct2ct.io.manifest import is_manifest
 SITE_VERSION = "1"
 _MAX_CHARACTERS = {"manufacturer": 64, "model": 64, "station": 16}
 _LIMITS = ("target_limit_percent", "organ_limit_percent")
-_IDENTITY, _NESTED, _MOST_DEPTH = (*_MAX_CHARACTERS, "kvp"), ("goals", "aliases", "node"), 3
+_IDENTITY, _NESTED, _MOST_DEPTH = (*_MAX_CHARACTERS, "kvp"), ("goals", "aliases", "node", "commissioning"), 3
 _KEYS = (*_IDENTITY, "cgy_per_mu", *_LIMITS, *_NESTED, "show_names", "format_version")
 _YES_OR_NO = dict.fromkeys(("yes", "true", "on"), True) | dict.fromkeys(("no", "false", "off"), False)
 _NUMBERS = {"kvp": ("kvp?", "a number of kV, such as 120")} | dict.fromkeys(_LIMITS, ("%", "a percentage, such as 2.5"))
@@ -90,7 +90,8 @@ def _site(path: Path) -> Site:
     for key in _NUMBERS.keys() & settings.keys():
         settings[key] = number_of(key, settings[key], *_NUMBERS[key], where=path)
     show_names = yes_or_no("show_names", settings.get("show_names", "yes"), where=path)
-    settings.pop("node", None)  # It changes no result.
+    for key in ("node", "commissioning"):  # They change no result.
+        settings.pop(key, None)
     goals, aliases = _goals(settings.get("goals"), path)
     aliases += _aliases(settings.get("aliases"), path)
     settings |= {"goals": tuple(goals), "aliases": tuple(aliases), "show_names": show_names}

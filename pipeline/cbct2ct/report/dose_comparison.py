@@ -46,15 +46,20 @@ def difference_table(cases: Sequence[CaseDoses]) -> tuple[list[str], list[list[s
     return ["Structure", "Cases", "Median", "Lowest", "Highest"], rows
 
 
-def dose_pictures(ct_dose: sitk.Image, sct_dose: sitk.Image, gamma: sitk.Image) -> dict[str, bytes]:
-    """The axial slice through the middle of the high dose. All three images share a grid."""
+def dose_pictures(
+    ct_dose: sitk.Image,
+    sct_dose: sitk.Image,
+    gamma: sitk.Image,
+    names: tuple[str, str] = ("Planning CT", "Synthetic CT"),
+) -> dict[str, bytes]:
+    """The axial slice through the middle of the high dose. All three images share a grid; `names` are the doses'."""
     highest_gy = float(sitk.GetArrayViewFromImage(ct_dose).max())
     (view,) = pictures.views_through(ct_dose, ["axial"], above=0.8 * highest_gy)
     before, after, index = (pictures.cut(image, view) for image in (ct_dose, sct_dose, gamma))
     judged = np.select([index.values < 0, index.values <= 1], [0, -0.3], index.values / 2)
     return {
-        f"Planning CT, up to {highest_gy:.3g} Gy": pictures.slice_png(before, window_hu=(0, highest_gy)),
-        "Synthetic CT": pictures.slice_png(after, window_hu=(0, highest_gy)),
+        f"{names[0]}, up to {highest_gy:.3g} Gy": pictures.slice_png(before, window_hu=(0, highest_gy)),
+        names[1]: pictures.slice_png(after, window_hu=(0, highest_gy)),
         f"Difference, red for +{_DIFFERENCE_PERCENT}% of that": pictures.difference_png(
             after - before, limit_hu=highest_gy * _DIFFERENCE_PERCENT / 100
         ),

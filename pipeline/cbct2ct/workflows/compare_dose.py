@@ -110,7 +110,7 @@ def compare_dose(
     for number, files in enumerate(cases, start=1):
         logger.info("Comparing %s (%d of %d)", files.case, number, len(cases))
         try:
-            comparison, images = _compare(files, chosen, local=local, cutoff_percent=cutoff_percent)
+            comparison, images = compare_case(files, chosen, local=local, cutoff_percent=cutoff_percent)
         except Exception as error:
             if (known := user_error(error)) is None or len(cases) == 1:
                 raise
@@ -136,9 +136,10 @@ def _pass_rate(comparison: CaseDoses) -> float:
     return comparison.gammas[0]["pass_percent"]
 
 
-def _compare(
-    files: DoseFiles, criteria: Sequence[Criterion], *, local: bool, cutoff_percent: float
+def compare_case(
+    files: DoseFiles, criteria: Sequence[Criterion], *, local: bool = False, cutoff_percent: float = 10.0
 ) -> tuple[CaseDoses, tuple[sitk.Image, sitk.Image, sitk.Image]]:
+    """Compare one case. With the result come both doses and the first gamma map, on the first dose's grid."""
     planned, today, link, checks = read_pair(files.ct_dose, files.sct_dose, files.transform)
     gammas = [
         gamma_index(planned.image, today.image, one, local=local, cutoff_percent=cutoff_percent, to_evaluated=link)

@@ -66,7 +66,7 @@ def evaluate(
         if plan.is_cohort:
             logger.info("Scoring %s (%d of %d)", comparison.case, number, len(plan.comparisons))
         try:
-            results.append(_score(comparison, rules, gallery))
+            results.append(score_case(comparison, rules, gallery))
         except Exception as error:
             known = user_error(error)
             if known is None or not plan.is_cohort:
@@ -103,7 +103,8 @@ def _by_shortest_names(paths: Sequence[Path]) -> dict[str, Path]:
 
 
 @timed("Scoring a case")
-def _score(comparison: CaseToScore, convention: Convention, gallery: Gallery | None) -> CaseResult:
+def score_case(comparison: CaseToScore, convention: Convention, gallery: Gallery | None) -> CaseResult:
+    """Score one case's images, and offer them to the `gallery`."""
     ct = read_image(comparison.ct)
 
     def read(source: Scan | Path, name: str) -> sitk.Image:

@@ -55,7 +55,11 @@ def register(
         raise InputError(f"{out} is a file. Give a folder for the results.")
     for name in (TRANSFORM_FILE, IMAGE_FILE):
         require_free(out / name, inputs=(cbct, ct), overwrite=overwrite)
-    case = _only_case(cbct, ct, series)
+    return register_case(_only_case(cbct, ct, series), out, rigid=rigid, device=device)
+
+
+def register_case(case: Case, out: Path, *, rigid: bool = False, device: str | None = None) -> Alignment:
+    """Align a case's CT to its CBCT, and write both results into `out`, over any earlier ones."""
     assert case.ct is not None
     with ThreadPoolExecutor(1) as beside:
         loading = beside.submit(_load_ct, case.ct)
