@@ -102,7 +102,7 @@ def aria(scratch: Path) -> None:
 
 
 def eight_arcs(kind: str, isocentre_mm: np.ndarray) -> list[Beam]:
-    """Arcs of 178 control points, each with a collimator angle of its own, and 60 pairs of leaves that move at random."""
+    """Each has 178 control points, its own collimator angle, and 60 pairs of leaves that move at random."""
     random, beams = np.random.default_rng(0), []
     boundaries_mm = np.r_[-200:-100:10, -100:100:5, 100:201:10].astype(float)
     for number in range(8):

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from cbct2ct.core.grids import Grid
+from cbct2ct.core.grids import Grid, like
 from cbct2ct.planning_ct.extension import dark_rim, extend
 from cbct2ct.planning_ct.placement import PlacedCT
 from cbct2ct.planning_ct.seam import close_seam
+from cbct2ct.registration.resampling import Resampler
 
 SPACING_MM = np.array([3.0, 1.0, 1.0])
 Z, Y, X = np.meshgrid(np.arange(60) * 3.0, *[np.arange(-120.0, 121)] * 2, indexing="ij", sparse=True)
@@ -65,7 +66,17 @@ def test_metal_has_the_cbcts_place_and_the_planning_cts_value(planned_hu, scanne
 
     today, planned = np.where(rod(2) | rod(50), scanned_hu, body(90)), np.where(rod(0), planned_hu, body(90))
     sct = Grid((241, 241, 60), (0, 0, 0), (1, 1, 3), tuple(np.eye(3).ravel())).image(today)
-    whole = extend(sct, sct, sct > -2000, PlacedCT(planned, Grid.of(sct), np.s_[0:60, 0:241, 0:241], range(60)))[0]
+    whole = extend(
+        sct,
+        sct,
+        sct > -2000,
+        PlacedCT(
+            Resampler.of(like(planned, sct), Grid.of(sct), sitk.Transform()),
+            Grid.of(sct),
+            np.s_[0:60, 0:241, 0:241],
+            range(60),
+        ),
+    )[0]
     assert np.array_equal(whole > 2500, rod(2) | rod(50)) and (whole[rod(2) & rod(0)] == planned_hu).all()
     assert whole[rod(2)].max() == planned_hu and (whole[rod(50)] == scanned_hu).all()
     assert np.array_equal(sitk.GetArrayViewFromImage(sct), today)

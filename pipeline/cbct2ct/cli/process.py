@@ -12,7 +12,7 @@ from types import TracebackType
 from cbct2ct.errors import user_error
 
 # From glibc's malloc.h.
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 
 def tune_process() -> None:
@@ -23,10 +23,13 @@ def tune_process() -> None:
     gc.set_threshold(1_000_000)
     # Not beside Triton, which would report its objects as leaked.
     atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
-    # Fresh memory costs a page fault every 4 kB. So pages are large, and a freed volume's go to the next one.
+    # Fresh memory costs a page fault every 4 kB. So pages are large, and freed ones are used again.
+    # Only whole volumes go back to the system at once: kept, their gaps would add up to gigabytes.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # A core that waits for torch's next operation would spin, and keep it from the case that is being made ready.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if platform.libc_ver()[0] == "glibc":
-        for option, value in {_MMAP_MAX: 0, _ARENA_MAX: 1, _TRIM_THRESHOLD: 2**31 - 1}.items():
+        for option, value in {_MMAP_THRESHOLD: 2**24, _ARENA_MAX: 1, _TRIM_THRESHOLD: 2**27}.items():
             ctypes.CDLL(None).mallopt(option, value)
 
 

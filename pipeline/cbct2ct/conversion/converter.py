@@ -11,14 +11,14 @@ import torch
 from monai.data import Dataset, MetaTensor
 from monai.engines import Evaluator
 from monai.inferers import Inferer
-from monai.transforms import Transform
+from monai.transforms import Compose, Transform
 from torch import nn
 
 from cbct2ct.cases.case import Case, require_unique
 from cbct2ct.conversion.writer import ResultWriter, keep_refusal
 from cbct2ct.core.devices import choose_device
 from cbct2ct.core.findings import Check
-from cbct2ct.core.process import job, silent_logger, timed
+from cbct2ct.core.process import give_back_memory, job, silent_logger, timed
 from cbct2ct.errors import InputError, blaming
 from cbct2ct.io.images import Scan
 from cbct2ct.networks.inferer import infer_volume
@@ -31,6 +31,7 @@ from cbct2ct.transforms.keys import Data, case_items
 
 # What changes no result, or is the weights, which have a hash of their own.
 _NOT_SETTINGS = (torch.Tensor, torch.device, np.random.RandomState, threading.local, PlanningCTCache)
+_LARGE_VOXELS = 15e6
 
 
 class Converter(Evaluator):
@@ -78,7 +79,7 @@ class Converter(Evaluator):
         self.dataset.data = [item | {"case": case} for item, case in zip(self.dataset.data, cases, strict=True)]
         parts = self.dataset.transform, self.network, self.inferer, self.postprocessing, self.writer.settings
         self.batch = Batch(cases, self.out, ConversionResult, settings=_described(parts), overwrite=self.overwrite)
-        self.data_loader = self.batch.jobs(self.dataset.__getitem__)
+        self.data_loader = self.batch.jobs(lambda index: dict(self.dataset[index]))
         self.state.epoch_length = len(self.batch.own_indices)
         with holding(self.batch.out):
             try:
@@ -92,7 +93,7 @@ class Converter(Evaluator):
     def convert_in_memory(self) -> tuple[Data, list[Check]]:
         """The first case at the end of the chain, and all its checks. Nothing is written."""
         self.open()
-        data = self._synthesised(self.dataset[0])
+        data = self._synthesised(dict(self.dataset[0]))
         return data, self.writer.checks_of(data)
 
     def raise_failures(self) -> None:
@@ -137,7 +138,18 @@ class Converter(Evaluator):
         with timed("The network"), torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             volume = data["image"].as_tensor()[None].to(self.state.device)
             pred = infer_volume(self.inferer, volume, self._fastest, context_slices=self.context_slices)[0].cpu()
-        return self.postprocessing(data | {"pred": MetaTensor(pred, affine=data["image"].affine)})
+        # Each step's input is let go as soon as it is done, also by whoever has handed `data` over.
+        given, data = data, data | {"pred": MetaTensor(pred, affine=data["image"].affine)}
+        given.clear()
+        is_large = pred[0].numel() > _LARGE_VOXELS
+        del pred, volume
+        if type(self.postprocessing) is not Compose or self.postprocessing.lazy is not False:
+            return self.postprocessing(data)
+        for step in range(len(self.postprocessing.transforms)):
+            if is_large:
+                give_back_memory()
+            data = self.postprocessing(data, start=step, end=step + 1)
+        return data
 
 
 def _described(part: Any) -> Any:

@@ -15,7 +15,7 @@ from cbct2ct.checks.inputs import NO_DICOM
 from cbct2ct.checks.registration import CT_NOT_USED
 from cbct2ct.checks.verdicts import Verdicts, without_explained_alignment
 from cbct2ct.core.findings import Check
-from cbct2ct.core.grids import matrix_of, moved, to_axial, transform_of
+from cbct2ct.core.grids import AnyImage, matrix_of, moved, to_axial, transform_of
 from cbct2ct.core.process import timed
 from cbct2ct.dose.carry import treated_targets
 from cbct2ct.errors import InputError
@@ -46,7 +46,7 @@ from cbct2ct.store.results import (
     Outcome,
 )
 from cbct2ct.store.runs import TrainingRecord
-from cbct2ct.transforms.keys import to_image
+from cbct2ct.transforms.keys import to_image, view_of
 
 _IMAGES = {
     "source": "source.nii.gz",
@@ -123,7 +123,8 @@ class ResultWriter:
     def _page(
         self, result: ConversionResult, data: Mapping[str, Any], sct: sitk.Image, images: Mapping[str, sitk.Image]
     ) -> str:
-        case, cbct, shown = data["case"], to_image(data["cbct"]), dict[str, Any]()
+        cbct: AnyImage = view_of(data["cbct"])
+        case, shown = data["case"], dict[str, Any]()
         if planning := data.get("planning"):
             to_ct, to_sct = matrix_of(planning.rigid), np.eye(4)
             if result.frame == "ct":

@@ -6,22 +6,24 @@ from itertools import permutations
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.core.grids import Grid, grid_difference, like
+from cbct2ct.core.grids import AnyImage, Grid, grid_difference, like
 from cbct2ct.errors import InputError
+
+_SLAB_VOXELS = 300_000
 
 
 @dataclass(frozen=True)
 class AxialStack:
     """An image's grid, indexed towards the head, the back and the left (z, y, x), as nearly as its tilt allows."""
 
-    image: sitk.Image
+    image: AnyImage
     array_axes: tuple[int, ...]
     flipped: tuple[int, ...]
 
     @classmethod
-    def of(cls, image: sitk.Image) -> AxialStack:
+    def of(cls, image: AnyImage) -> AxialStack:
         """Find which of an image's axes is which."""
-        if image.GetDimension() != 3 or image.GetNumberOfComponentsPerPixel() != 1:
+        if len(image.GetSize()) != 3 or np.asarray(image).ndim != 3:
             raise InputError("The image is not a 3D volume with one value a voxel. Give a CT or CBCT volume.")
         cosines = np.reshape(image.GetDirection(), (3, 3))[::-1, ::-1]
         axes = max(permutations(range(3)), key=lambda order: np.abs(cosines[range(3), order]).sum())
@@ -37,11 +39,11 @@ class AxialStack:
         """The image's own voxels."""
         return self.read(self.image)
 
-    def read(self, other: sitk.Image) -> np.ndarray:
+    def read(self, other: AnyImage) -> np.ndarray:
         """The voxels of an image on the same grid: a read-only view where possible, valid while `other` lives."""
         if other is not self.image and grid_difference(Grid.of(self.image), Grid.of(other)):
             raise InputError("An image and its mask or partner are on different grids. Resample one onto the other.")
-        return np.ascontiguousarray(np.flip(sitk.GetArrayViewFromImage(other).transpose(self.array_axes), self.flipped))
+        return np.ascontiguousarray(np.flip(np.asarray(other).transpose(self.array_axes), self.flipped))
 
     def to_mask(self, stack: np.ndarray) -> sitk.Image:
         """A boolean stack as a mask on the image's grid."""
@@ -66,7 +68,8 @@ def block_shape(spacing_mm: np.ndarray, target_mm: float) -> tuple[int, ...]:
 
 def block_mean(stack: np.ndarray, block: tuple[int, ...]) -> np.ndarray:
     """Shrink by whole factors, in float32. A last block that is incomplete repeats its edge."""
-    return np.multiply(_reduce_blocks(stack, block, np.add, np.float32), 1 / np.prod(block), dtype=np.float32)
+    total = _reduce_blocks(stack, block, np.add, np.float32)
+    return np.multiply(total, 1 / np.prod(block), out=None if total is stack else total, dtype=np.float32)
 
 
 def whole_blocks(mask: np.ndarray, block: tuple[int, ...]) -> np.ndarray:
@@ -76,10 +79,25 @@ def whole_blocks(mask: np.ndarray, block: tuple[int, ...]) -> np.ndarray:
 
 def enlarged(mask: np.ndarray, block: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
     """Turn each block of a slice into its voxels again."""
-    return mask.repeat(block[2], axis=2).repeat(block[1], axis=1)[:, : shape[1], : shape[2]]
+    voxels = np.empty((len(mask), mask.shape[1] * block[1], mask.shape[2] * block[2]), mask.dtype)
+    for plane, blocks in zip(voxels, mask, strict=True):
+        for column in range(block[2]):
+            plane[:: block[1], column :: block[2]] = blocks
+        for row in range(1, block[1]):
+            plane[row :: block[1]] = plane[:: block[1]]
+    return voxels[:, : shape[1], : shape[2]]
 
 
 def _reduce_blocks(stack: np.ndarray, block: tuple[int, ...], combine: np.ufunc, dtype: type) -> np.ndarray:
+    # A large stack goes in slabs, whose partial sums stay in the processor's cache.
+    if len(stack) > (slab := block[0] * max(_SLAB_VOXELS // (block[0] * stack[0].size or 1), 1)) and max(block) > 1:
+        reduced: np.ndarray = np.empty(
+            [-(-count // step) for count, step in zip(stack.shape, block, strict=True)], dtype
+        )
+        for start in range(0, len(stack), slab):
+            part = _reduce_blocks(stack[start : start + slab], block, combine, dtype)
+            reduced[start // block[0] :][: len(part)] = part
+        return reduced
     for axis, count in enumerate(block):
         if count == 1:
             continue

@@ -34,7 +34,7 @@ def on_each_core[Item, Result](work: Callable[[Item], Result], items: Iterable[I
     cores = torch.get_num_threads()
     threads = min(cores, _MOST_THREADS)
     try:
-        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=[cores // threads]) as pool:
+        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(cores // threads,)) as pool:
             yield from pool.map(work, items, buffersize=2 * threads)
     finally:
         torch.set_num_threads(cores)  # It is also the default of threads yet to come.

@@ -1,7 +1,8 @@
 """Grids and rigid transforms, and how two images are put voxel against voxel without resampling either."""
 
+from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import SimpleITK as sitk
@@ -22,7 +23,7 @@ class Grid(NamedTuple):
     direction: tuple[float, ...]
 
     @classmethod
-    def of(cls, image: sitk.Image) -> Grid:
+    def of(cls, image: AnyImage) -> Grid:
         """The grid of an image."""
         return cls(image.GetSize(), image.GetOrigin(), image.GetSpacing(), image.GetDirection())
 
@@ -43,7 +44,47 @@ class Grid(NamedTuple):
         return self.place(sitk.GetImageFromArray(voxels))
 
 
-def like(values: np.ndarray, grid: sitk.Image) -> sitk.Image:
+@dataclass(frozen=True)
+class ImageView:
+    """An array that reads like a SimpleITK image, which cannot be made without a copy. A whole scan is 500 MB.
+
+    It serves whatever asks only for an image's geometry and its `np.asarray`. ITK's filters need `as_itk`.
+    """
+
+    voxels: np.ndarray
+    grid: Grid
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        voxels = np.array(self.voxels, dtype, copy=copy).view()
+        voxels.flags.writeable = bool(copy)
+        return voxels
+
+    def GetSize(self) -> tuple[int, ...]:
+        """The voxels along x, y and z."""
+        return self.voxels.shape[::-1]
+
+    def GetOrigin(self) -> tuple[float, ...]:
+        """The first voxel's centre."""
+        return tuple(self.grid.origin_mm)
+
+    def GetSpacing(self) -> tuple[float, ...]:
+        """The voxel size."""
+        return tuple(self.grid.spacing_mm)
+
+    def GetDirection(self) -> tuple[float, ...]:
+        """The axes' direction cosines."""
+        return tuple(self.grid.direction)
+
+
+type AnyImage = sitk.Image | ImageView
+
+
+def as_itk(image: AnyImage) -> sitk.Image:
+    """The image itself, or a copy of a view."""
+    return image.grid.image(image.voxels) if isinstance(image, ImageView) else image
+
+
+def like(values: np.ndarray, grid: AnyImage) -> sitk.Image:
     """The (z, y, x) `values`, at the places of the voxels of `grid`."""
     return Grid.of(grid).image(values)
 
@@ -53,17 +94,17 @@ def as_float(image: sitk.Image) -> sitk.Image:
     return image if image.GetPixelID() == sitk.sitkFloat32 else sitk.Cast(image, sitk.sitkFloat32)
 
 
-def orientation(image: sitk.Image) -> str:
+def orientation(image: AnyImage) -> str:
     """The patient direction that each of the axes x, y and z runs towards, such as "LPS"."""
     return sitk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(image.GetDirection())
 
 
 def oriented(image: sitk.Image, letters: str) -> sitk.Image:
     """The image with its axes swapped and flipped to run towards `letters`."""
-    return image if orientation(image) == letters else sitk.DICOMOrient(image, letters)
+    return image if orientation(image) == letters else sitk.DICOMOrient(as_itk(image), letters)
 
 
-def axial_axis(image: sitk.Image) -> int:
+def axial_axis(image: AnyImage) -> int:
     """The axis of the image's numpy array that runs from foot to head, or the other way."""
     return orientation(image)[::-1].replace("I", "S").index("S")
 
@@ -79,7 +120,7 @@ def grid_difference(first: Grid, second: Grid) -> str | None:
     return None
 
 
-def on_grid_of(reference: sitk.Image, image: sitk.Image, *, names: tuple[str, str]) -> sitk.Image:
+def on_grid_of(reference: AnyImage, image: sitk.Image, *, names: tuple[str, str]) -> sitk.Image:
     """`image` in the axis order of `reference`, whose voxels it must share. `names` calls the two, in that order."""
     image = oriented(image, orientation(reference))
     if fault := grid_difference(Grid.of(reference), Grid.of(image)):
@@ -102,6 +143,8 @@ def cropped_to(reference: sitk.Image, image: sitk.Image) -> sitk.Image:
 
 def whole_numbers(values: np.ndarray) -> np.ndarray:
     """The values rounded, which halves their file: in 16 bits wherever they fit. Nothing is clipped."""
+    if values.dtype == np.int16:
+        return values
     fits = np.iinfo(np.int16).min <= np.rint(values.min()) and np.rint(values.max()) <= np.iinfo(np.int16).max
     return np.rint(values, out=np.empty(values.shape, np.int16 if fits else np.int32), casting="unsafe")
 
@@ -140,9 +183,9 @@ def nearest_rotation(matrix: np.ndarray) -> np.ndarray:
     return left @ right
 
 
-def moved(image: sitk.Image, matrix: np.ndarray) -> sitk.Image:
+def moved(image: AnyImage, matrix: np.ndarray) -> sitk.Image:
     """The same voxels, at the coordinates that a rigid 4x4 matrix takes them to."""
-    result = sitk.Image(image)
+    result = sitk.Image(as_itk(image))
     result.SetDirection(nearest_rotation(matrix[:3, :3] @ np.reshape(image.GetDirection(), (3, 3))).ravel().tolist())
     result.SetOrigin(applied(matrix, np.array(image.GetOrigin())).tolist())
     return result
@@ -153,7 +196,7 @@ def transform_of(matrix: np.ndarray) -> sitk.Transform:
     return sitk.AffineTransform(matrix[:3, :3].ravel().tolist(), matrix[:3, 3].tolist())
 
 
-def index_to_mm(image: sitk.Image) -> np.ndarray:
+def index_to_mm(image: AnyImage) -> np.ndarray:
     """The 4x4 matrix from an array index (z, y, x) to patient coordinates."""
     matrix = np.eye(4)
     matrix[:3, :3] = Grid.of(image).steps_mm[:, ::-1]
@@ -176,7 +219,7 @@ def applied(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
     return points @ matrix[:3, :3].T + matrix[:3, 3]
 
 
-def corners_mm(image: sitk.Image) -> np.ndarray:
+def corners_mm(image: AnyImage) -> np.ndarray:
     """The eight outer corners of an image, in patient coordinates."""
     return applied(index_to_mm(image), np.array(list(np.ndindex(2, 2, 2))) * image.GetSize()[::-1] - 0.5)
 
@@ -194,11 +237,16 @@ def axial_grid(low_mm: np.ndarray, size: np.ndarray, spacing_mm: np.ndarray) -> 
     return grid
 
 
-def is_tilted(image: sitk.Image) -> bool:
+def is_tilted(image: AnyImage) -> bool:
     """Whether the image's axes are turned from the patient's by more than a header's rounding."""
     direction, size = np.reshape(image.GetDirection(), (3, 3)), np.array(image.GetSize())
     half_mm = (size - 1) / 2 * image.GetSpacing()
     return bool((np.abs(direction - direction.round()) @ half_mm).max() > _NEGLIGIBLE_MM)
+
+
+def axial_view(image: ImageView) -> AnyImage:
+    """What `to_axial` gives, without a copy if the image is so already."""
+    return image if np.array_equal(image.GetDirection(), np.eye(3).ravel()) else to_axial(as_itk(image))
 
 
 def to_axial(image: sitk.Image) -> sitk.Image:

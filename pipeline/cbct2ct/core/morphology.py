@@ -108,6 +108,13 @@ class Regions:
         return np.flatnonzero(flat[1:] != flat[:-1])
 
 
+def with_holes(mask: np.ndarray) -> np.ndarray:
+    """`mask`, with all that it encloses in each slice."""
+    gaps, border = Regions(~mask), np.ones_like(mask)
+    border[:, 1:-1, 1:-1] = False
+    return mask | gaps.select(gaps.share(border) == 0)
+
+
 def convex_hulls(mask: np.ndarray) -> np.ndarray:
     """The convex hull of each slice."""
     columns, filled = np.arange(mask.shape[2], dtype=np.int32), mask.any(axis=2)

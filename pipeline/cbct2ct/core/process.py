@@ -1,7 +1,9 @@
 """What a job knows of its process, and what it changes there for as long as it runs."""
 
+import ctypes
 import logging
 import os
+import platform
 import time
 import warnings
 from collections.abc import Iterator
@@ -45,6 +47,12 @@ def job(name: str) -> Iterator[None]:
             yield
     finally:
         pydicom_log.removeFilter(mute)
+
+
+def give_back_memory() -> None:
+    """Have glibc return the gaps in its heap to the system. It would keep them, though no volume fits into one."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def several(given: Any) -> list[Any]:

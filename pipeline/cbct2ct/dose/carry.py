@@ -9,8 +9,10 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
-from cbct2ct.core.grids import Grid, axial_grid, corners_mm, grid_difference
+from cbct2ct.core.axial import index_ranges
+from cbct2ct.core.grids import AnyImage, Grid, ImageView, axial_grid, corners_mm, grid_difference
 from cbct2ct.core.radiotherapy import Structure
+from cbct2ct.core.units import AIR_HU
 from cbct2ct.dose.motion import Motion
 from cbct2ct.dose.regions import contour_region, share_inside, slice_spacing_mm, source_box_mm
 from cbct2ct.masks.body import body_mask
@@ -20,7 +22,7 @@ from cbct2ct.registration.resampling import resample
 # The outline comes from the day's scan, and the couch belongs to the room.
 NOT_CARRIED = ("EXTERNAL", "SUPPORT")
 _SAMPLES, _COARSEST_MM = 4e5, 1.0
-_SMOOTHING_PIXELS = 0.6
+_SMOOTHING_PIXELS, _AIR_MARGIN_MM = 0.6, 35.0
 _MARKS = {"seen": ("sCT from CBCT", (255, 255, 0)), "no_data": ("sCT NO DATA", (255, 0, 0))}
 # A point is dropped if it lies this close to the line between its neighbours.
 _STRAIGHT_MM = 0.02
@@ -28,7 +30,7 @@ _STRAIGHT_MM = 0.02
 
 def carry_structures(
     planned: Sequence[Structure],
-    slices: sitk.Image,
+    slices: AnyImage,
     motion: Motion,
     *,
     to_cbct: sitk.Transform,
@@ -55,7 +57,7 @@ def carry_structures(
 
 
 def carried(
-    structure: Structure, slices: sitk.Image, *, to_ct: sitk.Transform, rigid: sitk.Transform, slice_mm: float
+    structure: Structure, slices: AnyImage, *, to_ct: sitk.Transform, rigid: sitk.Transform, slice_mm: float
 ) -> Structure:
     """Carry a structure onto the axial `slices`, whose points `to_ct` takes to the CT's. `rigid` is its rigid part."""
     sizes = {"slice_mm": structure.slab_mm or slice_mm, "coarsest_mm": _COARSEST_MM, "samples": _SAMPLES}
@@ -73,16 +75,20 @@ def treated_targets(motion: Motion, slices: sitk.Image, to_plan: sitk.Transform,
     return [carried(one, slices, to_ct=to_plan, rigid=to_plan, slice_mm=ct_slice_mm) for one in judged]
 
 
-def outline(sct: sitk.Image, slices: sitk.Image, planned: Sequence[Structure]) -> Structure:
+def outline(sct: AnyImage, slices: AnyImage, planned: Sequence[Structure]) -> Structure:
     """Trace the body in `sct` as an External, under the name of the planning CT's own."""
     own = next((one for one in planned if one.interpreted_type == "EXTERNAL"), None)
-    body = with_bolus(sct, body_mask(sct, sct > -np.inf))
+    near = np.asarray(sct) > AIR_HU
+    margins = (_AIR_MARGIN_MM // np.array(sct.GetSpacing()[::-1])).astype(int)
+    ends = np.array(index_ranges(near if near.any() else ~near))  # Half of the image can be plain air.
+    near[*map(slice, np.maximum(ends[:, 0] - margins, 0), ends[:, 1] + margins + 1, strict=True)] = True
+    body = with_bolus(sct, body_mask(sct, ImageView(near, Grid.of(sct))))
     contours_mm = _traced_mask(body, slices, sitk.Transform(), _COARSEST_MM)
     return replace(own or _new("External", "EXTERNAL", (0, 160, 0), planned), contours_mm=contours_mm)
 
 
 def marks(
-    slices: sitk.Image, to_cbct: sitk.Transform, others: Sequence[Structure], **masks: sitk.Image | None
+    slices: AnyImage, to_cbct: sitk.Transform, others: Sequence[Structure], **masks: sitk.Image | None
 ) -> list[Structure]:
     """Structures that show the planning system what is `seen` by today's CBCT, and what has `no_data`."""
     made: list[Structure] = []
@@ -101,7 +107,7 @@ def _new(name: str, kind: str, colour_rgb: tuple[int, ...], others: Sequence[Str
 
 
 def _traced_mask(
-    mask: sitk.Image, slices: sitk.Image, to_mask: sitk.Transform, pixel_mm: float
+    mask: sitk.Image, slices: AnyImage, to_mask: sitk.Transform, pixel_mm: float
 ) -> tuple[np.ndarray, ...]:
     corners = corners_mm(slices)
     grid = _box_of(slices, corners.min(axis=0), corners.max(axis=0), max(min(slices.GetSpacing()), pixel_mm))
@@ -111,7 +117,7 @@ def _traced_mask(
     return _traced(sitk.Resample(mask, grid, to_mask, sitk.sitkLinear, 0, sitk.sitkFloat32))
 
 
-def _box_of(slices: sitk.Image, low_mm: np.ndarray, high_mm: np.ndarray, pixel_mm: float) -> sitk.Image | None:
+def _box_of(slices: AnyImage, low_mm: np.ndarray, high_mm: np.ndarray, pixel_mm: float) -> sitk.Image | None:
     """The slices' planes within a box, with pixels of their own."""
     corners, slice_mm = corners_mm(slices), slices.GetSpacing()[2]
     first_mm, last_mm = corners.min(axis=0), corners.max(axis=0)
@@ -127,8 +133,10 @@ def _traced(shares: sitk.Image) -> tuple[np.ndarray, ...]:
     for index, plane in enumerate(sitk.GetArrayViewFromImage(shares)):
         if plane.max() < 0.5:
             continue
-        smooth = ndimage.gaussian_filter(np.pad(plane, 2), _SMOOTHING_PIXELS, output=np.float32)
-        origin_mm = np.array(shares.TransformIndexToPhysicalPoint((-2, -2, index)))
+        (top, bottom), (left, right) = (np.flatnonzero(plane.any(axis=other))[[0, -1]].tolist() for other in (1, 0))
+        padded = np.pad(plane[top : bottom + 1, left : right + 1], 2)
+        smooth = ndimage.gaussian_filter(padded, _SMOOTHING_PIXELS, output=np.float32)
+        origin_mm = np.array(shares.TransformIndexToPhysicalPoint((left - 2, top - 2, index)))
         for line in contourpy.contour_generator(z=smooth, line_type="Separate").lines(0.5):
             points_mm = _thinned(np.asarray(line)[:-1] * shares.GetSpacing()[:2])
             contours.append(origin_mm + np.pad(points_mm, ((0, 0), (0, 1))))

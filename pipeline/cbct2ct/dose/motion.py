@@ -20,10 +20,12 @@ from cbct2ct.core.grids import (
     transform_of,
     voxels_mm,
 )
+from cbct2ct.core.interpolation import linear_at
 from cbct2ct.core.process import timed
 from cbct2ct.core.radiotherapy import Structure
 from cbct2ct.core.units import AIR_HU
 from cbct2ct.dose.regions import coarse_region, share_inside, volume_mm3
+from cbct2ct.registration.resampling import resample
 from cbct2ct.registration.target import TargetFit, fit_target
 
 _WITH_BONES = ("BOLUS", "FIXATION")
@@ -37,6 +39,7 @@ _STILL_MEDIANS_MM, _NOISE_MM = (0.8, 1.1), (1.5, 3.0)
 # The fits of the bones and of a target are good to about this.
 _PRECISION_MM, _BEAMS_WIDTH_MM = 0.5, 100.0
 _FIELD_MM, _FIELD_MARGIN_MM, _PROBES = 5.0, 30.0, 200
+_INVERSION_STEPS, _DAMPING, _INVERTED_MM = 25, 0.7, 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,14 +117,27 @@ class Motion:
             on_bones = sitk.CompositeTransform([self.to_ct, self.rigid.GetInverse()])
             coarse = Grid.of(_grid_round(corners_mm(grid), _FIELD_MARGIN_MM, _FIELD_MM))
             forth = sitk.TransformToDisplacementField(on_bones, sitk.sitkVectorFloat32, *coarse)
-            back = sitk.InvertDisplacementField(forth, 25, 0.01, 1e-4, enforceBoundaryCondition=False)
-            shifts_mm = sitk.GetArrayFromImage(sitk.Resample(back, grid))
+            shifts_mm = sitk.GetArrayFromImage(sitk.Resample(_inverse(forth), grid))
         # A DVH interpolates between voxels, so those just outside a target must move with it too. The smallest wins.
         for target in sorted(self.targets.values(), key=lambda one: -volume_mm3(one.region)):
             if not (self.deform_targets or target.has_ctv):
                 near = sitk.Resample(_distances_mm(target.region, 10), grid, sitk.Transform(), sitk.sitkLinear, np.inf)
                 shifts_mm[sitk.GetArrayViewFromImage(near) <= max(grid.GetSpacing())] = target.fit.shift_mm
         return applied(np.linalg.inv(matrix_of(self.rigid)).astype(np.float32), places_mm + shifts_mm)
+
+
+def _inverse(field: sitk.Image) -> sitk.Image:
+    """The displacements that undo those of an axial `field` of `_FIELD_MM`, by damped steps."""
+    forth = np.ascontiguousarray(np.moveaxis(sitk.GetArrayViewFromImage(field), -1, 0)[::-1] / _FIELD_MM)
+    nodes, back = np.indices(forth.shape[1:], np.float32).reshape(3, -1), np.zeros((3, forth[0].size), np.float32)
+    open_ = np.arange(forth[0].size)
+    for _ in range(_INVERSION_STEPS):
+        own = back.take(open_, axis=1)
+        places = nodes.take(open_, axis=1) + own
+        missed = own + [linear_at(each, places, reach=np.inf) for each in forth]
+        back[:, open_] = own - _DAMPING * missed
+        open_ = open_[np.abs(missed).max(axis=0) * _FIELD_MM > _INVERTED_MM]
+    return like(np.moveaxis(back.reshape(forth.shape)[::-1] * _FIELD_MM, 0, -1), field)
 
 
 @timed("Finding the targets")
@@ -162,7 +178,12 @@ def _without_noise(motion: Motion, hu: sitk.Image, seen: sitk.Image) -> Motion:
     shifts_mm = sitk.GetArrayFromImage(
         sitk.TransformToDisplacementField(from_bones, sitk.sitkVectorFloat64, *Grid.of(grid))
     )
-    tissue = sitk.GetArrayFromImage((sitk.Resample(hu, grid) > AIR_HU / 2) & sitk.Resample(seen, grid)) > 0
+    tissue = (
+        sitk.GetArrayFromImage(
+            (resample(hu, Grid.of(grid), sitk.Transform(), AIR_HU) > AIR_HU / 2) & sitk.Resample(seen, grid)
+        )
+        > 0
+    )
     lengths_mm = np.linalg.norm(shifts_mm, axis=-1)
     if not tissue.any() or not (stillness := np.interp(np.median(lengths_mm[tissue]), _STILL_MEDIANS_MM, (1, 0))):
         return motion

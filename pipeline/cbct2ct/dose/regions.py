@@ -99,7 +99,10 @@ def source_box_mm(
     back = np.linalg.inv(matrix_of(rigid))
     found_mm = applied(back, goals_mm)
     for _ in range(0 if transform.IsLinear() else _INVERSION_STEPS):
-        found_mm += 0.6 * (goals_mm - [transform.TransformPoint(at) for at in found_mm.tolist()]) @ back[:3, :3].T
+        missed_mm = goals_mm - [transform.TransformPoint(at) for at in found_mm.tolist()]
+        found_mm += 0.6 * missed_mm @ back[:3, :3].T
+        if np.abs(missed_mm).max() < _INVERSION_MARGIN_MM / 10:
+            break
     return found_mm.min(axis=0) - _INVERSION_MARGIN_MM, found_mm.max(axis=0) + _INVERSION_MARGIN_MM
 
 

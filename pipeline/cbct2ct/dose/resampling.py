@@ -2,9 +2,9 @@
 
 import numpy as np
 import SimpleITK as sitk
-from scipy import ndimage
 
 from cbct2ct.core.grids import applied, index_to_mm, is_tilted, like, to_axial, voxels_mm
+from cbct2ct.core.interpolation import cubic_at
 
 
 def dose_at(dose: sitk.Image, places_mm: np.ndarray, *, reach_mm: float = 15.0) -> np.ndarray:
@@ -16,8 +16,7 @@ def dose_at(dose: sitk.Image, places_mm: np.ndarray, *, reach_mm: float = 15.0) 
     gy, reached = sitk.GetArrayViewFromImage(dose), np.ones(places_mm.shape[:-1], bool)
     for along, count, step_mm in zip(indices, gy.shape, dose.GetSpacing()[::-1], strict=True):
         reached &= np.abs(along - (count - 1) / 2) <= (count - 1) / 2 + reach_mm / step_mm
-        along.clip(0, count - 1, out=along)
-    return ndimage.map_coordinates(gy, indices, np.float32, order=3, mode="mirror").clip(0, gy.max()) * reached
+    return cubic_at(gy, indices).clip(0, gy.max()) * reached
 
 
 def axial_dose(dose: sitk.Image) -> sitk.Image:

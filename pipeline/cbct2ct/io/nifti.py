@@ -110,7 +110,7 @@ def _conflict_mm(header: Any, path: Path) -> float:
 
 def write_nifti(image: sitk.Image, path: Path) -> None:
     """Write a 3D scalar image, with the same geometry in its qform and sform."""
-    voxels = sitk.GetArrayViewFromImage(image)
+    voxels = np.asarray(image)
     nifti = nibabel.Nifti1Image(voxels.T, None, dtype=voxels.dtype)
     nifti.header.set_xyzt_units("mm")
     nifti.set_qform(ras_affine(Grid.of(image)), "scanner")

@@ -7,7 +7,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from cbct2ct.core.axial import AxialStack, block_mean, block_shape, whole_blocks
-from cbct2ct.core.grids import as_float
+from cbct2ct.core.grids import AnyImage, as_float, as_itk
 from cbct2ct.core.units import AIR_HU, HU_PER_ATTENUATION
 from cbct2ct.errors import InputError
 from cbct2ct.masks.field_of_view import field_of_view
@@ -64,7 +64,7 @@ def measure_levels(values: np.ndarray, fov_mask: np.ndarray, spacing_mm: np.ndar
     return Levels(air=float(np.percentile(dark, 10)) if has_air else tissue + AIR_HU, tissue=tissue)
 
 
-def air_offset_hu(image: sitk.Image, fov_mask: sitk.Image) -> float:
+def air_offset_hu(image: AnyImage, fov_mask: AnyImage) -> float:
     """What to add to the values to put air near -1000 HU. Exactly 0 unless the scale is plainly shifted."""
     stack = AxialStack.of(image)
     levels = measure_levels(stack.values, stack.read(fov_mask) > 0, stack.spacing_mm)
@@ -80,7 +80,7 @@ def air_offset_hu(image: sitk.Image, fov_mask: sitk.Image) -> float:
 HIGHEST_CONTRAST_HU, LEAST_SPAN_HU = 2000.0, 400.0
 
 
-def rescaled_to_hu(image: sitk.Image, fov_mask: sitk.Image) -> tuple[sitk.Image, float] | None:
+def rescaled_to_hu(image: AnyImage, fov_mask: sitk.Image) -> tuple[sitk.Image, float] | None:
     """A scan on another scale altogether, such as 0 to 65535 or 0 to 1, roughly in HU; and the factor that it took."""
     stack = AxialStack.of(image)
     sparse = np.s_[:: max(len(stack.values) // 8, 1), ::4, ::4]
@@ -93,7 +93,7 @@ def rescaled_to_hu(image: sitk.Image, fov_mask: sitk.Image) -> tuple[sitk.Image,
     # Near enough for the usual search, which counts in HU.
     dark, bright = np.percentile(inside, (1, 90))
     factor = HU_PER_ATTENUATION / max(bright - dark, 1e-9)
-    rough = (as_float(image) - float(dark)) * float(factor) + AIR_HU
+    rough = (as_float(as_itk(image)) - float(dark)) * float(factor) + AIR_HU
     levels = measure_levels(stack.read(rough), stack.read(field_of_view(rough)) > 0, stack.spacing_mm)
     finer = HU_PER_ATTENUATION / levels.contrast
     if not is_narrow and HU_PER_ATTENUATION / (factor * finer) < HIGHEST_CONTRAST_HU:

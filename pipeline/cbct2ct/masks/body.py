@@ -4,6 +4,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.core.axial import AxialStack, block_mean, block_shape, enlarged, index_ranges, whole_blocks
+from cbct2ct.core.grids import AnyImage
 from cbct2ct.core.morphology import dilate, erode
 from cbct2ct.core.units import to_hu
 from cbct2ct.errors import InputError
@@ -23,8 +24,8 @@ LOWEST_TISSUE_HU = -750.0
 
 
 def body_mask(
-    image: sitk.Image,
-    fov_mask: sitk.Image | None = None,
+    image: AnyImage,
+    fov_mask: AnyImage | None = None,
     *,
     opening_mm: float = OPENING_MM,
     closing_mm: float = CLOSING_MM,
@@ -41,7 +42,7 @@ def body_mask(
     levels = measure_levels(values, in_fov, stack.spacing_mm).widened()
 
     box = _box_round(in_fov)
-    body = np.zeros_like(in_fov)
+    body = np.zeros(in_fov.shape, bool)
     if levels.tissue > LOWEST_TISSUE_HU:
         body[box] = _outline(values[box], in_fov[box], stack.spacing_mm, levels, opening_mm, closing_mm)
     if not body.any():
@@ -55,7 +56,9 @@ def _outline(
     block = (1, *block_shape(voxel_mm[1:], WORKING_MM))
     spacing_mm = voxel_mm * block
     inside = whole_blocks(in_fov, block)
-    intensity = (block_mean(values, block) - levels.air) / levels.contrast
+    intensity = block_mean(values, block)
+    intensity -= levels.air
+    intensity /= levels.contrast
     gains = end_slice_gains(intensity, inside)
     intensity /= gains
 
@@ -77,9 +80,14 @@ def _outline(
     at_couch = in_shell | dilate(in_shell, COUCH_REACH_MM, spacing_mm) & ~(smooth & (intensity > DENSE))
     certain = (certain | at_edge) & (~at_couch | erode(body, COUCH_REACH_MM, spacing_mm))
 
-    mask, doubtful = (enlarged(part, block, values.shape) for part in (certain, possible & ~certain))
-    mask[under_skin(values, doubtful, levels, gains=gains.ravel(), shell=shell)] = True
-    return mask & in_fov
+    del intensity
+    skin = under_skin(
+        values, enlarged(possible & ~certain, block, values.shape), levels, gains=gains.ravel(), shell=shell
+    )
+    mask = enlarged(certain, block, values.shape)
+    mask[skin] = True
+    mask &= in_fov
+    return mask
 
 
 def _box_round(fov_mask: np.ndarray) -> tuple[slice, ...]:

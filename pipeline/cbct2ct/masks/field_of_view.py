@@ -4,6 +4,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.core.axial import AxialStack
+from cbct2ct.core.grids import AnyImage
 from cbct2ct.core.morphology import convex_hulls
 
 # No scale puts air this low, so such values are fill even when other padding surrounds them.
@@ -15,7 +16,7 @@ FILL_TOLERANCE_HU = 0.01
 CORNER_VOXELS = 3
 
 
-def field_of_view(image: sitk.Image) -> sitk.Image:
+def field_of_view(image: AnyImage) -> sitk.Image:
     """1 where the scan has data: in each axial slice, the convex hull of all that is not fill.
 
     Every scanner's field is convex, so voxels inside it that happen to equal the fill (clipped air, gas, or water
@@ -49,7 +50,7 @@ ON_CIRCLE_MM, CUT_MM = 1.5, 120.0
 _CENTRING_STEPS = 2000
 
 
-def with_clean_air(image: sitk.Image, fov_mask: sitk.Image) -> sitk.Image:
+def with_clean_air(image: AnyImage, fov_mask: sitk.Image) -> sitk.Image:
     """`fov_mask`, and the air round it if it has a body's shape and not a scanner's.
 
     Otherwise a planning CT would fill in from the skin outwards, and hide the weight that the patient has lost.

@@ -5,6 +5,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from cbct2ct.core.axial import AxialStack, block_mean, block_shape, enlarged, whole_blocks
+from cbct2ct.core.grids import AnyImage
 from cbct2ct.core.morphology import Regions, dilate, opened
 from cbct2ct.masks.air_level import measure_levels
 from cbct2ct.masks.field_of_view import CERTAIN_FILL_HU
@@ -56,7 +57,7 @@ def without_bars(body: np.ndarray, values: np.ndarray, spacing_mm: np.ndarray) -
     return body
 
 
-def with_bolus(image: sitk.Image, body: sitk.Image) -> sitk.Image:
+def with_bolus(image: AnyImage, body: sitk.Image) -> sitk.Image:
     """`body`, with any bolus that lies on it, even where that stands off the skin."""
     stack = AxialStack.of(image)
     values, inside = stack.values, stack.read(body) > 0
@@ -79,7 +80,7 @@ def with_bolus(image: sitk.Image, body: sitk.Image) -> sitk.Image:
     return stack.to_mask(inside | enlarged(bolus, block, inside.shape) & (values > levels.air + levels.contrast / 2))
 
 
-def with_surroundings(image: sitk.Image, body: sitk.Image) -> sitk.Image:
+def with_surroundings(image: AnyImage, body: AnyImage) -> sitk.Image:
     """`body`, widened to hold an immobilisation shell, but not downwards into the couch."""
     stack = AxialStack.of(image)
     inside, spacing_mm = stack.read(body) > 0, stack.spacing_mm

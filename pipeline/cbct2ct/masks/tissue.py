@@ -1,6 +1,6 @@
 """Matter, as opposed to air, in a scan that may be shaded. Intensities run from 0 for air to 1 for soft tissue."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import ndimage
@@ -24,11 +24,14 @@ DIMMED_GAINS = (0.2, 0.8)
 
 def smooth_tissue(intensity: np.ndarray, inside: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
     """Regions that are mostly dense and that no skin crosses. They take in a CBCT's shading and its dark rim."""
-    steepness = _squared_steepness(intensity, inside, spacing_mm)
-    gentle = inside & (intensity > SHADED_INTENSITY) & (steepness < 1)
+    is_flat, is_nearly_flat = np.empty((2, *intensity.shape), bool)
+    for z in range(len(intensity)):
+        steepness = _squared_steepness(intensity, inside, spacing_mm, z)
+        is_flat[z], is_nearly_flat[z] = steepness < 1, steepness < RIM_STEEPNESS**2
+    gentle = inside & (intensity > SHADED_INTENSITY) & is_flat
     # Only near something dense: a rim falls from tissue to air, where haze stays level.
     rim = dilate(~inside, RIM_MM, spacing_mm) & dilate(intensity > DENSE, 2 * FADED_MM, spacing_mm)
-    gentle |= inside & rim & (intensity > RIM_INTENSITY) & (steepness < RIM_STEEPNESS**2)
+    gentle |= inside & rim & (intensity > RIM_INTENSITY) & is_nearly_flat
     regions = Regions(gentle)
     smooth = regions.select(regions.share(intensity > DENSE) > 0.5)
     # Tissue that fades to air without a skin goes on to the field's edge.
@@ -36,13 +39,17 @@ def smooth_tissue(intensity: np.ndarray, inside: np.ndarray, spacing_mm: np.ndar
     return smooth | dilate(faded, FADED_MM, spacing_mm) & inside
 
 
-def _squared_steepness(intensity: np.ndarray, inside: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
-    """The gradient, as a multiple of the steepest shading. The field's edge adds nothing."""
-    total = np.zeros_like(intensity)
-    for axis in range(3):
-        along, valid, target = (np.moveaxis(array, axis, 0) for array in (intensity, inside, total))
-        limit = min(2 * float(spacing_mm[axis]) * SHADING_PER_MM, SHADING_STEP)
-        target[1:-1] += np.square((along[2:] - along[:-2]) * (valid[2:] & valid[:-2]) / limit)
+def _squared_steepness(intensity: np.ndarray, inside: np.ndarray, spacing_mm: np.ndarray, z: int) -> np.ndarray:
+    """The gradient in one slice, as a multiple of the steepest shading. The field's edge adds nothing."""
+    total = np.zeros_like(intensity[z])
+    neighbours: list[Any] = [(z + 1, z - 1, np.s_[:])] if 0 < z < len(intensity) - 1 else [None]
+    neighbours += [(np.s_[z, 2:], np.s_[z, :-2], np.s_[1:-1]), (np.s_[z, :, 2:], np.s_[z, :, :-2], np.s_[:, 1:-1])]
+    for step_mm, places in zip(spacing_mm.tolist(), neighbours, strict=True):
+        if places:
+            (after, before, middle), limit = places, min(2 * step_mm * SHADING_PER_MM, SHADING_STEP)
+            total[middle] += np.square(
+                (intensity[after] - intensity[before]) * (inside[after] & inside[before]) / limit
+            )
     return total
 
 

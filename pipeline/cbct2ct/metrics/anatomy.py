@@ -7,6 +7,7 @@ from scipy import fft, ndimage
 from cbct2ct.checks import images as rules
 from cbct2ct.core.axial import AxialStack, block_mean, whole_blocks
 from cbct2ct.core.findings import Check
+from cbct2ct.core.grids import AnyImage
 from cbct2ct.core.morphology import dilate, erode, opened
 from cbct2ct.core.units import to_hu
 from cbct2ct.masks.surroundings import couch_rows
@@ -23,7 +24,7 @@ EDGE_MM, EDGE_PER_MM, SHADING_WIDTH_MM = 2.0, 0.006, 28.0
 SOFT_HU, BONE_HU, USUAL_SOFT_HU = 150.0, 300.0, -25.0
 
 
-def check_against_cbct(both: AnatomyComparison, body: sitk.Image) -> list[Check]:
+def check_against_cbct(both: AnatomyComparison, body: AnyImage) -> list[Check]:
     """Look for anatomy that the network invented or erased. `both` compares the CBCT with the result."""
     inside = whole_blocks(AxialStack.of(body).values > 0, both.block)
     deep, differs = erode(inside, SKIN_LAYER_MM, both.spacing_mm), both.air_against_tissue()
@@ -99,16 +100,16 @@ def _check_patches(cbct: np.ndarray, sct: np.ndarray, soft: np.ndarray, spacing_
     return [rules.INVENTED(volumes_cc[0]), rules.ERASED(volumes_cc[1])]
 
 
-def check_values(sct: sitk.Image, ct: sitk.Image | None, body: sitk.Image) -> list[Check]:
+def check_values(sct: AnyImage, ct: sitk.Image | None, body: AnyImage) -> list[Check]:
     """Compare the HU with the registered planning `ct`, which is NaN where it has no data, or with usual tissue."""
     sparse = np.s_[:, ::3, ::3]
-    inside = sitk.GetArrayViewFromImage(body)[sparse] > 0
-    today = sitk.GetArrayViewFromImage(sct)[sparse][inside]
+    inside = np.asarray(body)[sparse] > 0
+    today = np.asarray(sct)[sparse][inside]
     if ct is None:
         tissue = today[today > -600]
         median_hu = float(np.median(tissue)) if tissue.size else -1000.0
         return [rules.UNGUIDED_VALUES(abs(median_hu - USUAL_SOFT_HU), median_hu)]
-    planned, checks = sitk.GetArrayViewFromImage(ct)[sparse][inside], []
+    planned, checks = np.asarray(ct)[sparse][inside], []
     for limit, chosen in (rules.SOFT_TISSUE_VALUES, np.abs(planned) < SOFT_HU), (rules.BONE_VALUES, planned > BONE_HU):
         if chosen.any():
             gap_hu = float(np.median(today[chosen] - planned[chosen]))

@@ -19,10 +19,11 @@ from cbct2ct.checks.images import (
 )
 from cbct2ct.core.axial import AxialStack
 from cbct2ct.core.findings import Check
-from cbct2ct.core.grids import index_to_mm
+from cbct2ct.core.grids import AnyImage, Grid, index_to_mm
 from cbct2ct.core.radiotherapy import PATIENT_TO_COUCH
 from cbct2ct.core.units import AIR_HU, DENSITY_TABLE, FROM_CT
 from cbct2ct.masks.couch import field_edge
+from cbct2ct.registration.resampling import resample
 
 # Slices with less of the widest field than this are the cone's ends.
 FULL_FIELD_SHARE = 0.9
@@ -35,9 +36,7 @@ def full_slices(fov_mask: np.ndarray) -> np.ndarray:
     return areas >= FULL_FIELD_SHARE * areas.max()
 
 
-def check_coverage(
-    body: sitk.Image, fov_mask: sitk.Image, *, whole: tuple[sitk.Image, sitk.Image] | None
-) -> list[Check]:
+def check_coverage(body: AnyImage, fov_mask: AnyImage, *, whole: tuple[AnyImage, AnyImage] | None) -> list[Check]:
     """Measure how much of the body the CBCT shows. `whole` is the filled-in synthetic CT, and its source."""
     stack = AxialStack.of(fov_mask)
     in_fov, pixel_mm = stack.values > 0, stack.spacing_mm[1:].max()
@@ -49,7 +48,8 @@ def check_coverage(
     if whole:
         sct, source = map(AxialStack.of, whole)
         beside = _slices_at(sct, _heights_mm(stack)[full])
-        tissue = source.values[beside][sct.values[beside] > SKIN_HU]
+        sources, hu = source.values, sct.values
+        tissue = np.concatenate([sources[index][hu[index] > SKIN_HU] for index in beside])
         check = TRUNCATION(share := float(np.mean(tissue == FROM_CT)) if tissue.size else 0.0)
         checks.append(replace(check, note=check.verdict == "pass" and share >= 0.01))
     return checks
@@ -63,7 +63,7 @@ def _heights_mm(stack: AxialStack) -> np.ndarray:
 
 
 def check_no_data(
-    no_data: sitk.Image | None, fov_mask: sitk.Image, *, has_ct: bool
+    no_data: AnyImage | None, fov_mask: AnyImage, *, has_ct: bool
 ) -> tuple[list[list[float]] | None, list[Check]]:
     """The ranges of z in which the body is cut off and nothing fills it in, and their check."""
     if no_data is None:
@@ -81,9 +81,9 @@ def _slices_at(stack: AxialStack, heights_mm: np.ndarray) -> np.ndarray:
     return np.abs(_heights_mm(stack) - heights_mm[:, None]).argmin(axis=1)
 
 
-def check_metal(sct: sitk.Image) -> Check:
+def check_metal(sct: AnyImage) -> Check:
     """Measure the volume that is as dense as metal."""
-    return METAL(np.count_nonzero(sitk.GetArrayViewFromImage(sct) > METAL_HU) * np.prod(sct.GetSpacing()) / 1000)
+    return METAL(np.count_nonzero(np.asarray(sct) > METAL_HU) * np.prod(sct.GetSpacing()) / 1000)
 
 
 GANTRY_DEG = np.arange(0, 360, 10)
@@ -92,7 +92,7 @@ SKIN_HU = -400.0
 
 
 def depth_change(
-    sct: sitk.Image, ct: sitk.Image, rigid: sitk.Transform, *, fov_mask: sitk.Image, position: str
+    sct: AnyImage, ct: sitk.Image, rigid: sitk.Transform, *, fov_mask: AnyImage, position: str
 ) -> tuple[dict[str, Any] | None, list[Check]]:
     """Today's depths less the planning day's, by gantry angle and as means over the scan's length, and their checks.
 
@@ -105,11 +105,9 @@ def depth_change(
     shape.Execute(stack.to_mask(stack.values * full[:, None, None]))
     step_mm, side = full.sum() * stack.spacing_mm[0] / (PLANES + 1), round(2 * REACH_MM / PIXEL_MM) + 1
     origin_mm = np.subtract(shape.GetCentroid(1), (REACH_MM, REACH_MM, step_mm * (PLANES - 1) / 2)).tolist()
-    grid = origin_mm, (PIXEL_MM, PIXEL_MM, step_mm), np.eye(3).ravel().tolist()
-    size = side, side, PLANES
+    grid = Grid((side, side, PLANES), origin_mm, (PIXEL_MM, PIXEL_MM, step_mm), tuple(np.eye(3).ravel()))
     today, planned = (
-        sitk.GetArrayFromImage(sitk.Resample(image, size, move, sitk.sitkLinear, *grid, np.nan, sitk.sitkFloat32))
-        for image, move in ((sct, sitk.Transform()), (ct, rigid))
+        np.asarray(resample(image, grid, move, np.nan)) for image, move in ((sct, sitk.Transform()), (ct, rigid))
     )
     both = np.isfinite((today + planned)[:, side // 2, side // 2])
     if not both.any():

@@ -4,11 +4,11 @@ import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.checks.images import DOUBT
-from cbct2ct.core.axial import AxialStack, block_mean, enlarged
+from cbct2ct.core.axial import AxialStack, enlarged
 from cbct2ct.core.findings import Check
-from cbct2ct.core.grids import like
+from cbct2ct.core.grids import AnyImage, like
 from cbct2ct.core.morphology import opened
-from cbct2ct.core.units import DEPARTS, HU_PER_ATTENUATION, TOO_LITTLE_DATA, UNCERTAIN, to_attenuation
+from cbct2ct.core.units import DEPARTS, HU_PER_ATTENUATION, TOO_LITTLE_DATA, UNCERTAIN
 from cbct2ct.registration.differences import AnatomyComparison
 
 # The network's own expected error, or an ensemble's spread, that counts as doubt. Along a thin edge less does:
@@ -22,34 +22,39 @@ PATCH_RADIUS_MM = 3.0
 
 
 def doubt_map(
-    both: AnatomyComparison, body: sitk.Image, *, ct: sitk.Image | None, errors_hu: list[sitk.Image]
+    both: AnatomyComparison, body: AnyImage, *, planned: np.ndarray | None, errors_hu: list[AnyImage]
 ) -> np.ndarray:
     """The kind of doubt in each voxel of the CBCT's grid, or 0.
 
-    `both` compares the CBCT with the result. `ct` is the registered planning CT, which is NaN where it has no data.
+    `both` compares the CBCT with the result. `planned` is the planning CT on its grid, NaN where it has no data.
     """
     stack = AxialStack.of(body)
-    planned = both.cbct if ct is None else to_attenuation(block_mean(stack.read(ct), both.block))
-    beyond = np.maximum(np.fmin(both.cbct, planned) - both.ct, both.ct - np.fmax(both.cbct, planned))
-    departs = both.thick(beyond > DEPARTS_HU / HU_PER_ATTENUATION + LOST_CONTRAST * np.abs(both.ct - 1))
+    departs = both.thick(
+        np.stack([*map(_departs, both.ct, both.cbct, both.cbct if planned is None else planned, strict=True)])
+    )
     marked = stack.to_mask(enlarged(departs, both.block, stack.values.shape) & (stack.values > 0))
     doubt = sitk.GetArrayFromImage(marked) * np.uint8(DEPARTS)
     for error_hu in map(stack.read, errors_hu):
         slight = error_hu > UNCERTAIN_EDGE_HU
         marked = stack.to_mask((error_hu > UNCERTAIN_HU) | slight & ~opened(slight, PATCH_RADIUS_MM, stack.spacing_mm))
-        np.maximum(doubt, sitk.GetArrayViewFromImage(marked) * np.uint8(UNCERTAIN), out=doubt)
+        np.maximum(doubt, np.asarray(marked) * np.uint8(UNCERTAIN), out=doubt)
     return doubt
 
 
-def patches(doubt: sitk.Image) -> sitk.Image:
+def _departs(result: np.ndarray, cbct: np.ndarray, planned: np.ndarray) -> np.ndarray:
+    beyond = np.maximum(np.fmin(cbct, planned) - result, result - np.fmax(cbct, planned))
+    return beyond > DEPARTS_HU / HU_PER_ATTENUATION + LOST_CONTRAST * np.abs(result - 1)
+
+
+def patches(doubt: AnyImage) -> sitk.Image:
     """1 where doubt is more than a thin edge."""
     stack = AxialStack.of(doubt)
     return stack.to_mask(opened(stack.values > 0, PATCH_RADIUS_MM, stack.spacing_mm))
 
 
-def check_doubt(doubt: np.ndarray, body: sitk.Image) -> Check:
+def check_doubt(doubt: np.ndarray, body: AnyImage) -> Check:
     """Measure the patches in the `body`, on whose grid the `doubt` lies. Gaps in the data have checks of their own."""
-    inside = sitk.GetArrayViewFromImage(body) > 0
+    inside = np.asarray(body) > 0
     found = patches(like((inside & (doubt != TOO_LITTLE_DATA)) * doubt, body))
-    count = int(np.count_nonzero(sitk.GetArrayViewFromImage(found)))
+    count = int(np.count_nonzero(np.asarray(found)))
     return DOUBT(100 * count / max(int(np.count_nonzero(inside)), 1), count * np.prod(body.GetSpacing()) / 1000)

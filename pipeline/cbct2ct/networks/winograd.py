@@ -19,7 +19,7 @@ _WEIGHT_TRANSFORM = torch.tensor([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4
 _CHANNELS = range(16, 257)
 # The tiles that are transformed at once stay in the processor's cache.
 _BAND_NUMBERS = 300_000
-_TWO, _FOUR, _FIVE, _EIGHT = np.float32([2, 4, 5, 8])
+_TWO, _FOUR, _FIVE, _EIGHT = map(np.float32, (2, 4, 5, 8))
 
 
 class OnCPU(nn.Module):

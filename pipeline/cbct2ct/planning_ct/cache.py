@@ -10,6 +10,7 @@ from cbct2ct.core.findings import Check
 from cbct2ct.io.images import Scan, read_image
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.planning_ct.patient import patient_alone
+from cbct2ct.planning_ct.placement import PlanMemory
 from cbct2ct.planning_ct.values import check_ct_values
 from cbct2ct.registration.volumes import MovingCT
 
@@ -20,6 +21,7 @@ class StartedCT(NamedTuple):
     moving: Future[MovingCT]
     patient: Future[sitk.Image]
     checks: Future[list[Check]]
+    memory: PlanMemory
 
 
 class PlanningCTCache:
@@ -33,14 +35,16 @@ class PlanningCTCache:
         states = [(state.st_size, state.st_mtime_ns) for file in scan.files() for state in [Path(file.path).stat()]]
         key, last = (scan, id(scan.image), states), self._last
         # The cause of a failure may have passed.
-        if last and last[0] == key and not any(step.done() and step.exception() for step in last[1]):
+        if last and last[0] == key and not any(step.done() and step.exception() for step in last[1][:3]):
             return last[1]
         self._last = last = None  # Frees its volumes first.
         beside = ThreadPoolExecutor(2)
         loaded = beside.submit(lambda: (ct := read_image(scan), field_of_view(ct)))
         moving = beside.submit(lambda: MovingCT.of(*loaded.result()))
         checks = beside.submit(lambda: check_ct_values(*loaded.result()))
-        started = StartedCT(moving, beside.submit(lambda: patient_alone(*loaded.result())), checks)
+        started = StartedCT(
+            moving, beside.submit(lambda: patient_alone(*loaded.result(), compact=True)), checks, PlanMemory()
+        )
         beside.shutdown(wait=False)
         self._last = key, started
         return started

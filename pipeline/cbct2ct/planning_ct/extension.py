@@ -1,14 +1,13 @@
 """A synthetic CT, filled with the planning CT beyond the CBCT's field."""
 
-from itertools import pairwise
+from itertools import batched, pairwise
 
 import numpy as np
 import SimpleITK as sitk
-import torch
 from scipy import ndimage
 
 from cbct2ct.core.axial import AxialStack
-from cbct2ct.core.grids import Grid, axial_axis, like
+from cbct2ct.core.grids import AnyImage, Grid, ImageView, axial_axis
 from cbct2ct.core.morphology import dilate, erode
 from cbct2ct.core.units import AIR_HU, FROM_CBCT, FROM_CT
 from cbct2ct.masks.air_level import measure_levels
@@ -27,20 +26,23 @@ METAL_HU, METAL_MISFIT_MM = 2500.0, 3.0
 DARK_RIM_MM = 45.0
 # A shorter cut only grazes the skin. This much of its edge is marked too, as the grid may end with the field.
 LEAST_CUT_MM, CUT_EDGE_MM = 40.0, 5.0
+_SLICES_AT_ONCE = 8  # As many as `dilate` moves together.
 
 
-def extend(sct: sitk.Image, cbct: sitk.Image, fov_mask: sitk.Image, placed: PlacedCT) -> tuple[np.ndarray, ...]:
+def extend(sct: AnyImage, cbct: AnyImage, fov_mask: AnyImage, placed: PlacedCT) -> tuple[np.ndarray, ...]:
     """On `placed`'s grid: `sct` with the CT round it, where each voxel came from, and which neither scan has."""
-    values = torch.from_numpy(placed.values).clone().numpy()  # Torch copies on every core.
-    today, box, axis = sitk.GetArrayViewFromImage(sct), placed.cbct_box, axial_axis(cbct)
+    values = placed.resampler.voxels(np.nan)
+    today, box, axis = np.asarray(sct), placed.cbct_box, axial_axis(cbct)
     _complete_slices(np.moveaxis(values, axis, 0), placed.whole_slices)
     slab = tuple(part if index == axis else slice(None) for index, part in enumerate(box))  # The CBCT's slices.
     tissue = placed.part((values[slab] > TISSUE_ABOVE_HU).view(np.uint8), slab)
     fov_without_rim, trusted_fov = _usable_fields(cbct, fov_mask, tissue, (*box[:axis], slice(None), *box[axis + 1 :]))
-    without_ct, with_ct = map(sitk.GetArrayViewFromImage, (fov_without_rim, trusted_fov))
-    seen = np.where(np.isnan(values[box]), without_ct, with_ct) > 0
+    without_ct, with_ct = map(np.asarray, (fov_without_rim, trusted_fov))
     unknown = np.isnan(values)
+    seen = np.where(unknown[box], without_ct, with_ct).view(bool)
+    del tissue, fov_without_rim, trusted_fov, without_ct, with_ct
     unknown[box] &= ~seen
+    unknown = np.packbits(unknown, axis=-1)  # Until the seam is closed, which takes the most memory.
     np.fmax(values, AIR_HU, out=values)
     whole, own, trusted = (np.moveaxis(each, axis, 0) for each in (values, today, seen))
     order = [axis, *(index for index in range(3) if index != axis)]
@@ -51,7 +53,7 @@ def extend(sct: sitk.Image, cbct: sitk.Image, fov_mask: sitk.Image, placed: Plac
     source *= FROM_CT
     np.copyto(whole[axial_box], own, where=trusted)
     np.copyto(source[box], FROM_CBCT, where=seen)
-    return values, source, unknown
+    return values, source, np.unpackbits(unknown, axis=-1, count=values.shape[-1]).view(bool)
 
 
 def dark_rim(ct: np.ndarray, fov: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:
@@ -69,7 +71,7 @@ def cut_off(
     The masks are on `grid`, but for `body`, which is on its `box`. The slices lie along `axis`.
     """
     spacing_mm = np.delete(grid.spacing_mm[::-1], axis)
-    marked, in_plane = np.zeros_like(seen), tuple(part for index, part in enumerate(box) if index != axis)
+    marked, in_plane = np.zeros(seen.shape, bool), tuple(part for index, part in enumerate(box) if index != axis)
     stacks = (np.moveaxis(each, axis, 0)[box[axis]] for each in (seen, unknown, marked))
     for own, is_seen, is_unknown, mark in zip(np.moveaxis(body, axis, 0), *stacks, strict=True):
         edge = np.zeros_like(is_seen)
@@ -94,30 +96,34 @@ def _complete_slices(slices: np.ndarray, whole: range) -> None:
             np.copyto(here, before, where=np.isnan(here))
 
 
-def _usable_fields(
-    cbct: sitk.Image, fov_mask: sitk.Image, tissue: sitk.Image, box: Box
-) -> tuple[sitk.Image, sitk.Image]:
+def _usable_fields(cbct: AnyImage, fov_mask: AnyImage, tissue: AnyImage, box: Box) -> tuple[sitk.Image, sitk.Image]:
     """The field without its outermost ring, and the part of that which is better than the planning CT's `tissue`."""
     stack, near = AxialStack.of(fov_mask), AxialStack.of(tissue)
     inside, spacing_mm = stack.values > 0, stack.spacing_mm
     # The scan's matrix may end where its field does, so the tissue beyond is looked for on the grown grid.
     grown = np.zeros(tissue.GetSize()[::-1], np.uint8)
-    grown[box] = sitk.GetArrayViewFromImage(fov_mask)
-    wide = near.read(like(grown, tissue)) > 0
-    filled = wide.any(axis=(1, 2))
-    beyond = (near.values[filled] > 0) & ~dilate(wide[filled], CUT_OFF_MM, spacing_mm)
-    wide[filled] = erode(wide[filled], RIM_MM, spacing_mm, border=False)
+    grown[box] = np.asarray(fov_mask)
+    wide = near.read(ImageView(grown, Grid.of(tissue))) > 0
+    trusted, planned = np.zeros(wide.shape, bool), near.values
+    for some in batched(np.flatnonzero(wide.any(axis=(1, 2))), _SLICES_AT_ONCE, strict=False):
+        wide[[*some]], trusted[[*some]] = _usable_slices(wide[[*some]], planned[[*some]] > 0, spacing_mm)
     fov_without_rim = near.to_mask(wide)[box[::-1]]
-    distorted = dilate(beyond, CUT_OFF_MM + CUT_RIM_MM, spacing_mm)
-    # Under the planning CT's skin, the ring runs on for a way round the field.
-    deep = erode(near.values[filled] > 0, RIM_MM, spacing_mm) & ~erode(wide[filled], CUT_RIM_MM - RIM_MM, spacing_mm)
-    wide[filled] &= ~(distorted | deep & dilate(beyond, RING_RUNS_ON_MM, spacing_mm))
-    trusted_fov = stack.read(near.to_mask(wide)[box[::-1]]) > 0
+    trusted_fov = stack.read(near.to_mask(trusted)[box[::-1]]) > 0
     values, sparse = stack.read(cbct), np.s_[:, ::4, ::4]
     levels = measure_levels(values, inside, spacing_mm).widened()
     # Resampling blends end slices with the fill.
     trusted_fov[end_slice_gains((values[sparse] - levels.air) / levels.contrast, inside[sparse]).ravel() < 1] = False
     return fov_without_rim, stack.to_mask(trusted_fov)
+
+
+def _usable_slices(fov: np.ndarray, tissue: np.ndarray, spacing_mm: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    beyond, inner = tissue & ~dilate(fov, CUT_OFF_MM, spacing_mm), erode(fov, RIM_MM, spacing_mm, border=False)
+    if not beyond.any():
+        return inner, inner
+    distorted = dilate(beyond, CUT_OFF_MM + CUT_RIM_MM, spacing_mm)
+    # Under the planning CT's skin, the ring runs on for a way round the field.
+    deep = erode(tissue, RIM_MM, spacing_mm) & ~erode(inner, CUT_RIM_MM - RIM_MM, spacing_mm)
+    return inner, inner & ~(distorted | deep & dilate(beyond, RING_RUNS_ON_MM, spacing_mm))
 
 
 def _with_planned_metal(today: np.ndarray, planned: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray:

@@ -1,17 +1,20 @@
 """The planning CT round a CBCT: on the CBCT's lattice, grown to hold the body. And the way back to the CT's frame."""
 
-from dataclasses import dataclass
+import hashlib
+import pickle
+from dataclasses import dataclass, field
 from itertools import product
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.checks import limits
 from cbct2ct.core.axial import index_ranges
-from cbct2ct.core.grids import Grid, axial_axis, orientation
+from cbct2ct.core.grids import Grid, ImageView, axial_axis, orientation
 from cbct2ct.core.units import AIR_HU
 from cbct2ct.errors import InputError
-from cbct2ct.registration.resampling import deform, resample
+from cbct2ct.registration.resampling import Resampler
 
 # A deformation moves the CT's sides and ends about this far at most.
 SIDE_MARGIN_MM, END_SHIFT_MM = 15.0, 20.0
@@ -21,21 +24,21 @@ Box = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class PlacedCT:
-    """The CT round a CBCT, as (z, y, x) `values` that are NaN where it has no data."""
+    """The CT round a CBCT, which is NaN where it has no data. Its voxels are resampled when they are asked for."""
 
-    values: np.ndarray
+    resampler: Resampler
     grid: Grid
     cbct_box: Box  # The CBCT's own part of them.
     whole_slices: range  # The axial slices that neither end of the CT cuts.
 
-    def part(self, values: np.ndarray, box: Box) -> sitk.Image:
+    def part(self, values: np.ndarray, box: Box) -> ImageView:
         """The `values` of a box, as an image in its place."""
         corner_mm = self.grid.origin_mm + self.grid.steps_mm @ [part.start or 0 for part in box[::-1]]
-        return self.grid._replace(origin_mm=corner_mm.tolist()).image(values)
+        return ImageView(values, self.grid._replace(size=values.shape[::-1], origin_mm=corner_mm.tolist()))
 
-    def on_cbct(self) -> sitk.Image:
+    def on_cbct(self) -> ImageView:
         """The part that lies on the CBCT's grid."""
-        return self.part(self.values[self.cbct_box], self.cbct_box)
+        return self.part(self.resampler.voxels(np.nan, self.cbct_box), self.cbct_box)
 
 
 def place_ct(
@@ -61,13 +64,27 @@ def place_ct(
         )
     origin_mm = cbct.TransformContinuousIndexToPhysicalPoint(first.tolist())
     grid = Grid.of(cbct)._replace(size=tuple((last - first + 1).tolist()), origin_mm=origin_mm)
-    if cbct_to_ct.IsLinear():
-        values = sitk.GetArrayFromImage(resample(ct, grid, cbct_to_ct, np.nan))
-    else:
-        values = deform(ct, grid, cbct_to_ct, np.nan)
     cbct_box = tuple(slice(int(-a), int(n - a)) for a, n in zip(first[::-1], size[::-1], strict=True))
     ends = corners[3:5, axis] - first[axis] + np.array([1, -1]) * END_SHIFT_MM / spacing_mm[axis]
-    return PlacedCT(values, grid, cbct_box, range(*np.sort(np.clip(ends, 0, grid.size[axis])).astype(int)))
+    return PlacedCT(
+        Resampler.of(ct, grid, cbct_to_ct),
+        grid,
+        cbct_box,
+        range(*np.sort(np.clip(ends, 0, grid.size[axis])).astype(int)),
+    )
+
+
+class PlanMemory:
+    """What has been worked out from one planning CT and its plan, and holds for each of their fractions."""
+
+    def __init__(self) -> None:
+        self._last: tuple[bytes, dict[Any, Any]] = b"", {}
+
+    def of(self, *inputs: Any) -> dict[Any, Any]:
+        """The results for exactly these inputs, to read and to add to. Those for any others are forgotten."""
+        if (digest := hashlib.sha256(pickle.dumps(inputs)).digest()) != self._last[0]:
+            self._last = digest, {}
+        return self._last[1]
 
 
 @dataclass(frozen=True)
@@ -78,6 +95,7 @@ class Planning:
     rigid: sitk.Transform
     cbct_to_ct: sitk.Transform
     placed: PlacedCT
+    memory: PlanMemory = field(default_factory=PlanMemory)
 
 
 def in_ct_frame(image: sitk.Image, rigid: sitk.Transform, *, interpolator: int, fill: float) -> sitk.Image:

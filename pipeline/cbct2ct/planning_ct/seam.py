@@ -1,6 +1,6 @@
 """The planning CT, made to meet today's image at the edge of the CBCT's field. Today's voxels are never blended."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from scipy import ndimage
 from torch.nn import functional
 
 from cbct2ct.core.axial import block_mean, block_shape, enlarged, whole_blocks
-from cbct2ct.core.morphology import Regions, dilate, erode, opened
+from cbct2ct.core.morphology import dilate, erode, opened, with_holes
 from cbct2ct.core.separable import Neighbourhoods
 from cbct2ct.core.units import AIR_HU
 from cbct2ct.planning_ct.placement import Box
@@ -66,22 +66,25 @@ class _Seam:
             ratio += around.spread(around.means(step - ratio * weight) / (total + 1e-9))
         return ratio.numpy()
 
-    def _at_voxels(self, cells: np.ndarray) -> np.ndarray:
-        voxels = functional.interpolate(torch.from_numpy(cells)[None], scale_factor=self.block[1:], mode="bilinear")
-        return voxels[0, :, : self.near.shape[1], : self.near.shape[2]].numpy()
+    def _at_voxels(self, cells: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each slice near the seam, with the cells' values at its voxels."""
+        for near, plane in zip(self.near, torch.from_numpy(cells), strict=True):
+            voxels = functional.interpolate(plane[None, None], scale_factor=self.block[1:], mode="bilinear")
+            yield near, voxels[0, 0, : near.shape[0], : near.shape[1]].numpy()
 
     def wash_out_contrast(self) -> None:
         """Take as much of an organ's contrast agent out as has gone from its part in the CBCT."""
         if not self.washed_out:
             return
         cortex = ~whole_blocks(self.near < CORTEX_HU, self.block)
-        soft = ~_filled(dilate(cortex, CELL_MM, self.cell_mm))
+        soft = ~with_holes(dilate(cortex, CELL_MM, self.cell_mm))
         uptake, lost = np.maximum(self.planned - UNENHANCED_HU, 0) * soft, self.planned - self.today
         # Gas that has taken an organ's place says nothing of it.
         comparable = self.known & (self.today > -SOFT_HU / 4)
         weights = np.minimum(uptake, 100)
         gone = self._carried(lost * weights, uptake * weights, comparable, CONTRAST_MM).clip(0, 1) * soft
-        self.near -= self._at_voxels(gone) * np.clip(self.near - UNENHANCED_HU, 0, CORTEX_HU)
+        for near, share in self._at_voxels(gone):
+            near -= share * np.clip(near - UNENHANCED_HU, 0, CORTEX_HU)
         self.planned -= gone * uptake
 
     def level_soft_tissue(self) -> None:
@@ -90,22 +93,27 @@ class _Seam:
         # Cells at the edge of gas or bone differ by their share in it.
         soft = erode(_is_soft(self.today) & _is_soft(self.planned), CELL_MM, self.cell_mm)
         level = self._carried(steps, soft.astype(np.float32), self.known & soft, LEVEL_MM)
-        np.add(self.near, self._at_voxels(level), out=self.near, where=_is_soft(self.near))
+        for near, step_hu in self._at_voxels(level):
+            near += step_hu * _is_soft(near)
 
     def meet_skin(self) -> None:
-        """Move the skin by as much as today's lies off it nearby: that is the volume between them, over their area."""
-        planned, today = (np.clip((hu - AIR_HU - 50) / 850, 0, 1) for hu in (self.planned, self.today))
-        body = _filled(planned > 0.5)
+        """Move the skin by as much as today's lies off it nearby: that is the volume between them, over their area.
+
+        This uses the cells up, so it comes last.
+        """
+        planned, today = (np.clip((hu - AIR_HU - 50) / 850, 0, 1, out=hu) for hu in (self.planned, self.today))
+        body = with_holes(planned > 0.5)
         solid = np.where(dilate(~body, CELL_MM, self.cell_mm), planned, np.float32(1))
         blurred = ndimage.gaussian_filter(solid, _STRETCHED_MM / self.cell_mm[1:], axes=(1, 2), truncate=2.5)
         inwards = np.stack(np.gradient(blurred, *self.cell_mm[1:].tolist(), axis=(1, 2))) * (2.5 * _STRETCHED_MM)
         nearness = np.hypot(*inwards)  # 1 at a flat skin.
         halfway = np.clip(solid + (today - planned) * (nearness > 0.5) / 2, 0, 1)
         area = np.hypot(*np.gradient(halfway, *self.cell_mm[1:].tolist(), axis=(1, 2)))
+        del blurred, solid, halfway
         at_skin = self.known & (nearness > 0.5)
         gained_mm = self._carried(today - planned, area, at_skin, SKIN_MM)
         gained_mm = gained_mm.clip(-LARGEST_SKIN_STEP_MM, LARGEST_SKIN_STEP_MM)
-        shifts_mm = inwards * (gained_mm / np.maximum(nearness, 0.6))
+        shifts_mm = np.multiply(inwards, gained_mm / np.maximum(nearness, 0.6), out=inwards)
         moved = (np.abs(shifts_mm).max(axis=0) > _LEAST_SHIFT_MM) & dilate(~self.known, CELL_MM, self.cell_mm)
         for z in np.flatnonzero(moved.any(axis=(1, 2))):
             y, x = np.nonzero(enlarged(moved[z : z + 1], self.block, self.near.shape)[0])
@@ -124,10 +132,3 @@ def _has_washed_out(planned: np.ndarray, today: np.ndarray, known: np.ndarray, c
 
 def _is_soft(hu: np.ndarray) -> np.ndarray:
     return (hu > -SOFT_HU) & (hu < SOFT_HU)
-
-
-def _filled(mask: np.ndarray) -> np.ndarray:
-    """`mask`, with all that it encloses in each slice."""
-    gaps, border = Regions(~mask), np.ones_like(mask)
-    border[:, 1:-1, 1:-1] = False
-    return mask | gaps.select(gaps.share(border) == 0)

@@ -7,6 +7,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from cbct2ct.core.axial import AxialStack, block_mean, block_shape, enlarged, whole_blocks
+from cbct2ct.core.grids import AnyImage
 from cbct2ct.core.morphology import dilate, erode
 from cbct2ct.core.units import to_attenuation
 from cbct2ct.masks.air_level import measure_levels
@@ -32,7 +33,7 @@ class AnatomyComparison:
     shading: np.ndarray  # What the CBCT was divided by.
 
     @classmethod
-    def of(cls, cbct: sitk.Image, ct: sitk.Image, *, fov_mask: sitk.Image, where: sitk.Image) -> AnatomyComparison:
+    def of(cls, cbct: AnyImage, ct: AnyImage, *, fov_mask: AnyImage, where: AnyImage) -> AnatomyComparison:
         """Compare two scans. All four images share a grid, and `ct` is in HU."""
         stack = AxialStack.of(cbct)
         block, in_fov = (1, *block_shape(stack.spacing_mm[1:], WORKING_MM)), stack.read(fov_mask) > 0
@@ -51,6 +52,10 @@ class AnatomyComparison:
         return cls(
             today / gain, planned, known, erode(inside, RIM_MM, spacing_mm, border=False), spacing_mm, block, gain
         )
+
+    def on_working_grid(self, ct: sitk.Image) -> np.ndarray:
+        """The intensities of a further image in HU."""
+        return to_attenuation(block_mean(AxialStack.of(ct).values, self.block))
 
     def air_against_tissue(self) -> np.ndarray:
         """Where one scan has air and the other tissue."""

@@ -7,8 +7,8 @@ from scipy import fft
 from scipy.spatial.transform import Rotation
 
 from cbct2ct.core.grids import applied
+from cbct2ct.core.interpolation import linear_at
 from cbct2ct.core.morphology import grown_in_3d
-from cbct2ct.core.trilinear import at_indices
 from cbct2ct.registration.volumes import MATTER_INTENSITY, Volume
 
 PEAK_SEPARATION_VOXELS = 5
@@ -95,8 +95,8 @@ class Matcher:
 
     def _sample(self, of_ct: np.ndarray, indices: np.ndarray, cbct_to_ct: np.ndarray) -> np.ndarray:
         first_mm = applied(cbct_to_ct, self._cbct.origin_mm) - self._ct.origin_mm
-        matrix = np.column_stack([cbct_to_ct[:3, :3] * self._cbct.step_mm, first_mm]) / self._ct.step_mm
-        return at_indices(of_ct, matrix, indices)
+        turned = (cbct_to_ct[:3, :3] * self._cbct.step_mm) @ indices.T.astype(float)
+        return linear_at(of_ct, (turned + first_mm[:, None]) / self._ct.step_mm)
 
     def _descend(self, indices: np.ndarray, cbct_to_ct: np.ndarray) -> np.ndarray:
         """Inverse compositional steps: the Jacobian is the CBCT's, so each step samples the CT only once."""

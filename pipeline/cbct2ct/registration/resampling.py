@@ -1,38 +1,57 @@
 """A registered CT on another grid."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import numpy as np
 import SimpleITK as sitk
 
-from cbct2ct.core.grids import Grid, as_float
-from cbct2ct.core.trilinear import between_probes
+from cbct2ct.core.grids import AnyImage, Grid, as_float
+from cbct2ct.core.interpolation import between_probes
 from cbct2ct.core.units import AIR_HU
 from cbct2ct.masks.field_of_view import field_of_view
 
 # A deformation is smooth, so it is evaluated this far apart and interpolated between.
-PROBE_MM = 4.0
+PROBE_MM, _LINEAR_PROBE_MM = 4.0, 16.0
 
 
-def resample(image: sitk.Image, grid: Grid, transform: sitk.Transform, fill: float) -> sitk.Image:
+def resample(image: AnyImage, grid: Grid, transform: sitk.Transform, fill: float) -> sitk.Image:
     """Resample linearly, in float32. `transform` takes the grid's points to the image's."""
-    if transform.IsLinear():
+    if transform.IsLinear() and isinstance(image, sitk.Image):
         return sitk.Resample(image, grid.size, transform, sitk.sitkLinear, *grid[1:], fill, sitk.sitkFloat32)
-    return grid.image(deform(image, grid, transform, fill))
+    return grid.image(Resampler.of(image, grid, transform).voxels(fill))
 
 
-def deform(image: sitk.Image, grid: Grid, transform: sitk.Transform, fill: float) -> np.ndarray:
-    """Give the voxels of ITK's linear `Resample`, which takes far longer: it evaluates `transform` at each."""
-    image, steps = as_float(image), np.maximum(PROBE_MM // np.array(grid.spacing_mm), 1).astype(int)
-    size = np.ceil((np.array(grid.size) - 1) / steps).astype(int) + 1
-    probes = grid._replace(size=size.tolist(), spacing_mm=(steps * grid.spacing_mm).tolist())
-    shifts = sitk.TransformToDisplacementField(transform, sitk.sitkVectorFloat32, *probes)
-    to_index = np.linalg.inv(Grid.of(image).steps_mm)[::-1]
-    indices = sitk.GetArrayViewFromImage(shifts).reshape(-1, 3) @ to_index.T.astype(np.float32)
-    indices, (along_x, along_y, along_z) = indices.reshape(*size[::-1], 3), (to_index @ probes.steps_mm).T
-    plane = to_index @ np.subtract(grid.origin_mm, image.GetOrigin()) + np.outer(range(size[0]), along_x)
-    plane = plane + np.outer(range(size[1]), along_y)[:, None]
-    for number, own in enumerate(indices):
-        own += plane + number * along_z
-    return between_probes(sitk.GetArrayViewFromImage(image), indices, steps[::-1], grid.size[::-1], fill)
+@dataclass(frozen=True)
+class Resampler:
+    """Gives the voxels of ITK's linear `Resample`, which takes far longer: it evaluates the transform at each."""
+
+    image: AnyImage
+    shape: tuple[int, ...]
+    steps: np.ndarray
+    probes: np.ndarray  # (3, z, y, x): where every `steps`-th voxel lies among the image's indices.
+
+    @classmethod
+    def of(cls, image: AnyImage, grid: Grid, transform: sitk.Transform) -> Resampler:
+        """Probe a `transform` from the grid's points to the image's."""
+        apart_mm = _LINEAR_PROBE_MM if transform.IsLinear() else PROBE_MM
+        steps = np.maximum(apart_mm // np.array(grid.spacing_mm), 1).astype(int)
+        size = np.ceil((np.array(grid.size) - 1) / steps).astype(int) + 1
+        probes = grid._replace(size=size.tolist(), spacing_mm=(steps * grid.spacing_mm).tolist())
+        shifts = sitk.TransformToDisplacementField(transform, sitk.sitkVectorFloat32, *probes)
+        to_index = np.linalg.inv(Grid.of(image).steps_mm)[::-1]
+        places = to_index.astype(np.float32) @ np.asarray(shifts).reshape(-1, 3).T
+        places, matrix = places.reshape(3, *size[::-1]), to_index @ probes.steps_mm
+        first = to_index @ np.subtract(grid.origin_mm, image.GetOrigin())
+        plane = np.tensordot(matrix[:, 1::-1], np.indices(size[1::-1]), 1) + first[:, None, None]
+        for number in range(size[2]):
+            places[:, number] += plane + number * matrix[:, 2, None, None]
+        return cls(image, tuple(grid.size[::-1]), steps[::-1], places)
+
+    def voxels(self, fill: float, box: Sequence[slice] = (slice(None),) * 3) -> np.ndarray:
+        """The (z, y, x) voxels of the grid, or of a box in it."""
+        ranges = [range(count)[part] for count, part in zip(self.shape, box, strict=True)]
+        return between_probes(np.asarray(self.image), self.probes, self.steps, ranges, fill)
 
 
 def resample_ct(ct: sitk.Image, grid: sitk.Image, cbct_to_ct: sitk.Transform) -> tuple[sitk.Image, sitk.Image]:

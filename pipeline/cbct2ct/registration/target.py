@@ -7,7 +7,8 @@ import SimpleITK as sitk
 from scipy import fft, ndimage
 
 from cbct2ct.core.axial import block_shape
-from cbct2ct.core.grids import axial_grid, corners_mm
+from cbct2ct.core.grids import Grid, as_itk, axial_grid, corners_mm
+from cbct2ct.registration.resampling import resample
 
 REACH_MM, MARGIN_MM = 20.0, 8.0
 _VOXELS, _FINEST_MM = 6e5, 1.25
@@ -76,12 +77,12 @@ def fit_target(
 
 
 def _on(grid: sitk.Image, image: sitk.Image, to_image: sitk.Transform) -> np.ndarray:
-    return sitk.GetArrayFromImage(sitk.Resample(image, grid, to_image, sitk.sitkLinear, np.nan, sitk.sitkFloat32))
+    return sitk.GetArrayFromImage(resample(image, Grid.of(grid), to_image, np.nan))
 
 
 def _averaged_on(grid: sitk.Image, image: sitk.Image, to_image: sitk.Transform) -> np.ndarray:
     block = np.minimum(block_shape(np.array(image.GetSpacing()), grid.GetSpacing()[0]), image.GetSize())
-    return _on(grid, sitk.BinShrink(image, block.tolist()) if block.max() > 1 else image, to_image)
+    return _on(grid, sitk.BinShrink(as_itk(image), block.tolist()) if block.max() > 1 else image, to_image)
 
 
 def _beside(mask: np.ndarray, step_mm: float) -> np.ndarray:

@@ -9,8 +9,8 @@ from scipy import ndimage
 
 from cbct2ct.core.axial import AxialStack, block_mean, block_shape, index_ranges, whole_blocks
 from cbct2ct.core.grids import Grid, as_float
+from cbct2ct.core.interpolation import linear_on_lattice
 from cbct2ct.core.morphology import erode, grown_in_3d
-from cbct2ct.core.trilinear import on_lattice
 from cbct2ct.errors import InputError
 from cbct2ct.masks.air_level import measure_levels
 from cbct2ct.masks.field_of_view import field_of_view, with_clean_air
@@ -61,7 +61,7 @@ class Volume:
         mm_to_index = np.linalg.inv(index_to_mm)
         intensity[~inside] = np.nan
         matrix = np.column_stack([mm_to_index * step_mm, mm_to_index @ (origin_mm - first_mm)])
-        intensity = on_lattice(intensity, matrix[::-1], shape.tolist())
+        intensity = linear_on_lattice(intensity, matrix[::-1], shape.tolist())
         valid = erode(np.isfinite(intensity).T, rim_mm, (step_mm,) * 3).T
         return cls(np.where(valid, intensity, 0), valid, origin_mm, step_mm)
 

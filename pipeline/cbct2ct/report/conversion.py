@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import SimpleITK as sitk
 
+from cbct2ct.core.grids import AnyImage
 from cbct2ct.core.radiotherapy import Structure
 from cbct2ct.dose.analysis.judging import Judgement
 from cbct2ct.report.charts import dvh_chart
@@ -23,7 +24,7 @@ def conversion_page(
     *,
     patient: Patient,
     sct: sitk.Image,
-    cbct: sitk.Image,
+    cbct: AnyImage,
     doubt: sitk.Image,
     ct: sitk.Image | None = None,
     ct_to_sct: np.ndarray | None = None,

@@ -8,10 +8,9 @@ from itertools import count, cycle, product
 from typing import Any, Literal
 
 import numpy as np
-import SimpleITK as sitk
 
 from cbct2ct.core.axial import index_ranges
-from cbct2ct.core.grids import applied, axial_axis, index_to_mm
+from cbct2ct.core.grids import AnyImage, applied, axial_axis, index_to_mm
 from cbct2ct.core.process import timed
 from cbct2ct.core.radiotherapy import Structure
 from cbct2ct.core.units import AIR_HU, DEPARTS, TOO_LITTLE_DATA, UNCERTAIN
@@ -35,7 +34,7 @@ class Layer:
 
     name: str
     kind: Literal["scan", "dose", "doubt"]
-    image: sitk.Image
+    image: AnyImage
     step_hu: float = 1.0
     to_view: np.ndarray = field(default_factory=lambda: np.eye(4))
 
@@ -49,9 +48,9 @@ class Outline:
     dashed: bool = False
 
 
-def tissue_box_mm(image: sitk.Image, heights_mm: Sequence[float] = (-np.inf, np.inf)) -> np.ndarray:
+def tissue_box_mm(image: AnyImage, heights_mm: Sequence[float] = (-np.inf, np.inf)) -> np.ndarray:
     """The two corners of a box round the tissue. Only the slices between two `heights_mm` count."""
-    tissue = sitk.GetArrayViewFromImage(image) > _TISSUE_HU
+    tissue = np.asarray(image) > _TISSUE_HU
     middles = np.tile((np.array(tissue.shape) - 1) / 2, (tissue.shape[axis := axial_axis(image)], 1))
     middles[:, axis] = range(len(middles))
     z_mm = applied(index_to_mm(image), middles)[:, 2]
@@ -103,7 +102,7 @@ def scene(layers: Sequence[Layer], outlines: Sequence[Outline], box_mm: np.ndarr
 
 def _part(layer: Layer, box_mm: np.ndarray, finest_mm: float) -> tuple[np.ndarray, np.ndarray]:
     """A view of the voxels round the box, no nearer than about `finest_mm`, and the matrix from its indices."""
-    to_mm, voxels = layer.to_view @ index_to_mm(layer.image), sitk.GetArrayViewFromImage(layer.image)
+    to_mm, voxels = layer.to_view @ index_to_mm(layer.image), np.asarray(layer.image)
     corners = applied(np.linalg.inv(to_mm), np.array([*product(*box_mm.T)]))
     first, last = np.floor(corners.min(axis=0)).clip(0).astype(int), np.ceil(corners.max(axis=0)).clip(-1).astype(int)
     strides = np.maximum(np.floor(finest_mm / np.array(layer.image.GetSpacing()[::-1]) + 0.3), 1).astype(int)

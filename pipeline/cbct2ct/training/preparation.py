@@ -13,7 +13,7 @@ from cbct2ct.cases.case import Case
 from cbct2ct.checks.inputs import NO_LONGER_LISTED
 from cbct2ct.checks.registration import PAIR_LEFT_OUT
 from cbct2ct.core.findings import Check
-from cbct2ct.core.grids import as_whole_numbers
+from cbct2ct.core.grids import as_itk, as_whole_numbers
 from cbct2ct.core.process import is_first_rank, job
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import write_text
@@ -99,7 +99,7 @@ def _write_case(data: Mapping[str, Any], folder: Path) -> PreparedCase:
         case=case.name, checks=data["checks"], inputs=case.reasons_for_inputs(), used=case.sources(), **data["facts"]
     )
     keys = ("full_image", "full_label", "full_body", "full_valid", "covered")
-    cbct, ct, body, valid, covered = (on_input_grid(data[key], data) for key in keys)
+    cbct, ct, body, valid, covered = (as_itk(on_input_grid(data[key], data)) for key in keys)
     (folder / _PICTURE).write_bytes(pair_png(cbct, ct, body, masked=body & covered & (valid == 0)))
     if record.verdict == "fail":
         return replace(record, checks=[*record.checks, PAIR_LEFT_OUT()])

@@ -21,7 +21,7 @@ from cbct2ct.checks.dose import (
     of_targets,
 )
 from cbct2ct.core.findings import worst
-from cbct2ct.core.grids import matrix_of, moved, to_axial
+from cbct2ct.core.grids import axial_view, matrix_of, moved
 from cbct2ct.core.radiotherapy import Structure
 from cbct2ct.core.units import FROM_CBCT
 from cbct2ct.dose.carry import carry_structures, marks, outline
@@ -33,7 +33,7 @@ from cbct2ct.errors import InputError
 from cbct2ct.io.site import read_site
 from cbct2ct.metrics.doubt import patches
 from cbct2ct.store.results import CarriedContours
-from cbct2ct.transforms.keys import CaseTransform, Data, to_image, to_meta_tensor
+from cbct2ct.transforms.keys import CaseTransform, Data, to_image, to_meta_tensor, view_of
 
 
 class LoadTreatmentd(CaseTransform):
@@ -88,12 +88,12 @@ class CarryContoursd(CaseTransform):
         if not (((planning or "no_data" in data) and data["case"].cbct.is_dicom) or (planning and found)):
             return {}
         to_cbct = planning.rigid.GetInverse() if planning and data["facts"].get("frame") == "ct" else sitk.Transform()
-        sct, seen = to_image(data[key]), _seen(data) if planning else None
-        slices, planned = to_axial(sct), found.structures if found else ()
+        sct, seen = view_of(data[key]), _seen(data) if planning else None
+        slices, planned = axial_view(sct), found.structures if found else ()
+        made = _followed(data, seen, deform_targets=self.deform_targets) if found and seen is not None else Data()
         with ThreadPoolExecutor(1) as beside:
-            external, carried, made = beside.submit(outline, sct, slices, planned), list[Structure](), Data()
+            external, carried = beside.submit(outline, sct, slices, planned), list[Structure]()
             if planning and found and seen is not None:
-                made = _followed(data, seen, deform_targets=self.deform_targets)
                 options: Data = {"to_cbct": to_cbct, "seen": seen, "ct_slice_mm": planning.ct.GetSpacing()[2]}
                 carried, records = carry_structures(planned, slices, made["motion"], **options)
                 kept = {one.number for one in (external.result(), *carried)}
@@ -108,7 +108,7 @@ def _followed(data: Mapping, seen: sitk.Image, *, deform_targets: bool) -> Data:
     """The `motion`, and the `checks` of the targets in their places."""
     planning, structures = data["planning"], data["structures"].structures
     motion = Motion(planning.rigid, planning.cbct_to_ct, deform_targets=deform_targets)
-    scans = {"scan": to_image(data["cbct"]), "hu": to_image(data["cbct_frame_pred"]), "seen": seen}
+    scans: Data = {"scan": view_of(data["cbct"]), "hu": view_of(data["cbct_frame_pred"]), "seen": seen}
     motion, doubt = follow_targets(structures, planning.ct, motion, **scans), _doubt(data)
     shares = [1 - one.share_in(doubt, motion) for one in motion.targets.values()]
     checks = [of_targets(DOUBT_IN_TARGET, shares)] * bool(shares)
@@ -121,7 +121,7 @@ def _seen(data: Mapping) -> sitk.Image:
 
 
 def _doubt(data: Mapping) -> sitk.Image:
-    return patches(to_image(data["cbct_frame_doubt"]))
+    return patches(view_of(data["cbct_frame_doubt"]))
 
 
 def _no_data(data: Mapping) -> sitk.Image | None:
@@ -161,8 +161,9 @@ class EstimateDosed(CaseTransform):
         )
         given: Data = {"seen": seen, "no_data": _no_data(data), "doubt": _doubt(data)}
         given |= {"cgy_per_mu": self.site.cgy_per_mu, "criteria": self.site}
-        structures, sct = data["structures"].structures, to_image(data[key])
-        day = assess_day(data["treatment"], structures, planning.ct, sct, found["motion"], **given)
+        structures, treatment, sct = data["structures"].structures, data["treatment"], view_of(data[key])
+        given["known"] = planning.memory.of(treatment.planned_gy, treatment.beams, structures)
+        day = assess_day(treatment, structures, planning.ct, sct, found["motion"], **given)
         if worst(checks := [*found.get("checks", ()), *day.checks]) == "fail":
             # No figure must stand, nor a word that the plan still fits.
             return {"checks": [*(check for check in checks if check.name != PLAN_FITS.name), NO_ESTIMATE()]}

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import SimpleITK as sitk
 import torch
 from monai.config import KeysCollection
 from monai.data import MetaTensor
@@ -13,14 +12,14 @@ from monai.data.utils import affine_to_spacing
 from cbct2ct.checks.inputs import NO_PATIENT_IDS, SAME_PATIENT_ID
 from cbct2ct.checks.registration import accepted
 from cbct2ct.core.findings import worst
-from cbct2ct.core.grids import Grid, axial_axis, on_grid_of, ras_affine
+from cbct2ct.core.grids import Grid, as_itk, axial_axis, on_grid_of, ras_affine, whole_numbers
 from cbct2ct.core.units import AIR_HU, FROM_CBCT, NO_DATA, UNKNOWN, to_attenuation
 from cbct2ct.errors import InputError
 from cbct2ct.planning_ct.cache import PlanningCTCache
 from cbct2ct.planning_ct.extension import cut_off, dark_rim, extend
 from cbct2ct.planning_ct.placement import Planning, place_ct
 from cbct2ct.planning_ct.shading import shading_gain
-from cbct2ct.transforms.keys import CaseTransform, Data, from_slices, on_input_grid, slices_of, to_image, to_meta_tensor
+from cbct2ct.transforms.keys import CaseTransform, Data, from_slices, on_input_grid, slices_of, view_of
 from cbct2ct.transforms.pair import align_case
 
 
@@ -59,7 +58,7 @@ class PlacePlanningCTd(CaseTransform):
     def _changes(self, data: Mapping, key: str) -> Data:
         if not (ct := data.get("started_ct")):
             return {}
-        cbct, fov_mask = (on_input_grid(data[each], data) for each in (key, "fov_mask"))
+        cbct, fov_mask = (as_itk(on_input_grid(data[each], data)) for each in (key, "fov_mask"))
         case, moving = data["case"], ct.moving.result()
         fit = align_case(case, cbct, moving, fov_mask, deformable=self.deformable, device=self.device)
         checks = [*(map(accepted, ct.checks.result()) if case.accept else ct.checks.result()), *fit.checks]
@@ -68,7 +67,7 @@ class PlacePlanningCTd(CaseTransform):
             return found
         patient = ct.patient.result()
         placed = place_ct(patient, cbct, cbct_to_ct=fit.cbct_to_ct, rigid=fit.rigid, extend_mm=self.extend_mm)
-        return found | {"planning": Planning(patient, fit.rigid, fit.cbct_to_ct, placed)}
+        return found | {"planning": Planning(patient, fit.rigid, fit.cbct_to_ct, placed, ct.memory)}
 
 
 class AddPlanningCTd(CaseTransform):
@@ -76,11 +75,12 @@ class AddPlanningCTd(CaseTransform):
 
     def _changes(self, data: Mapping, key: str) -> Data:
         if "planning" in data:
-            guide = on_grid_of(to_image(data["fov_mask"]), data["planning"].placed.on_cbct(), names=("CBCT", "CT"))
-            values = slices_of(to_meta_tensor(guide))
+            guide = on_grid_of(view_of(data["fov_mask"]), data["planning"].placed.on_cbct(), names=("CBCT", "CT"))
+            values = np.asarray(guide)
         else:
-            values = torch.full(slices_of(data[key]).shape, torch.nan)
-        made = {"valid": values.isfinite().to(torch.uint8), "planning_ct": values.nan_to_num(AIR_HU)}
+            values = np.full(slices_of(data[key]).shape, np.nan, np.float32)
+        valid = np.isfinite(values)
+        made = {"valid": valid.view(np.uint8), "planning_ct": np.where(valid, values, np.float32(AIR_HU))}
         return {name: from_slices(each, data[key].affine) for name, each in made.items()}
 
 
@@ -120,7 +120,7 @@ class ExtendWithCTd(CaseTransform):
         body, fov_mask = (
             on_input_grid(each, data) for each in (data.get("outline", data["full_body"]), data["full_fov_mask"])
         )
-        found, in_body = {f"{key}_in_fov": data[key]}, sitk.GetArrayViewFromImage(body) > 0
+        found, in_body = Data(), np.asarray(body)
         if "planning" in data:
             sct, cbct, placed = (
                 on_input_grid(data[key], data),
@@ -128,11 +128,13 @@ class ExtendWithCTd(CaseTransform):
                 data["planning"].placed,
             )
             grid, (whole, source, unknown) = placed.grid, extend(sct, cbct, fov_mask, placed)
+            whole = whole_numbers(whole)  # As they will be written, in half the memory.
+            found[f"{key}_in_fov"] = from_slices(whole_numbers(view_of(data[key]).voxels), data[key].affine)
             no_data = cut_off(in_body, source == FROM_CBCT, unknown, grid, placed.cbct_box, axial_axis(body))
             if no_data is not None:
                 source[no_data & unknown] = UNKNOWN
             found |= {key: from_slices(whole, ras_affine(grid)), "source": from_slices(source, ras_affine(grid))}
         else:
-            grid, seen = Grid.of(body), sitk.GetArrayViewFromImage(fov_mask) > 0
+            grid, seen = Grid.of(body), np.asarray(fov_mask) > 0
             no_data = cut_off(in_body, seen, ~seen, grid, (slice(None),) * 3, axial_axis(body))
         return found if no_data is None else found | {"no_data": from_slices(no_data.view(np.uint8), ras_affine(grid))}

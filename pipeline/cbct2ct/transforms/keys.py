@@ -11,7 +11,7 @@ from monai.transforms import MapTransform
 
 from cbct2ct.cases.case import Case
 from cbct2ct.core.findings import Check
-from cbct2ct.core.grids import LPS_TO_RAS, Grid, grid_difference, ras_affine, whole_numbers
+from cbct2ct.core.grids import LPS_TO_RAS, AnyImage, Grid, ImageView, as_itk, grid_difference, ras_affine, whole_numbers
 from cbct2ct.core.process import timed
 from cbct2ct.core.radiotherapy import Structure, Treatment
 from cbct2ct.dose.motion import Motion
@@ -24,7 +24,10 @@ Data = dict[Any, Any]
 
 
 class CaseData(TypedDict, total=False):
-    """Each key, its type and, beside it, its maker. A tensor is (channel, x, y, z), with its place in its affine."""
+    """Each key, its type and, beside it, its maker. A tensor is (channel, x, y, z), with its place in its affine.
+
+    `PlacePredictiond` drops the tensors that are on the network's grid.
+    """
 
     case: Case  # case_items
     checks: list[Check]  # case_items; any transform adds to it
@@ -45,11 +48,11 @@ class CaseData(TypedDict, total=False):
     planning: Planning  # PlacePlanningCTd
     planning_ct: MetaTensor  # AddPlanningCTd: the guide, on the CBCT's grid
     full_image: MetaTensor  # AliasItemsd, which keeps each of its keys as it was before resampling
-    pred: MetaTensor  # The network; from ApplyCorrectiond or PlacePredictiond on, the synthetic CT in HU
-    expected_error: MetaTensor  # Those two, if the network gives it
+    pred: MetaTensor  # The network; then the synthetic CT in HU, which ExtendWithCTd rounds
+    expected_error: MetaTensor  # Those two, if the network gives it: in whole HU, up to 255
     spread: MetaTensor  # Those two: an ensemble's standard deviation
     cbct: MetaTensor  # Those two: `full_image`, on the grid that it was read on
-    pred_in_fov: MetaTensor  # ExtendWithCTd: `pred` before it was filled in
+    pred_in_fov: MetaTensor  # ExtendWithCTd: `pred` before it was filled in, in whole HU. CheckResultd drops it
     source: MetaTensor  # ExtendWithCTd: where each voxel came from
     no_data: MetaTensor  # ExtendWithCTd, if the body is cut off where no CT reaches. It stays in the CBCT's frame
     doubt: MetaTensor  # CheckResultd: on the grid of `pred`, why each voxel may be wrong
@@ -72,6 +75,8 @@ def case_items(*, cases: Sequence[Case], labelled: bool) -> list[Data]:
 class CaseTransform(MapTransform):
     """A dictionary transform that says only what it changes for each of its `keys`, and never changes its input."""
 
+    _uses_up: tuple[str, ...] = ()  # Volumes that nothing after it needs.
+
     def __call__(self, data: Mapping) -> Data:
         data = dict(data)
         with timed(type(self).__name__):
@@ -79,24 +84,30 @@ class CaseTransform(MapTransform):
                 changes = self._changes(data, key)
                 checks = dict.fromkeys([*data.get("checks", ()), *changes.get("checks", ())])
                 data |= changes | {"checks": list(checks), "facts": data.get("facts", {}) | changes.get("facts", {})}
-        return data
+        return {name: item for name, item in data.items() if name not in self._uses_up}
 
     def _changes(self, data: Mapping, key: Any) -> Data:
         """The items to add or replace. Any `checks` and `facts` among them join the earlier ones."""
         raise NotImplementedError
 
 
-def to_meta_tensor(image: sitk.Image) -> MetaTensor:
+def to_meta_tensor(image: AnyImage) -> MetaTensor:
     """Copy an image (LPS; its array is z, y, x) into a tensor (RAS; channel, x, y, z)."""
-    return from_slices(sitk.GetArrayFromImage(image), ras_affine(Grid.of(image)))
+    return from_slices(np.array(image), ras_affine(Grid.of(image)))
 
 
 def to_image(tensor: MetaTensor, *, rounded: bool = False) -> sitk.Image:
     """A copy of the tensor's first channel, in `whole_numbers` if it is to be `rounded`."""
+    view = view_of(tensor)
+    return view.grid.image(whole_numbers(view.voxels) if rounded else view.voxels)
+
+
+def view_of(tensor: MetaTensor) -> ImageView:
+    """The tensor's first channel, to be read as an image."""
     affine, voxels = LPS_TO_RAS @ np.asarray(tensor.affine, np.float64), slices_of(tensor).cpu().numpy()
     spacing_mm = np.linalg.norm(affine[:3, :3], axis=0)
     geometry = (tuple(each.ravel().tolist()) for each in (affine[:3, 3], spacing_mm, affine[:3, :3] / spacing_mm))
-    return Grid(voxels.shape[::-1], *geometry).image(whole_numbers(voxels) if rounded else voxels)
+    return ImageView(voxels, Grid(voxels.shape[::-1], *geometry))
 
 
 def slices_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -110,9 +121,9 @@ def from_slices(slices: np.ndarray | torch.Tensor, affine: np.ndarray | torch.Te
     return MetaTensor(channel, torch.as_tensor(affine, dtype=torch.float64).clone())
 
 
-def on_input_grid(tensor: MetaTensor, data: Mapping, interpolator: int = sitk.sitkNearestNeighbor) -> sitk.Image:
+def on_input_grid(tensor: MetaTensor, data: Mapping, interpolator: int = sitk.sitkNearestNeighbor) -> AnyImage:
     """`tensor` on the exact grid that the CBCT was loaded with. It goes by position, so no flip can be forgotten."""
-    image, grid = to_image(tensor), data["image_grid"]
-    if grid_difference(grid, Grid.of(image)):
-        return sitk.Resample(image, grid.size, sitk.Transform(), interpolator, *grid[1:])
-    return grid.place(image)
+    view, grid = view_of(tensor), data["image_grid"]
+    if grid_difference(grid, view.grid):
+        return sitk.Resample(as_itk(view), grid.size, sitk.Transform(), interpolator, *grid[1:])
+    return ImageView(view.voxels, grid)

@@ -9,7 +9,7 @@ import torch
 from monai.config import KeysCollection
 from torch.nn import functional
 
-from cbct2ct.core.grids import Grid, ras_affine
+from cbct2ct.core.grids import AnyImage, Grid, ImageView, ras_affine
 from cbct2ct.core.units import AIR_HU, FROM_CBCT, FROM_CT, HU_PER_ATTENUATION, TOO_LITTLE_DATA
 from cbct2ct.errors import Cbct2ctError, InputError
 from cbct2ct.metrics.anatomy import check_against_cbct, check_values
@@ -18,7 +18,16 @@ from cbct2ct.metrics.doubt import check_doubt, doubt_map
 from cbct2ct.metrics.traits import check_familiar
 from cbct2ct.planning_ct.placement import in_ct_frame
 from cbct2ct.registration.differences import AnatomyComparison
-from cbct2ct.transforms.keys import CaseTransform, Data, from_slices, on_input_grid, slices_of, to_image, to_meta_tensor
+from cbct2ct.transforms.keys import (
+    CaseTransform,
+    Data,
+    from_slices,
+    on_input_grid,
+    slices_of,
+    to_image,
+    to_meta_tensor,
+    view_of,
+)
 
 _HAZE_BELOW_HU, _MATTER_HU, _METAL_ABOVE_HU = -985.0, -900.0, 2000.0
 # A step between neighbouring pixels that makes an edge, and the most that counts as noise.
@@ -41,14 +50,17 @@ class ApplyCorrectiond(CaseTransform):
 
     def _changes(self, data: Mapping, key: str) -> Data:
         pred, cbct = data[key], on_input_grid(data["full_image"], data)
-        before_hu = sitk.GetArrayFromImage(cbct)
-        body = sitk.GetArrayFromImage(on_input_grid(data["full_body"], data)) > 0
-        results = {key: np.where(body, self._corrected_hu(slices_of(pred), before_hu, data), np.float32(AIR_HU))}
+        before_hu = cbct.voxels if isinstance(cbct, ImageView) else np.array(cbct)
+        body = np.asarray(on_input_grid(data["full_body"], data)) > 0
+        results = {key: self._corrected_hu(slices_of(pred), before_hu, data)}
+        np.copyto(results[key], AIR_HU, where=~body)
         if not np.isfinite(results[key]).all():
             raise Cbct2ctError("The network gave values that are not numbers. Its training diverged: train it again.")
         if len(pred) > 1:  # It is only set against a limit, so the nearest pixel will do.
-            error_hu = from_slices(slices_of(pred[1:]) * HU_PER_ATTENUATION, data["image"].affine)
-            results["expected_error"] = sitk.GetArrayFromImage(on_input_grid(error_hu, data)) * body
+            error_hu = (slices_of(pred[1:]) * HU_PER_ATTENUATION).ceil_().clamp_(max=255).byte()
+            results["expected_error"] = body * np.asarray(
+                on_input_grid(from_slices(error_hu, data["image"].affine), data)
+            )
         if len(pred) > 2:
             results["spread"] = _enlarged_hu(slices_of(pred[2:]), data) * body
         affine = ras_affine(Grid.of(cbct))
@@ -69,6 +81,8 @@ class PlacePredictiond(ApplyCorrectiond):
     Metal keeps the CBCT's values above the window, and haze round the skin becomes air.
     """
 
+    _uses_up = ("image", "planning_ct", "body", "fov_mask", "valid", "full_valid")
+
     def __init__(self, keys: KeysCollection, *, window_hu: Sequence[float], allow_missing_keys: bool = False) -> None:
         super().__init__(keys, allow_missing_keys)
         self.highest_hu = window_hu[1]
@@ -85,6 +99,8 @@ class PlacePredictiond(ApplyCorrectiond):
 class CheckResultd(CaseTransform):
     """Adds a synthetic CT's `checks` and `doubt`. `seen_ranges` holds the traits that the network knows."""
 
+    _uses_up = ("pred_in_fov",)
+
     def __init__(self, keys: KeysCollection, *, seen_ranges: Mapping | None, allow_missing_keys: bool = False) -> None:
         super().__init__(keys, allow_missing_keys)
         self.seen_ranges = seen_ranges
@@ -93,18 +109,21 @@ class CheckResultd(CaseTransform):
         tensors = data.get(f"{key}_in_fov", data[key]), data["cbct"], data.get("outline", data["full_body"])
         sct, cbct, body, fov_mask = (on_input_grid(each, data) for each in (*tensors, data["full_fov_mask"]))
         checks = [check_familiar(data["facts"]["traits"], self.seen_ranges)] if self.seen_ranges else []
-        whole = (to_image(data[key]), to_image(data["source"])) if (planning := data.get("planning")) else None
-        no_data = to_image(data["no_data"]) if "no_data" in data else None
+        whole = (view_of(data[key]), view_of(data["source"])) if (planning := data.get("planning")) else None
+        no_data = view_of(data["no_data"]) if "no_data" in data else None
         ranges_mm, cuts = check_no_data(no_data, fov_mask, has_ct=bool(planning))
         checks += [*check_coverage(body, fov_mask, whole=whole), *cuts, check_metal(sct)]
-        ct = planning.placed.on_cbct() if planning else None
         both = AnatomyComparison.of(cbct, sct, fov_mask=fov_mask, where=fov_mask)
+        ct = planning.placed.on_cbct() if planning else None
+        checks += check_values(sct, ct, body)
+        ct = None if ct is None else both.on_working_grid(ct)
         errors_hu = [on_input_grid(data[each], data) for each in ("expected_error", "spread") if each in data]
         with ThreadPoolExecutor(1) as beside:
             against_cbct = beside.submit(check_against_cbct, both, body)
-            doubt = _on_whole_grid(doubt_map(both, body, ct=ct, errors_hu=errors_hu), fov_mask, body, data, key)
-            in_doubt = check_doubt(doubt[planning.placed.cbct_box] if planning else doubt, body)
-            checks += [*check_values(sct, ct, body), *against_cbct.result(), in_doubt]
+            doubt = doubt_map(both, body, planned=ct, errors_hu=errors_hu)
+        del both, ct
+        doubt = _on_whole_grid(doubt, fov_mask, body, data, key)
+        checks += [*against_cbct.result(), check_doubt(doubt[planning.placed.cbct_box] if planning else doubt, body)]
         found = {"doubt": from_slices(doubt, data[key].affine)}
         if not (planning and whole):
             return found | {"checks": checks, "facts": {"no_data_z_mm": ranges_mm}}
@@ -113,14 +132,16 @@ class CheckResultd(CaseTransform):
         return found | {"checks": checks + more, "facts": {"depth_change": change, "no_data_z_mm": ranges_mm}}
 
 
-def _on_whole_grid(doubt: np.ndarray, fov_mask: sitk.Image, body: sitk.Image, data: Mapping, key: str) -> np.ndarray:
+def _on_whole_grid(doubt: np.ndarray, fov_mask: AnyImage, body: AnyImage, data: Mapping, key: str) -> np.ndarray:
     """The `doubt` on the filled-in grid, with the gaps: the rim that gave way to the planning CT, and `no_data`."""
     if planning := data.get("planning"):
         box, source = planning.placed.cbct_box, slices_of(data["source"]).numpy()
-        doubt, in_field = np.zeros_like(source), doubt * (source[box] == FROM_CBCT)
-        is_rim = (source[box] == FROM_CT) & (sitk.GetArrayViewFromImage(fov_mask) > 0)
-        is_matter = (slices_of(data[key]).numpy()[box] > _MATTER_HU) | (sitk.GetArrayViewFromImage(body) > 0)
-        doubt[box] = np.where(is_rim & is_matter, TOO_LITTLE_DATA, in_field)
+        doubt, in_field, hu = np.zeros_like(source), doubt, slices_of(data[key]).numpy()[box]
+        for z, (origin, in_fov, in_body) in enumerate(
+            zip(source[box], *map(np.asarray, (fov_mask, body)), strict=True)
+        ):
+            is_gap = (origin == FROM_CT) & (in_fov > 0) & ((hu[z] > _MATTER_HU) | (in_body > 0))
+            doubt[box][z] = np.where(is_gap, np.uint8(TOO_LITTLE_DATA), in_field[z] * (origin == FROM_CBCT))
     if "no_data" in data:
         doubt[slices_of(data["no_data"]).numpy() > 0] = TOO_LITTLE_DATA
     return doubt
@@ -132,13 +153,13 @@ def _fine_noise_hu(pred: torch.Tensor, before_hu: np.ndarray, data: Mapping) -> 
     step_hu = (functional.max_pool2d(tissue, 3, 1, 1) + functional.max_pool2d(-tissue, 3, 1, 1)) * HU_PER_ATTENUATION
     flatness = from_slices((1 - step_hu / _EDGE_HU).clamp(min=0), data["image"].affine)
     detail_hu = before_hu - AIR_HU - _enlarged_hu(slices_of(data["image"]), data)
-    detail_hu *= sitk.GetArrayFromImage(on_input_grid(flatness, data, sitk.sitkLinear))
+    detail_hu *= np.asarray(on_input_grid(flatness, data, sitk.sitkLinear))
     return detail_hu.clip(-_MOST_NOISE_HU, _MOST_NOISE_HU)
 
 
 def _enlarged_hu(attenuation: torch.Tensor, data: Mapping) -> np.ndarray:
     values = _extended(attenuation, slices_of(data["body"])).mul_(HU_PER_ATTENUATION)
-    return sitk.GetArrayFromImage(on_input_grid(from_slices(values, data["image"].affine), data, sitk.sitkLinear))
+    return np.array(on_input_grid(from_slices(values, data["image"].affine), data, sitk.sitkLinear))
 
 
 def _extended(values: torch.Tensor, body: torch.Tensor) -> torch.Tensor:
@@ -170,7 +191,12 @@ class ChooseFramed(CaseTransform):
             raise InputError("--frame ct needs a planning CT. Give it with --ct.")
         if self.frame == "cbct" or "planning" not in data:
             return kept
-        interpolator = sitk.sitkLinear if data[key].is_floating_point() else sitk.sitkNearestNeighbor
+        interpolator = sitk.sitkNearestNeighbor if data[key].dtype == torch.uint8 else sitk.sitkLinear
         fill = AIR_HU if data[key].min() < 0 else 0  # Masks and spreads have nothing below 0.
-        image = in_ct_frame(to_image(data[key]), data["planning"].rigid, interpolator=interpolator, fill=fill)
+        image = in_ct_frame(
+            to_image(data[key] if data[key].dtype == torch.uint8 else data[key].float()),
+            data["planning"].rigid,
+            interpolator=interpolator,
+            fill=fill,
+        )
         return kept | {key: to_meta_tensor(image), "facts": {"frame": "ct"}}

@@ -8,7 +8,7 @@ import torch
 from monai.config import KeysCollection
 
 from cbct2ct.checks.images import AIR_OFFSET, RESCALED
-from cbct2ct.core.grids import Grid
+from cbct2ct.core.grids import AnyImage, Grid
 from cbct2ct.errors import InputError
 from cbct2ct.io.images import Scan, read_image, scan_checks
 from cbct2ct.masks.air_level import air_offset_hu, rescaled_to_hu
@@ -16,7 +16,7 @@ from cbct2ct.masks.field_of_view import field_of_view, with_clean_air
 from cbct2ct.masks.surroundings import with_surroundings
 from cbct2ct.metrics.traits import scan_traits
 from cbct2ct.outlines import find_body, resolve_method
-from cbct2ct.transforms.keys import CaseTransform, Data, to_image, to_meta_tensor
+from cbct2ct.transforms.keys import CaseTransform, Data, to_image, to_meta_tensor, view_of
 
 
 class LoadScand(CaseTransform):
@@ -43,7 +43,8 @@ class FieldOfViewd(CaseTransform):
     """Adds `fov_mask`: where the scan holds measurements. A scan on another scale is first put roughly in HU."""
 
     def _changes(self, data: Mapping, key: str) -> Data:
-        image, found = to_image(data[key]), dict[str, Any]()
+        image: AnyImage = view_of(data[key])
+        found: Data = {}
         if rescaled := rescaled_to_hu(image, fov_mask := field_of_view(image)):
             image, factor = rescaled
             fov_mask, found = field_of_view(image), {key: to_meta_tensor(image), "checks": [RESCALED(factor)]}
@@ -58,7 +59,7 @@ class AirOffsetd(CaseTransform):
         self.fov_key = fov_key
 
     def _changes(self, data: Mapping, key: str) -> Data:
-        offset_hu = air_offset_hu(to_image(data[key]), to_image(data[self.fov_key]))
+        offset_hu = air_offset_hu(view_of(data[key]), view_of(data[self.fov_key]))
         scan = "CT" if key == "label" else "CBCT"
         found = {"facts": {f"{scan.lower()}_offset_hu": offset_hu}}
         if not offset_hu:
@@ -100,5 +101,5 @@ class SurroundBodyd(CaseTransform):
     """Widens `body` to hold the scan's blurred skin and an immobilisation shell. The bare body becomes `outline`."""
 
     def _changes(self, data: Mapping, key: str) -> Data:
-        wider = with_surroundings(to_image(data[key]), to_image(data["body"])) & to_image(data["fov_mask"])
+        wider = with_surroundings(view_of(data[key]), view_of(data["body"])) & to_image(data["fov_mask"])
         return {"outline": data["body"], "body": to_meta_tensor(wider)}

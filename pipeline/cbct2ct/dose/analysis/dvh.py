@@ -9,6 +9,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.core.findings import Check, Checked
+from cbct2ct.core.grids import AnyImage
 from cbct2ct.core.process import timed
 from cbct2ct.errors import InputError
 
@@ -93,9 +94,9 @@ def metric_label(key: str) -> str:
     return f"{name.capitalize().replace('gy', 'Gy')} {'%' if unit == 'percent' else unit.replace('gy', 'Gy')}"
 
 
-def highest_of(dose: sitk.Image) -> float:
+def highest_of(dose: AnyImage) -> float:
     """The dose in the hottest voxel."""
-    return float(sitk.GetArrayViewFromImage(dose).max())
+    return float(np.asarray(dose).max())
 
 
 def beam_edge_gy(dose: sitk.Image) -> float:

@@ -36,9 +36,10 @@ def calculate_doses(beams: Sequence[Beam], densities: Sequence[sitk.Image], grid
 
     A monitor unit gives 1 cGy at the depth of maximum dose, at the isocentre of a 10 cm square field.
     """
-    densities, every = [_without_empty_sides(as_float(density)) for density in densities], views(beams)
+    densities, every = [*map(as_float, densities)], views(beams)
     if len(every) >= MANY_VIEWS and 2 * max(densities[0].GetSpacing()) <= COARSEST_RAY_MM:
         densities = [sitk.BinShrink(sitk.ConstantPad(one, [2] * 3, [3] * 3), [2] * 3) for one in densities]
+    densities = [*map(_without_empty_sides, densities)]
     ray_mm = float(np.clip(min(densities[0].GetSpacing()) * (len(every) >= MANY_VIEWS), RAY_MM, COARSEST_RAY_MM))
     steps = np.maximum(SCATTER_RAYS * ray_mm // np.array(grid.GetSpacing()), 1)
     coarse = sitk.Image(np.ceil((np.array(grid.GetSize()) - 1) / steps + 1).astype(int).tolist(), sitk.sitkUInt8)

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from cbct2ct.core.trilinear import interpolated
+from cbct2ct.core.interpolation import bilinear
 
 
 @njit(cache=True, inline="always", fastmath=True)
@@ -18,6 +18,7 @@ def _where_positive(first: int, stop: int, start: float, slope: float) -> tuple[
 @njit(cache=True, nogil=True, fastmath=True)
 def trace(density: np.ndarray, starts: np.ndarray, steps: np.ndarray, steps_mm: np.ndarray, fan: np.ndarray) -> None:
     """Fill `fan` with water-equivalent depths. Each ray has its start and step as indices into `density`."""
+    flat, width, plane = density.ravel(), np.uintp(density.shape[2]), np.uintp(density[0].size)
     for row in range(fan.shape[0]):
         for column in range(fan.shape[1]):
             first, stop = 0, fan.shape[2]
@@ -29,19 +30,14 @@ def trace(density: np.ndarray, starts: np.ndarray, steps: np.ndarray, steps_mm: 
             ray, step_mm = fan[row, column], steps_mm[row, column]
             ray[:first] = 0
             for k in range(first, stop):
-                passed_mm = interpolated(density, z + k * dz, y + k * dy, x + k * dx) * step_mm
+                at_z, at_y, at_x = z + k * dz, y + k * dy, x + k * dx
+                cell = np.uintp(int(at_z)) * plane + np.uintp(int(at_y)) * width + np.uintp(int(at_x))
+                near = bilinear(flat, cell, width, at_y - int(at_y), at_x - int(at_x))
+                far = bilinear(flat, cell + plane, width, at_y - int(at_y), at_x - int(at_x))
+                passed_mm = (near + (far - near) * (at_z - int(at_z))) * step_mm
                 ray[np.uintp(k)] = depth_mm + passed_mm / 2
                 depth_mm += passed_mm
             ray[max(first, stop) :] = depth_mm
-
-
-@njit(cache=True, inline="always", fastmath=True)
-def _in_plane(flat: np.ndarray, at: np.uintp, row: np.uintp, down: np.float32, right: np.float32) -> np.float32:
-    """Bilinear interpolation in a flat array whose rows are `row` long."""
-    one = np.uintp(1)
-    top, low = flat[at], flat[at + row]
-    top, low = top + (flat[at + one] - top) * right, low + (flat[at + row + one] - low) * right
-    return top + (low - top) * down
 
 
 @njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
@@ -89,8 +85,8 @@ def deposit(
                 shares[4, n], shares[5, n] = along - np.floor(along), nearness * nearness
             for n in range(stop - first):
                 ray, plane = np.uintp(cells[1, n]), np.uintp(columns * length)
-                near = _in_plane(depths_mm, ray, np.uintp(length), shares[3, n], shares[4, n])
-                far = _in_plane(depths_mm, ray + plane, np.uintp(length), shares[3, n], shares[4, n])
+                near = bilinear(depths_mm, ray, np.uintp(length), shares[3, n], shares[4, n])
+                far = bilinear(depths_mm, ray + plane, np.uintp(length), shares[3, n], shares[4, n])
                 shares[2, n] = min(max(near + (far - near) * shares[2, n], zero), deepest_mm)
             for part in range(parts):
                 for n in range(stop - first):
@@ -98,5 +94,5 @@ def deposit(
                     k = np.uintp(np.int32(depth_mm))
                     weight = by_depth[part, k]
                     weight += (by_depth[part, k + np.uintp(1)] - weight) * (depth_mm - np.floor(depth_mm))
-                    units = _in_plane(pixels, pixel, np.uintp(width), shares[0, n], shares[1, n])
+                    units = bilinear(pixels, pixel, np.uintp(width), shares[0, n], shares[1, n])
                     dose[z, y, np.uintp(first + n)] += units * weight * shares[5, n]

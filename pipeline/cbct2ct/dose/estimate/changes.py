@@ -10,7 +10,7 @@ import SimpleITK as sitk
 from cbct2ct.checks import dose as rules
 from cbct2ct.core.findings import Check
 from cbct2ct.core.goals import Criteria
-from cbct2ct.core.grids import Grid, applied, axial_grid, like, matrix_of, moved, transform_of
+from cbct2ct.core.grids import AnyImage, Grid, applied, axial_grid, like, matrix_of, moved, transform_of
 from cbct2ct.core.radiotherapy import Structure, Treatment
 from cbct2ct.dose.analysis.dvh import beam_edge_gy, dvh_of, highest_of
 from cbct2ct.dose.analysis.judging import Change, Judgement, judge
@@ -24,7 +24,12 @@ from cbct2ct.registration.resampling import resample
 
 
 def dvh_changes(
-    planned: sitk.Image, today: sitk.Image, structures: Sequence[Structure], day: TreatmentDay, criteria: Criteria
+    planned: sitk.Image,
+    today: sitk.Image,
+    structures: Sequence[Structure],
+    day: TreatmentDay,
+    criteria: Criteria,
+    known: dict[Any, Any],
 ) -> Iterator[tuple[Change, float]]:
     """Each structure's DVHs, on one lattice so that sampling adds no change; and its share in the CBCT."""
     for structure, region in judged_regions(structures, planned, criteria):
@@ -32,7 +37,9 @@ def dvh_changes(
         to_cbct = (carrier if carrier.IsLinear() else day.motion.rigid).GetInverse()
         if not carrier.IsLinear():
             moved = _deformed_region(region, structure.contours_mm, sitk.CompositeTransform([carrier, to_cbct]))
-        curves = dvh_of(planned, region), dvh_of(today, moved, sitk.CompositeTransform([day.to_plan, to_cbct]))
+        if (key := ("dvh", structures.index(structure))) not in known:
+            known[key] = dvh_of(planned, region)
+        curves = known[key], dvh_of(today, moved, sitk.CompositeTransform([day.to_plan, to_cbct]))
         target = day.motion.targets.get(structure.number)
         change = Change(structure.name, structure.target_kind, *curves, has_ctv=bool(target and target.has_ctv))
         yield change, 1.0 if day.seen is None else share_inside(moved, day.seen, to_cbct)
@@ -63,7 +70,7 @@ def assess_day(
     treatment: Treatment,
     structures: Sequence[Structure],
     ct: sitk.Image,
-    sct: sitk.Image,
+    sct: AnyImage,
     motion: Motion,
     *,
     seen: sitk.Image,
@@ -71,18 +78,22 @@ def assess_day(
     doubt: sitk.Image,
     cgy_per_mu: float,
     criteria: Criteria,
+    known: dict[Any, Any],
 ) -> DayAssessment:
-    """Place the plan on `sct`, estimate its dose there, and judge it. `doubt` masks the patches that may be wrong."""
+    """Place the plan on `sct`, estimate its dose there, and judge it. `doubt` masks the patches that may be wrong.
+
+    `known` keeps what depends only on `ct`, the `structures`, the beams and the planned dose, for the next day.
+    """
     planned, targets = treatment.planned_gy, motion.targets.values()
     to_plan, placed = place_plan(treatment, motion.rigid, [one.fit.shift_mm for one in targets if one.trusted])
     shifts = list(_target_shifts(motion, to_plan))
     motion = motion.settled_on(to_plan, treatment.beams[0].isocentre_mm)
     day = TreatmentDay(sct, to_plan, motion, seen, no_data)
-    estimate = estimate_dose(planned, treatment.beams, structures, ct, day)
+    estimate = estimate_dose(planned, treatment.beams, structures, ct, day, known)
     model = [rules.BEAM_MODEL(estimate.model_error_percent), _scale_check(treatment, estimate.scale / cgy_per_mu)]
     if failed := [check.message for check in model if check.verdict == "fail"]:
         raise InputError(" ".join(failed))
-    found, highest_gy = list(dvh_changes(planned, estimate.dose, structures, day, criteria)), highest_of(planned)
+    found, highest_gy = list(dvh_changes(planned, estimate.dose, structures, day, criteria, known)), highest_of(planned)
     judgement = judge(
         [one for one, _ in found],
         criteria,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
@@ -39,20 +40,30 @@ class Estimate:
 
 
 def estimate_dose(
-    planned: sitk.Image, beams: Sequence[Beam], structures: Sequence[Structure], ct: sitk.Image, day: TreatmentDay
+    planned: sitk.Image,
+    beams: Sequence[Beam],
+    structures: Sequence[Structure],
+    ct: sitk.Image,
+    day: TreatmentDay,
+    known: dict[Any, Any] | None = None,
 ) -> Estimate:
-    """Scale the `planned` dose to the day. `ct` is the planning CT without its couch, as the synthetic CT is."""
-    overrides = overrides_in_use(structures, beams)
-    grid = density_grid(ct, overrides)
+    """Scale the `planned` dose to the day. `ct` is the planning CT without its couch, as the synthetic CT is.
+
+    The planning day's half of the work is taken from `known` if it is there, and is otherwise put there.
+    """
+    known, overrides = {} if known is None else known, overrides_in_use(structures, beams)
+    grid = known["grid"] = known["grid"] if "grid" in known else density_grid(ct, overrides)
     doubts, shape = compare_overrides(overrides, ct, day), (2, *planned.GetSize()[::-1])
     doses, bodies = np.zeros(shape, np.float32), np.zeros(shape, bool)
     for worn in sorted({beam.boluses for beam in beams}, key=sorted):
         own = [one for one in overrides if one.interpreted_type != "BOLUS" or one.number in worn]
         today = todays_density(ct, overrides, grid, day, worn=worn, absent=doubts.keys())
-        densities, alike = (planned_density(ct, own, grid), today), [beam for beam in beams if beam.boluses == worn]
-        doses += [*map(sitk.GetArrayFromImage, calculate_doses(alike, densities, planned))]
-        on_dose = [sitk.Resample(_body(one), planned, interpolator=sitk.sitkNearestNeighbor) for one in densities]
-        bodies |= [sitk.GetArrayViewFromImage(one) > 0 for one in on_dose]
+        densities = [today] if worn in known else [planned_density(ct, own, grid), today]
+        found = calculate_doses([beam for beam in beams if beam.boluses == worn], densities, planned)
+        days = [(sitk.GetArrayFromImage(gy), _body(one, planned)) for gy, one in zip(found, densities, strict=True)]
+        for number, (dose, body) in enumerate((known.setdefault(worn, days[0]), days[-1])):
+            doses[number] += dose
+            bodies[number] |= body
     (before, after), (was_body, is_body), checks = doses, bodies, list(doubts.values())
     if day.no_data is not None:
         checks.append(DOSE_IN_NO_DATA(100 * _highest_in_no_data(beams, today, day) / max(float(before.max()), 1e-9)))
@@ -78,8 +89,9 @@ def _highest_in_no_data(beams: Sequence[Beam], density: sitk.Image, day: Treatme
     return float(np.max(sitk.GetArrayViewFromImage(dose), where=sitk.GetArrayViewFromImage(region) > 0, initial=0))
 
 
-def _body(density: sitk.Image) -> sitk.Image:
-    return like(filled(sitk.GetArrayViewFromImage(density)).view(np.uint8), density)
+def _body(density: sitk.Image, grid: sitk.Image) -> np.ndarray:
+    body = like(filled(sitk.GetArrayViewFromImage(density)).view(np.uint8), density)
+    return sitk.GetArrayFromImage(sitk.Resample(body, grid, interpolator=sitk.sitkNearestNeighbor)) > 0
 
 
 _SOURCES = {

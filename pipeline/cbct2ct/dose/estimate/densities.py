@@ -5,18 +5,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import SimpleITK as sitk
-from scipy import ndimage
 
 from cbct2ct.checks.dose import BOLUS_ABSENT, OVERRIDE_HIDES
 from cbct2ct.core.axial import cropped_to
 from cbct2ct.core.findings import Check
-from cbct2ct.core.grids import axial_grid, corners_mm, like
+from cbct2ct.core.grids import AnyImage, Grid, as_itk, axial_grid, corners_mm, like
+from cbct2ct.core.morphology import with_holes
 from cbct2ct.core.radiotherapy import Beam, Structure
 from cbct2ct.core.units import AIR_HU, DENSITY_TABLE
 from cbct2ct.dose.motion import Motion
 from cbct2ct.dose.regions import coarse_region, volume_mm3
 from cbct2ct.errors import InputError
 from cbct2ct.masks.contours import rasterise
+from cbct2ct.registration.resampling import Resampler
 
 _VOXELS, _FINEST_MM, _MARGIN_MM = 12e6, 0.5, 30.0
 TISSUE_DENSITY = 0.5
@@ -28,7 +29,7 @@ _LEAST_COMPARED_MM3, _LEAST_BOLUS_SHARE, _MOST_HIDDEN_DENSITY, _DENSEST = 2000.0
 class TreatmentDay:
     """The patient of one day: the synthetic CT, how it lay under the beams, and how it has moved since planning."""
 
-    sct: sitk.Image
+    sct: AnyImage
     to_plan: sitk.Transform  # To the plan's frame, as the patient lay under the beams.
     motion: Motion
     seen: sitk.Image | None = None  # The part of `sct` that is from the CBCT; by default, all of it.
@@ -36,7 +37,7 @@ class TreatmentDay:
 
     def seen_on(self, grid: sitk.Image, to_cbct: sitk.Transform) -> np.ndarray:
         """Which voxels of `grid` the CBCT shows."""
-        seen = self.sct > -np.inf if self.seen is None else self.seen
+        seen = as_itk(self.sct) > -np.inf if self.seen is None else self.seen
         return sitk.GetArrayFromImage(sitk.Resample(seen, grid, to_cbct, sitk.sitkNearestNeighbor)) > 0
 
 
@@ -89,10 +90,12 @@ def density_grid(ct: sitk.Image, overrides: Sequence[Structure]) -> sitk.Image:
     return axial_grid(low_mm, np.ceil((high_mm - low_mm) / voxel_mm) + 1, np.full(3, voxel_mm))
 
 
-def densities_on(grid: sitk.Image, scan: sitk.Image, to_scan: sitk.Transform) -> np.ndarray:
+def densities_on(grid: sitk.Image, scan: AnyImage, to_scan: sitk.Transform) -> np.ndarray:
     """A scan's relative electron densities on `grid`; NaN where it does not reach."""
-    hu = sitk.Resample(scan, grid, to_scan, sitk.sitkLinear, np.nan, sitk.sitkFloat32)
-    return np.interp(sitk.GetArrayViewFromImage(hu), *DENSITY_TABLE).astype(np.float32)
+    densities = Resampler.of(scan, Grid.of(grid), to_scan).voxels(np.nan)
+    for plane in densities:
+        plane[:] = np.interp(plane, *DENSITY_TABLE)
+    return densities
 
 
 def planned_density(ct: sitk.Image, overrides: Sequence[Structure], grid: sitk.Image) -> sitk.Image:
@@ -116,7 +119,7 @@ def todays_density(
     """Today's densities for beams with the boluses that are `worn`. For one that is `absent`, the CBCT is believed."""
     to_cbct = day.to_plan.GetInverse()
     densities = densities_on(grid, day.sct, to_cbct)
-    planned = np.nan_to_num(densities_on(grid, ct, sitk.CompositeTransform([day.motion.rigid, to_cbct])))
+    planned = np.nan_to_num(densities_on(grid, ct, sitk.CompositeTransform([day.motion.rigid, to_cbct])), copy=False)
     np.copyto(densities, planned, where=np.isnan(densities))
     outside = densities < TISSUE_DENSITY
     for structure in overrides:
@@ -149,8 +152,4 @@ def _override(densities: np.ndarray, outside: np.ndarray, structure: Structure, 
 
 def filled(densities: np.ndarray) -> np.ndarray:
     """Tissue, with the gas and lungs that it encloses in each axial slice."""
-    solid = np.empty(densities.shape, bool)
-    for index, plane in enumerate(densities):
-        air = ndimage.label(plane < TISSUE_DENSITY)[0]
-        solid[index] = air != air[0, 0]
-    return solid
+    return with_holes(densities >= TISSUE_DENSITY)
