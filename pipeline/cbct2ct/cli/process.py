@@ -24,12 +24,17 @@ def tune_process() -> None:
     # Not beside Triton, which would report its objects as leaked.
     atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
     # Fresh memory costs a page fault every 4 kB. So pages are large, and freed ones are used again.
-    # Only whole volumes go back to the system at once: kept, their gaps would add up to gigabytes.
+    # Only large volumes go back to the system at once: kept, their gaps would add up to gigabytes.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # A core that waits for torch's next operation would spin, and keep it from the case that is being made ready.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if platform.libc_ver()[0] == "glibc":
-        for option, value in {_MMAP_THRESHOLD: 2**24, _ARENA_MAX: 1, _TRIM_THRESHOLD: 2**27}.items():
+        for option, value in (
+            (_ARENA_MAX, 1),
+            (_TRIM_THRESHOLD, 2**30),
+            (_MMAP_THRESHOLD, 32 * 2**20),  # The most before glibc 2.35, which refuses the next.
+            (_MMAP_THRESHOLD, 48 * 2**20),
+        ):
             ctypes.CDLL(None).mallopt(option, value)
 
 

@@ -23,6 +23,7 @@ from cbct2ct.errors import InputError, blaming
 from cbct2ct.io.images import Scan
 from cbct2ct.networks.inferer import infer_volume
 from cbct2ct.networks.trained import fastest_on
+from cbct2ct.networks.winograd import OnCPU
 from cbct2ct.planning_ct.cache import PlanningCTCache
 from cbct2ct.store.batch import Batch, Job, under_earlier_names
 from cbct2ct.store.results import ConversionResult, Outcome, raise_failures
@@ -79,7 +80,7 @@ class Converter(Evaluator):
         self.dataset.data = [item | {"case": case} for item, case in zip(self.dataset.data, cases, strict=True)]
         parts = self.dataset.transform, self.network, self.inferer, self.postprocessing, self.writer.settings
         self.batch = Batch(cases, self.out, ConversionResult, settings=_described(parts), overwrite=self.overwrite)
-        self.data_loader = self.batch.jobs(lambda index: dict(self.dataset[index]))
+        self.data_loader = self.batch.jobs(self._made_ready)
         self.state.epoch_length = len(self.batch.own_indices)
         with holding(self.batch.out):
             try:
@@ -87,13 +88,15 @@ class Converter(Evaluator):
                     with blaming("A handler of the conversion", "Correct it in the config."):
                         super().run(global_epoch)
             finally:
+                if isinstance(self._fastest, OnCPU):
+                    self._fastest.stopped = True
                 self.planning_ct_cache.clear()
             self.outcomes = finish_batch(self.batch)
 
     def convert_in_memory(self) -> tuple[Data, list[Check]]:
         """The first case at the end of the chain, and all its checks. Nothing is written."""
         self.open()
-        data = self._synthesised(dict(self.dataset[0]))
+        data = self._synthesised(self._made_ready(0))
         return data, self.writer.checks_of(data)
 
     def raise_failures(self) -> None:
@@ -133,18 +136,25 @@ class Converter(Evaluator):
         keep_refusal(outcome := self.batch.finish(batchdata, write))  # type: ignore[arg-type]
         return [output | {"outcome": outcome}]  # As MONAI's handlers expect a batch.
 
-    def _synthesised(self, data: Any) -> Data:
+    def _made_ready(self, index: int) -> Data:
+        """A case up to the network or, if that bears threads, through it: this runs beside the case before."""
+        data = dict(self.dataset[index])
+        return self._predicted(data) if isinstance(self._fastest, OnCPU) else data
+
+    def _predicted(self, data: Data) -> Data:
         # cuDNN would otherwise round to TF32, and a GPU's result would differ from a CPU's by several HU.
         with timed("The network"), torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             volume = data["image"].as_tensor()[None].to(self.state.device)
             pred = infer_volume(self.inferer, volume, self._fastest, context_slices=self.context_slices)[0].cpu()
-        # Each step's input is let go as soon as it is done, also by whoever has handed `data` over.
-        given, data = data, data | {"pred": MetaTensor(pred, affine=data["image"].affine)}
-        given.clear()
-        is_large = pred[0].numel() > _LARGE_VOXELS
-        del pred, volume
+        return data | {"pred": MetaTensor(pred, affine=data["image"].affine)}
+
+    def _synthesised(self, ready: Data) -> Data:
+        """The rest of the chain. It empties `ready` and goes step by step, so that no volume outlives its use."""
+        data = dict(ready) if isinstance(self._fastest, OnCPU) else self._predicted(ready)
+        ready.clear()
         if type(self.postprocessing) is not Compose or self.postprocessing.lazy is not False:
             return self.postprocessing(data)
+        is_large = data["pred"][0].numel() > _LARGE_VOXELS
         for step in range(len(self.postprocessing.transforms)):
             if is_large:
                 give_back_memory()

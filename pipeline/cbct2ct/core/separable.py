@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numba import njit
 
 
 def along_axes(values: torch.Tensor, matrices: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -13,6 +15,35 @@ def along_axes(values: torch.Tensor, matrices: Sequence[torch.Tensor]) -> torch.
         else:
             values = matrices[1] @ values if axis == 1 else values @ matrices[2].T
     return values
+
+
+def _along_bands(values: torch.Tensor, matrices: Sequence[torch.Tensor]) -> torch.Tensor:
+    """`along_axes` for matrices that are nearly all zeros. A CPU skips those along z and y."""
+    if values.device.type != "cpu" or values.dtype != torch.float32 or values.requires_grad:
+        return along_axes(values, matrices)
+    shrinks = len(matrices[2]) < values.shape[-1]
+    values = values if shrinks else values @ matrices[2].T
+    for axis in (-3, -2) if shrinks else (-2, -3):
+        before, after = values.shape[:axis], values.shape[axis + 1 :]
+        result = values.new_empty(*before, len(matrices[axis]), *after)
+        blocks = (each.contiguous().view(before.numel(), -1, after.numel()).numpy() for each in (values, result))
+        _mix_rows(matrices[axis].contiguous().numpy(), *blocks)
+        values = result
+    return values @ matrices[2].T if shrinks else values
+
+
+@njit(cache=True, nogil=True, fastmath={"contract"})
+def _mix_rows(matrix: np.ndarray, blocks: np.ndarray, results: np.ndarray) -> None:
+    for block in range(len(blocks)):
+        for row in range(len(matrix)):
+            result = results[block, row]
+            result[:] = 0
+            for column in range(matrix.shape[1]):
+                weight = matrix[row, column]
+                if weight != 0:
+                    given = blocks[block, column]
+                    for n in range(len(result)):
+                        result[n] += weight * given[n]
 
 
 def transposed(matrices: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -35,7 +66,7 @@ class Neighbourhoods:
 
     def sums(self, values: torch.Tensor) -> torch.Tensor:
         """The weighted sum of the voxels round each node."""
-        return along_axes(values, self._gather)
+        return _along_bands(values, self._gather)
 
     def means(self, values: torch.Tensor) -> torch.Tensor:
         """The weighted mean of the voxels round each node."""
@@ -43,7 +74,7 @@ class Neighbourhoods:
 
     def spread(self, at_nodes: torch.Tensor) -> torch.Tensor:
         """Interpolate the nodes' values at the voxels."""
-        return along_axes(at_nodes, self._spread)
+        return _along_bands(at_nodes, self._spread)
 
     def blur(self, values: torch.Tensor) -> torch.Tensor:
         """Take the voxels to the nodes and back."""

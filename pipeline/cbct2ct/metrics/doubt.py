@@ -49,7 +49,10 @@ def _departs(result: np.ndarray, cbct: np.ndarray, planned: np.ndarray) -> np.nd
 def patches(doubt: AnyImage) -> sitk.Image:
     """1 where doubt is more than a thin edge."""
     stack = AxialStack.of(doubt)
-    return stack.to_mask(opened(stack.values > 0, PATCH_RADIUS_MM, stack.spacing_mm))
+    found = stack.values > 0
+    marked = found.any(axis=(1, 2))  # Most slices can be the planning CT's.
+    found[marked] = opened(found[marked], PATCH_RADIUS_MM, stack.spacing_mm)
+    return stack.to_mask(found)
 
 
 def check_doubt(doubt: np.ndarray, body: AnyImage) -> Check:

@@ -6,6 +6,7 @@ plain convolution's by float32 rounding alone.
 """
 
 import copy
+from concurrent.futures import CancelledError
 
 import numpy as np
 import torch
@@ -25,12 +26,14 @@ _TWO, _FOUR, _FIVE, _EIGHT = map(np.float32, (2, 4, 5, 8))
 class OnCPU(nn.Module):
     """A copy of a trained `UNet`, or of an ensemble of them, whose plain 3x3 convolutions are `WinogradConv2d`s.
 
-    Those work on one core each, so an inferer should call it from several threads.
+    Those work on one core each, so an inferer should call it from several threads. Once it is `stopped`,
+    it ends those, so that an interrupted job need not wait for a whole scan.
     """
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = copy.deepcopy(network)
+        self.stopped = False
         for layers in [module for module in self.network.modules() if type(module) is nn.Sequential]:
             for name, layer in layers.named_children():
                 if type(layer) is nn.Conv2d and _is_plain(layer):
@@ -38,6 +41,8 @@ class OnCPU(nn.Module):
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
         """Run the network."""
+        if self.stopped:
+            raise CancelledError
         return self.network(image)
 
 

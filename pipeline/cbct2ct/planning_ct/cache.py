@@ -4,9 +4,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.core.findings import Check
+from cbct2ct.core.interpolation import linear_at
 from cbct2ct.io.images import Scan, read_image
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.planning_ct.patient import patient_alone
@@ -38,6 +40,8 @@ class PlanningCTCache:
         if last and last[0] == key and not any(step.done() and step.exception() for step in last[1][:3]):
             return last[1]
         self._last = last = None  # Frees its volumes first.
+        # numba imports on its first call. In a thread, that would break MONAI's walk through the imported modules.
+        linear_at(np.zeros((2, 2, 2)), np.zeros((3, 1)))
         beside = ThreadPoolExecutor(2)
         loaded = beside.submit(lambda: (ct := read_image(scan), field_of_view(ct)))
         moving = beside.submit(lambda: MovingCT.of(*loaded.result()))

@@ -7,15 +7,15 @@ import SimpleITK as sitk
 import torch
 from torch.nn import functional
 
-from cbct2ct.core.axial import block_shape, index_ranges
-from cbct2ct.core.grids import oriented
+from cbct2ct.core.axial import block_shape, index_ranges, whole_blocks
+from cbct2ct.core.grids import like, oriented
 from cbct2ct.core.morphology import dilate, erode
 from cbct2ct.masks.air_level import measure_levels
 from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.registration.resampling import resample_ct
 from cbct2ct.registration.rigid import RIM_MM
-from cbct2ct.registration.volumes import DEFORMABLE_MM, HIGHEST_INTENSITY, MovingCT, shrunk
+from cbct2ct.registration.volumes import DEFORMABLE_MM, HIGHEST_INTENSITY, MovingCT, deformable_block, shrunk
 
 AIR_MARGIN_MM, SEARCH_MARGIN_MM = 20.0, 24.0
 
@@ -50,8 +50,10 @@ def on_common_grid(
     cbct: sitk.Image, ct: MovingCT, rigid: sitk.Transform, *, fov_mask: sitk.Image, device: torch.device | str
 ) -> tuple[Intensities, Intensities, sitk.Image]:
     """The CBCT's body, the CT round it, and the grid from whose origin both count their millimetres."""
-    small, inside = (shrunk(oriented(each, "LPS")) for each in (cbct, fov_mask))
-    inside = inside > 0.99
+    small = shrunk(oriented(cbct, "LPS"))
+    fov_mask = oriented(fov_mask, "LPS")
+    whole = whole_blocks(np.asarray(fov_mask) > 0, deformable_block(fov_mask)[::-1])
+    inside = like(whole[*map(slice, small.GetSize()[::-1])].view(np.uint8), small)
     body, spacing_mm = body_mask(small, inside), np.array(small.GetSpacing())
     first, last = np.transpose(index_ranges(sitk.GetArrayViewFromImage(body))[::-1])
     margin = np.ceil(AIR_MARGIN_MM / spacing_mm).astype(int)

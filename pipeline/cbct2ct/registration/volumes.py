@@ -133,5 +133,9 @@ class MovingCT:
 
 def shrunk(image: sitk.Image) -> sitk.Image:
     """Shrink an image by whole factors, to about the finest voxels of the deformable step."""
-    block = np.minimum(block_shape(np.array(image.GetSpacing()), DEFORMABLE_MM), image.GetSize())
-    return sitk.BinShrink(as_float(image), block.tolist())
+    return sitk.BinShrink(as_float(image), deformable_block(image))
+
+
+def deformable_block(image: sitk.Image) -> tuple[int, ...]:
+    """The factors along x, y and z by which an image is `shrunk`."""
+    return tuple(np.minimum(block_shape(np.array(image.GetSpacing()), DEFORMABLE_MM), image.GetSize()).tolist())

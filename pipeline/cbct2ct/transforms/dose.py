@@ -117,7 +117,8 @@ def _followed(data: Mapping, seen: sitk.Image, *, deform_targets: bool) -> Data:
 
 
 def _seen(data: Mapping) -> sitk.Image:
-    return to_image(data["cbct_frame_source"]) == FROM_CBCT
+    source = view_of(data["cbct_frame_source"])
+    return source.grid.image((source.voxels == FROM_CBCT).view(np.uint8))
 
 
 def _doubt(data: Mapping) -> sitk.Image:
