@@ -7,6 +7,7 @@ With CBCT2CT_DATA set, the conversions also run on pelvis_a and pelvis_b. All of
 """
 
 import argparse
+import math
 import os
 import shutil
 import statistics
@@ -123,8 +124,8 @@ class Bench:
 
 
 def report(bench: Bench, names: list[str], sizes: list[str]) -> None:
-    ratios, rows = {}, {}
-    print("| Feature | Input | " + " | ".join(INTERFACES) + " | Memory |\n" + "|---" * 6 + "|")
+    """A row for each feature and input, the worst ratio first. Standard error gets each as it is measured."""
+    ratios, rows, lines = {}, {}, {}
     for name in names:
         feature = FEATURES[name]
         offered = [one for one, how in zip(INTERFACES, (feature.command, True, feature.bundle), strict=True) if how]
@@ -138,10 +139,11 @@ def report(bench: Bench, names: list[str], sizes: list[str]) -> None:
                     cells[interface] += f", {peer_s / ours_s:.1f}x"
             peak_mb = bench.cost(name, size, offered[0]).peak_mb
             rows[name, size] = bench.ours_s(name, size, "Python"), bench.ours_s(name, size, offered[0]), peak_mb
-            print(f"| {name} | {size} | {' | '.join(cells.values())} | {peak_mb / 1000:.1f} GB |", flush=True)
-    print()
-    for key in sorted(ratios, key=ratios.__getitem__)[:3]:
-        print(f"Worst: {', '.join(key)}: {ratios[key]:.2f}x")
+            line = f"| {name} | {size} | {' | '.join(cells.values())} | {peak_mb / 1000:.1f} GB |"
+            lines[line] = min(ratios.get((name, size, interface), math.inf) for interface in offered)
+            print(line, file=sys.stderr)
+    print("| Feature | Input | " + " | ".join(INTERFACES) + " | Memory |\n" + "|---" * 6 + "|")
+    print(*sorted(lines, key=lines.__getitem__), "", sep="\n")
     for column, what in enumerate(("Python's time", "the command's time", "memory")):
         growths = {
             (name, larger): rows[name, larger][column] / rows[name, smaller][column]

@@ -53,6 +53,18 @@ def test_the_watcher_sees_a_lookup():
     assert Watched(script=script).sockets == ["socket.getaddrinfo"]
 
 
+def test_a_planning_cts_threads_import_nothing_while_monai_may_walk_through_the_modules(tmp_path):
+    sitk.WriteImage(marked_scan()[0], tmp_path / "ct.nii")
+    start = """
+from pathlib import Path
+from cbct2ct.planning_ct.cache import PlanningCTCache, Scan
+import threading
+main = threading.main_thread()
+sys.addaudithook(lambda event, about: event == "import" and threading.current_thread() != main and print(about[0]))
+[step.result() for step in PlanningCTCache().start(Scan(Path(sys.argv[1])))[:3]]"""
+    assert not Watched(tmp_path / "ct.nii", script=WATCHER.replace("\nmain()", start)).out
+
+
 def test_help_loads_no_science():
     assert not {"numpy", "SimpleITK", "torch"} & set(Watched("--help").modules)
 

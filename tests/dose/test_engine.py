@@ -6,6 +6,7 @@ import SimpleITK as sitk
 
 import rt_files as rt
 from cbct2ct.core.radiotherapy import Structure, Treatment
+from cbct2ct.dose.engine.fluence import views
 from cbct2ct.dose.engine.kernel import beam_quality
 from cbct2ct.dose.engine.pencil_beam import calculate_doses
 from cbct2ct.dose.estimate.day import estimate_dose, place_plan
@@ -14,6 +15,7 @@ from cbct2ct.dose.motion import Motion
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.plan import read_plan
 from cbct2ct.io.files import File
+from cbct2ct.planning_ct.placement import PlanMemory
 from dicom_files import item
 from structure_files import ellipse
 
@@ -77,6 +79,22 @@ def test_an_arc_round_a_cylinder_is_round_and_gives_the_centre_a_fixed_beams_dos
     assert np.ptp([at(arc, 60 * np.cos(a), 60 * np.sin(a), 0) for a in range(7)]) < 0.02 * at(arc, 0, 0, 0)
 
 
+@pytest.mark.parametrize("couch", [0, 20])
+def test_arcs_that_share_their_rays_give_the_sum_of_their_own_doses(beams, couch):
+    def arc(angles, direction, collimator, couch=0):
+        first = {"BeamLimitingDeviceAngle": collimator, "PatientSupportAngle": couch}
+        return rt.beam(angles, direction=direction, x=(0, 45), y=(-10, 30), first=first)
+
+    arcs = beams(arc([340, 20], "CW", 30), arc([20, 340], "CC", 285, couch))
+    water, grid = volume(lambda x, y, z: np.hypot(x, y) < 100, 8.0), rt.dose_image(lambda *_: 0, size=(61, 3, 41))
+    together, *apart = (np.array(calculate_doses(some, [water], grid)[0]) for some in (arcs, arcs[:1], arcs[1:]))
+    assert len(views(arcs)) == (20 if couch else 10) and np.abs(together - sum(apart)).max() < 0.03 * together.max()
+
+
+def test_fixed_beams_that_lie_close_keep_their_own_angles(beams):
+    assert len(views(beams(rt.beam(0), rt.beam(3), rt.beam(3)))) == 2
+
+
 def cylinder(radius_mm, kind, density=None, number=1, centre=(0, 0)):
     contours = tuple(ellipse(z, radius_mm, centre=centre) for z in range(-100, 101, 10))
     return Structure(kind, number, kind, None, None, contours, {} if density is None else {"REL_ELEC_DENSITY": density})
@@ -105,6 +123,17 @@ def test_the_estimate_follows_weight_loss_and_set_up_error_and_nothing_else(beam
     assert ratio_at_isocentre(field, ct, ct) == pytest.approx(1, abs=1e-5)
     thinner, lower = ratio_at_isocentre(field, ct, patient(90)), ratio_at_isocentre(field, ct, ct, shift_mm=(0, 10, 0))
     assert thinner == pytest.approx(1.037, abs=0.007) == lower  # About 3.7% a centimetre at 6 MV.
+
+
+def test_a_plans_own_dose_is_kept_for_its_next_fraction_and_for_no_other_plan(beams):
+    memory, ct, same = PlanMemory(), patient(100), sitk.Transform()
+    planned = volume(lambda x, y, z: 50 * np.exp(-(x**2 + z**2) / 3000 - y / 200), 8.0)
+    for angle, radius_mm, is_known in (0, 95, False), (0, 90, True), (90, 90, False), (0, 90, False):
+        field, day = beams(rt.beam(angle)), TreatmentDay(patient(radius_mm), same, Motion(same, same))
+        assert bool(known := memory.of(planned, field, ())) == is_known
+        kept, fresh = (estimate_dose(planned, field, (), ct, day, one).dose for one in (known, None))
+        assert np.array_equal(kept, fresh)
+    assert not memory.of(planned * 1.01, field, ())
 
 
 def test_overrides_hold_on_both_days(beams):

@@ -26,7 +26,7 @@ def pair():
 def doubt_of(cbct, sct, ct, errors_hu=()):
     fov_mask = field_of_view(cbct)
     both, body = AnatomyComparison.of(cbct, sct, fov_mask=fov_mask, where=fov_mask), body_mask(cbct)
-    doubt = doubt_map(both, body, ct=ct, errors_hu=list(errors_hu))
+    doubt = doubt_map(both, body, planned=None if ct is None else both.on_working_grid(ct), errors_hu=list(errors_hu))
     return doubt, check_doubt(doubt, body)
 
 

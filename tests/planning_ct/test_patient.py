@@ -56,3 +56,18 @@ def test_a_couch_top_just_under_the_back_goes_however_it_is_rolled(roll_deg, noi
     kept = sitk.GetArrayFromImage(patient_alone(ct)) > -700
     assert kept[:, radius < 0.995].all()
     assert kept[:, y > 103].sum() == 0  # The 2 mm round the skin stay, for its blur.
+
+
+@pytest.mark.parametrize("change", [None, "a fraction", "a blank slice", "dense metal"])
+def test_a_compact_patient_has_16_bits_only_where_that_loses_nothing(change):
+    _, y, x = np.indices((8, 60, 60)) - 30
+    hu = np.where(np.hypot(y, x) < 22, 20, -1000) + np.random.default_rng(0).integers(0, 9, y.shape).astype(np.float32)
+    if change == "a blank slice":
+        hu[6] = -1000
+    elif change:
+        hu[6, 30, 30] = 20.5 if change == "a fraction" else 40_000
+    ct = sitk.GetImageFromArray(hu)
+    ct.SetSpacing((4, 4, 4))
+    compact = np.asarray(patient_alone(ct, compact=True))
+    assert compact.dtype == (np.float32 if change else np.int16)
+    assert np.array_equal(compact, patient_alone(ct), equal_nan=True)
