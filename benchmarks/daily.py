@@ -2,7 +2,7 @@
 
     CBCT2CT_DATA=FOLDER python benchmarks/daily.py [ROUNDS]
 
-The CBCT is simulated. The plan has two modulated arcs and the planning CT's own 15 structures, on a dose grid of 2.5 mm.
+The CBCT is simulated. The plan has two modulated arcs, the planning CT's own structures, and a dose grid of 2.5 mm.
 A further fraction is what each one after the first adds to a command that converts three.
 """
 

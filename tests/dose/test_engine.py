@@ -130,7 +130,8 @@ def test_a_plans_own_dose_is_kept_for_its_next_fraction_and_for_no_other_plan(be
     planned = volume(lambda x, y, z: 50 * np.exp(-(x**2 + z**2) / 3000 - y / 200), 8.0)
     for angle, radius_mm, is_known in (0, 95, False), (0, 90, True), (90, 90, False), (0, 90, False):
         field, day = beams(rt.beam(angle)), TreatmentDay(patient(radius_mm), same, Motion(same, same))
-        assert bool(known := memory.of(planned, field, ())) == is_known
+        known = memory.of(planned, field, ())
+        assert bool(known) == is_known
         kept, fresh = (estimate_dose(planned, field, (), ct, day, one).dose for one in (known, None))
         assert np.array_equal(kept, fresh)
     assert not memory.of(planned * 1.01, field, ())

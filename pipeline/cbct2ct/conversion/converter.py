@@ -28,7 +28,7 @@ from cbct2ct.planning_ct.cache import PlanningCTCache
 from cbct2ct.store.batch import Batch, Job, under_earlier_names
 from cbct2ct.store.results import ConversionResult, Outcome, raise_failures
 from cbct2ct.training.distributed import finish_batch, holding
-from cbct2ct.transforms.keys import Data, case_items
+from cbct2ct.transforms.keys import CaseTransform, Data, case_items
 
 # What changes no result, or is the weights, which have a hash of their own.
 _NOT_SETTINGS = (torch.Tensor, torch.device, np.random.RandomState, threading.local, PlanningCTCache)
@@ -155,10 +155,12 @@ class Converter(Evaluator):
         if type(self.postprocessing) is not Compose or self.postprocessing.lazy is not False:
             return self.postprocessing(data)
         is_large = data["pred"][0].numel() > _LARGE_VOXELS
-        for step in range(len(self.postprocessing.transforms)):
+        for step, transform in enumerate(self.postprocessing.transforms):
             if is_large:
                 give_back_memory()
             data = self.postprocessing(data, start=step, end=step + 1)
+            for key in transform.last_to_need if isinstance(transform, CaseTransform) else ():
+                data.pop(key, None)
         return data
 
 

@@ -26,7 +26,7 @@ Data = dict[Any, Any]
 class CaseData(TypedDict, total=False):
     """Each key, its type and, beside it, its maker. A tensor is (channel, x, y, z), with its place in its affine.
 
-    `PlacePredictiond` drops the tensors that are on the network's grid.
+    After `PlacePredictiond`, a converter drops the tensors that are on the network's grid.
     """
 
     case: Case  # case_items
@@ -52,7 +52,7 @@ class CaseData(TypedDict, total=False):
     expected_error: MetaTensor  # Those two, if the network gives it: in whole HU, up to 255
     spread: MetaTensor  # Those two: an ensemble's standard deviation
     cbct: MetaTensor  # Those two: `full_image`, on the grid that it was read on
-    pred_in_fov: MetaTensor  # ExtendWithCTd: `pred` before it was filled in, in whole HU. CheckResultd drops it
+    pred_in_fov: MetaTensor  # ExtendWithCTd: `pred` before it was filled in, in whole HU, until CheckResultd
     source: MetaTensor  # ExtendWithCTd: where each voxel came from
     no_data: MetaTensor  # ExtendWithCTd, if the body is cut off where no CT reaches. It stays in the CBCT's frame
     doubt: MetaTensor  # CheckResultd: on the grid of `pred`, why each voxel may be wrong
@@ -75,7 +75,7 @@ def case_items(*, cases: Sequence[Case], labelled: bool) -> list[Data]:
 class CaseTransform(MapTransform):
     """A dictionary transform that says only what it changes for each of its `keys`, and never changes its input."""
 
-    _uses_up: tuple[str, ...] = ()  # Volumes that nothing after it needs.
+    last_to_need: tuple[str, ...] = ()  # Volumes that a converter may let go after it.
 
     def __call__(self, data: Mapping) -> Data:
         data = dict(data)
@@ -84,7 +84,7 @@ class CaseTransform(MapTransform):
                 changes = self._changes(data, key)
                 checks = dict.fromkeys([*data.get("checks", ()), *changes.get("checks", ())])
                 data |= changes | {"checks": list(checks), "facts": data.get("facts", {}) | changes.get("facts", {})}
-        return {name: item for name, item in data.items() if name not in self._uses_up}
+        return data
 
     def _changes(self, data: Mapping, key: Any) -> Data:
         """The items to add or replace. Any `checks` and `facts` among them join the earlier ones."""

@@ -81,7 +81,7 @@ class PlacePredictiond(ApplyCorrectiond):
     Metal keeps the CBCT's values above the window, and haze round the skin becomes air.
     """
 
-    _uses_up = ("image", "planning_ct", "body", "fov_mask", "valid", "full_valid")
+    last_to_need = ("image", "planning_ct", "body", "fov_mask", "valid", "full_valid")
 
     def __init__(self, keys: KeysCollection, *, window_hu: Sequence[float], allow_missing_keys: bool = False) -> None:
         super().__init__(keys, allow_missing_keys)
@@ -99,7 +99,7 @@ class PlacePredictiond(ApplyCorrectiond):
 class CheckResultd(CaseTransform):
     """Adds a synthetic CT's `checks` and `doubt`. `seen_ranges` holds the traits that the network knows."""
 
-    _uses_up = ("pred_in_fov",)
+    last_to_need = ("pred_in_fov",)
 
     def __init__(self, keys: KeysCollection, *, seen_ranges: Mapping | None, allow_missing_keys: bool = False) -> None:
         super().__init__(keys, allow_missing_keys)

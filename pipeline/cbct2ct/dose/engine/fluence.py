@@ -162,7 +162,7 @@ def _reach_mm(beam: Beam, axis: str) -> tuple[float, float]:
 
 def _edges_mm(low_mm: float, high_mm: float) -> np.ndarray:
     """Of the pixels that hold a range, with one to spare at either end."""
-    return np.arange(low_mm // PIXEL_MM - 1, high_mm // PIXEL_MM + 3, dtype=np.float32) * PIXEL_MM
+    return np.arange(low_mm // PIXEL_MM - 1, np.ceil(high_mm / PIXEL_MM) + 2, dtype=np.float32) * PIXEL_MM
 
 
 def _transmission(collimator: Collimator, moments: np.ndarray, edges_mm: dict[str, np.ndarray]) -> np.ndarray:
