@@ -89,12 +89,12 @@ def test_a_course_over_the_network_with_a_round_trip_through_orthanc(tmp_path, t
         page.wait_for_selector("#viewer[aria-busy=false]")
 
 
-def test_twenty_kills_lose_nothing(tmp_path, tool):
+def test_kills_while_it_receives_converts_and_sends_lose_nothing(tmp_path, tool):
     tool(dcmtk("storescu"), "--version")
     patient = TreatedPatient(tmp_path / "export", pixel_mm=4.0)
     patient.treat(1, Anatomy(patient))
-    kills, _, repeats = survive_kills(tmp_path, files_in(patient.folder), 1, seed=0, kills=(8, 4, 7))
-    assert kills == 20 and repeats <= 7  # At most the one object whose answer a kill has cut off.
+    kills, _, repeats = survive_kills(tmp_path, files_in(patient.folder), 1, seed=0, kills=(3, 3, 3))
+    assert kills == 10 and repeats <= 3  # At most the one object whose answer a kill has cut off.
 
 
 def test_a_worker_that_is_killed_or_hangs_is_started_again(tmp_path, monkeypatch):

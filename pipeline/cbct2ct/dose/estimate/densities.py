@@ -19,7 +19,7 @@ from cbct2ct.errors import InputError
 from cbct2ct.masks.contours import rasterise
 from cbct2ct.registration.resampling import Resampler
 
-_VOXELS, _FINEST_MM, _MARGIN_MM = 12e6, 0.5, 30.0
+_VOXELS, _FINEST_MM, _COARSE_MM, _MARGIN_MM = 12e6, 0.5, 2.5, 30.0
 TISSUE_DENSITY = 0.5
 # Smaller parts of an override cannot be compared, as a millimetre's misfit would decide.
 _LEAST_COMPARED_MM3, _LEAST_BOLUS_SHARE, _MOST_HIDDEN_DENSITY, _DENSEST = 2000.0, 0.7, 0.25, 1.2
@@ -86,7 +86,9 @@ def density_grid(ct: sitk.Image, overrides: Sequence[Structure]) -> sitk.Image:
         points_mm.append(corners_mm(cropped_to(ct, matter) if matter.any() else ct))
     every_mm = np.concatenate(points_mm)
     low_mm, high_mm = every_mm.min(axis=0) - _MARGIN_MM, every_mm.max(axis=0) + _MARGIN_MM
-    voxel_mm = max(((high_mm - low_mm).prod() / _VOXELS) ** (1 / 3), _FINEST_MM)
+    # Only contours can be finer than the CT's pixels.
+    finest_mm = _FINEST_MM if overrides else np.clip(min(ct.GetSpacing()), _FINEST_MM, _COARSE_MM)
+    voxel_mm = max(((high_mm - low_mm).prod() / _VOXELS) ** (1 / 3), finest_mm)
     return axial_grid(low_mm, np.ceil((high_mm - low_mm) / voxel_mm) + 1, np.full(3, voxel_mm))
 
 
