@@ -32,7 +32,6 @@ from cbct2ct.transforms.keys import CaseTransform, Data, case_items
 
 # What changes no result, or is the weights, which have a hash of their own.
 _NOT_SETTINGS = (torch.Tensor, torch.device, np.random.RandomState, threading.local, PlanningCTCache)
-_LARGE_VOXELS = 15e6
 
 
 class Converter(Evaluator):
@@ -154,10 +153,9 @@ class Converter(Evaluator):
         ready.clear()
         if type(self.postprocessing) is not Compose or self.postprocessing.lazy is not False:
             return self.postprocessing(data)
-        is_large = data["pred"][0].numel() > _LARGE_VOXELS
+        voxels = data["pred"][0].numel()
         for step, transform in enumerate(self.postprocessing.transforms):
-            if is_large:
-                give_back_memory()
+            give_back_memory(voxels)
             data = self.postprocessing(data, start=step, end=step + 1)
             for key in transform.last_to_need if isinstance(transform, CaseTransform) else ():
                 data.pop(key, None)

@@ -12,6 +12,8 @@ from typing import Any
 
 logger = logging.getLogger(__name__)
 
+_LARGE_VOXELS = 15e6
+
 
 def rank_and_world_size() -> tuple[int, int]:
     """This process's place among those that `torchrun` started, and their number."""
@@ -49,9 +51,9 @@ def job(name: str) -> Iterator[None]:
         pydicom_log.removeFilter(mute)
 
 
-def give_back_memory() -> None:
-    """Have glibc return the gaps in its heap to the system. It would keep them, though no volume fits into one."""
-    if platform.libc_ver()[0] == "glibc":
+def give_back_memory(voxels: int) -> None:
+    """For a large scan, have glibc return the gaps in its heap: none of its volumes would fit into one."""
+    if voxels > _LARGE_VOXELS and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 

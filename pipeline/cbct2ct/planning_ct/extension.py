@@ -9,6 +9,7 @@ from scipy import ndimage
 from cbct2ct.core.axial import AxialStack
 from cbct2ct.core.grids import AnyImage, Grid, ImageView, axial_axis
 from cbct2ct.core.morphology import dilate, erode
+from cbct2ct.core.process import give_back_memory
 from cbct2ct.core.units import AIR_HU, FROM_CBCT, FROM_CT
 from cbct2ct.masks.air_level import measure_levels
 from cbct2ct.masks.couch import field_edge
@@ -49,6 +50,7 @@ def extend(sct: AnyImage, cbct: AnyImage, fov_mask: AnyImage, placed: PlacedCT) 
     axial_box, spacing_mm = tuple(box[index] for index in order), np.array(placed.grid.spacing_mm[::-1])[order]
     own = _with_planned_metal(own, whole[axial_box], spacing_mm)
     close_seam(whole, axial_box, own, trusted, spacing_mm)
+    give_back_memory(today.size)
     source = (values > AIR_HU).view(np.uint8)
     source *= FROM_CT
     np.copyto(whole[axial_box], own, where=trusted)
