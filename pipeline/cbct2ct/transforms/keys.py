@@ -49,7 +49,7 @@ class CaseData(TypedDict, total=False):
     planning_ct: MetaTensor  # AddPlanningCTd: the guide, on the CBCT's grid
     full_image: MetaTensor  # AliasItemsd, which keeps each of its keys as it was before resampling
     pred: MetaTensor  # The network; then the synthetic CT in HU, which ExtendWithCTd rounds
-    expected_error: MetaTensor  # Those two, if the network gives it: in whole HU, up to 255
+    expected_error: MetaTensor  # ApplyCorrectiond or PlacePredictiond, if the network gives it: whole HU, up to 255
     spread: MetaTensor  # Those two: an ensemble's standard deviation
     cbct: MetaTensor  # Those two: `full_image`, on the grid that it was read on
     pred_in_fov: MetaTensor  # ExtendWithCTd: `pred` before it was filled in, in whole HU, until CheckResultd

@@ -52,7 +52,9 @@ def estimate_dose(
     The planning day's half of the work is taken from `known` if it is there, and is otherwise put there.
     """
     known, overrides = {} if known is None else known, overrides_in_use(structures, beams)
-    grid = known["grid"] = known["grid"] if "grid" in known else density_grid(ct, overrides)
+    if "grid" not in known:
+        known["grid"] = density_grid(ct, overrides)
+    grid = known["grid"]
     doubts, shape = compare_overrides(overrides, ct, day), (2, *planned.GetSize()[::-1])
     doses, bodies = np.zeros(shape, np.float32), np.zeros(shape, bool)
     for worn in sorted({beam.boluses for beam in beams}, key=sorted):
