@@ -22,8 +22,8 @@ from cbct2ct.core.process import give_back_memory, job, silent_logger, timed
 from cbct2ct.errors import InputError, blaming
 from cbct2ct.io.images import Scan
 from cbct2ct.networks.inferer import infer_volume
+from cbct2ct.networks.on_cpu import OnCPU
 from cbct2ct.networks.trained import fastest_on
-from cbct2ct.networks.winograd import OnCPU
 from cbct2ct.planning_ct.cache import PlanningCTCache
 from cbct2ct.store.batch import Batch, Job, under_earlier_names
 from cbct2ct.store.results import ConversionResult, Outcome, raise_failures

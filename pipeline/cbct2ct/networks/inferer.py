@@ -8,8 +8,8 @@ from monai.inferers import Inferer, SliceInferer, sliding_window_inference
 
 from cbct2ct.core.devices import on_each_core
 from cbct2ct.errors import InputError, blaming
+from cbct2ct.networks.on_cpu import OnCPU
 from cbct2ct.networks.shapes import spatial_dims
-from cbct2ct.networks.winograd import OnCPU
 
 _AIR_MARGIN_PIXELS = 8
 # Few distinct shapes keep the convolution library's cache of plans warm.

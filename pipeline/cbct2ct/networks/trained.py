@@ -13,9 +13,9 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import atomic_file
+from cbct2ct.networks.on_cpu import OnCPU
 from cbct2ct.networks.shapes import for_any_size
 from cbct2ct.networks.unet import UNet, with_expected_error
-from cbct2ct.networks.winograd import OnCPU
 from cbct2ct.store import bundles
 
 

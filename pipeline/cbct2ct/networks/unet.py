@@ -56,6 +56,34 @@ class _Up(nn.Module):
         return self.block(torch.cat([skipped, x], dim=1) if self.skip else x)
 
 
+class Fold(nn.Module):
+    """`pixel_unshuffle` by squares of this `side`, into channels-last order. Torch's own takes twice as long."""
+
+    def __init__(self, side: int) -> None:
+        super().__init__()
+        self.side = side
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Make each square's pixels channels."""
+        count, height, width = x.shape[0], x.shape[2] // self.side, x.shape[3] // self.side
+        x = x.reshape(count, -1, height, self.side, width, self.side).permute(0, 1, 3, 5, 2, 4)
+        return x.reshape(count, -1, height, width).contiguous(memory_format=torch.channels_last)
+
+
+class Unfold(nn.Module):
+    """`pixel_shuffle` by squares of this `side`, in one copy whatever the memory format."""
+
+    def __init__(self, side: int) -> None:
+        super().__init__()
+        self.side = side
+
+    def forward(self, maps: torch.Tensor) -> torch.Tensor:
+        """Undo `Fold`."""
+        count, _, height, width = maps.shape
+        maps = maps.reshape(count, -1, self.side, self.side, height, width).permute(0, 1, 4, 2, 5, 3)
+        return maps.reshape(count, -1, height * self.side, width * self.side)
+
+
 class UNet(nn.Module):
     """Maps slices (N, 2 * context_slices + 1, H, W) of any size to their middle slice (N, 1, H, W).
 
@@ -100,6 +128,7 @@ class UNet(nn.Module):
         self.guided = guided
         features, maps = (8, 8) if guided else (2 * context_slices + 1, 3 if predict_correction else 1)
         self.size_multiple = unshuffle * 2 ** (len(widths) - 1)
+        self.fold, self.unfold = Fold(unshuffle), Unfold(unshuffle)
         self.first = _Block(features * unshuffle**2, widths[0], residual=False, batch_norm=batch_norm)
         block = partial(_Block, residual=residual, batch_norm=batch_norm)
         up = partial(_Up, batch_norm=batch_norm, relu=relu_after_transpose, skip=skip_connections)
@@ -132,21 +161,14 @@ class UNet(nn.Module):
         return torch.cat([pred, 0.01 * self._unfolded(self.error_head(x), image).float().clamp(-4, 6).exp()], dim=1)
 
     def _unfolded(self, maps: torch.Tensor, image: torch.Tensor) -> torch.Tensor:
-        # `pixel_shuffle`, in one copy whatever the memory format.
-        count, _, height, width = maps.shape
-        maps = maps.reshape(count, -1, self.unshuffle, self.unshuffle, height, width).permute(0, 1, 4, 2, 5, 3)
-        maps = maps.reshape(count, -1, height * self.unshuffle, width * self.unshuffle)
-        return maps[:, :, : image.shape[2], : image.shape[3]]
+        return self.unfold(maps)[:, :, : image.shape[2], : image.shape[3]]
 
     def _features(self, image: torch.Tensor) -> torch.Tensor:
         height, width, step = image.shape[2], image.shape[3], self.size_multiple
         x = functional.pad(image, [0, (step - width % step) % step, 0, (step - height % step) % step])  # 0 is air.
         if self.predict_correction:
             x = squashed((x - 1) * 8)  # Spreads out soft tissue, which air and bone would otherwise dwarf.
-        # `pixel_unshuffle`, which torch takes twice as long for.
-        count, height, width = x.shape[0], x.shape[2] // self.unshuffle, x.shape[3] // self.unshuffle
-        x = x.reshape(count, -1, height, self.unshuffle, width, self.unshuffle).permute(0, 1, 3, 5, 2, 4)
-        x = self.first(x.reshape(count, -1, height, width).contiguous(memory_format=torch.channels_last))
+        x = self.first(self.fold(x))
         skipped: list[torch.Tensor] = []
         for block in self.down:
             skipped.append(x)

@@ -5,13 +5,11 @@ products, and the way back gives 4x4 pixels. Torch does this only on a GPU or wi
 plain convolution's by float32 rounding alone.
 """
 
-import copy
-from concurrent.futures import CancelledError
-
 import numpy as np
 import torch
 from numba import njit
 from torch import nn
+from torch.nn import functional
 
 type Six = tuple[np.float32, np.float32, np.float32, np.float32, np.float32, np.float32]
 
@@ -23,35 +21,6 @@ _BAND_NUMBERS = 300_000
 _TWO, _FOUR, _FIVE, _EIGHT = map(np.float32, (2, 4, 5, 8))
 
 
-class OnCPU(nn.Module):
-    """A copy of a trained `UNet`, or of an ensemble of them, whose plain 3x3 convolutions are `WinogradConv2d`s.
-
-    Those work on one core each, so an inferer should call it from several threads. Once it is `stopped`,
-    it ends those, so that an interrupted job need not wait for a whole scan.
-    """
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = copy.deepcopy(network)
-        self.stopped = False
-        for layers in [module for module in self.network.modules() if type(module) is nn.Sequential]:
-            for name, layer in layers.named_children():
-                if type(layer) is nn.Conv2d and _is_plain(layer):
-                    setattr(layers, name, WinogradConv2d(layer))
-
-    def forward(self, image: torch.Tensor) -> torch.Tensor:
-        """Run the network."""
-        if self.stopped:
-            raise CancelledError
-        return self.network(image)
-
-
-def _is_plain(layer: nn.Conv2d) -> bool:
-    shape = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode
-    is_worth_it = layer.in_channels in _CHANNELS and layer.out_channels in _CHANNELS
-    return is_worth_it and shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros")
-
-
 class WinogradConv2d(nn.Module):
     """Gives what its `convolution` gives, for float32 on a CPU, in channels-last order."""
 
@@ -60,20 +29,42 @@ class WinogradConv2d(nn.Module):
         taps = convolution.weight.detach().permute(2, 3, 1, 0).flatten(0, 1)
         self.weights = torch.tensordot(torch.kron(_WEIGHT_TRANSFORM, _WEIGHT_TRANSFORM), taps, 1)
         self.bias = torch.zeros(convolution.out_channels) if convolution.bias is None else convolution.bias.detach()
+        self.dilation = convolution.dilation[0]
+
+    @staticmethod
+    def suits(layer: nn.Conv2d) -> bool:
+        """Whether this can stand in for a layer, and is worth it."""
+        shape = layer.kernel_size, layer.stride, layer.groups, layer.padding_mode
+        is_worth_it = layer.in_channels in _CHANNELS and layer.out_channels in _CHANNELS
+        keeps_size = layer.padding == layer.dilation == layer.dilation[::-1]
+        return is_worth_it and keeps_size and shape == ((3, 3), (1, 1), 1, "zeros")
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        """Convolve (N, C, H, W) images, a band of tiles at a time."""
-        count, _, height, width = images.shape
+        """Convolve (N, C, H, W) images."""
+        if (step := self.dilation) == 1:
+            return self._convolved(images.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        # Pixels that lie a dilation apart make a small image of their own. These go side by side, with zeros between.
+        count, channels, height, width = images.shape
+        down, across = -(-height // step), -(-width // step) + 1
+        padded = functional.pad(images.permute(0, 2, 3, 1), [0, 0, 0, step * across - width, 0, step * down - height])
+        strip = padded.view(count, down, step, across, step, channels).permute(1, 0, 2, 4, 3, 5)
+        strip = self._convolved(strip.reshape(1, down, -1, channels)).view(down, count, step, step, across, -1)
+        whole = strip.permute(1, 0, 2, 4, 3, 5).reshape(count, step * down, step * across, -1)
+        return whole[:, :height, :width].permute(0, 3, 1, 2)
+
+    def _convolved(self, images: torch.Tensor) -> torch.Tensor:
+        """From and to (N, H, W, C), a band of tiles at a time."""
+        count, height, width, _ = images.shape
         down, across, (_, inputs, outputs) = -(-height // 4), -(-width // 4), self.weights.shape
         band = max(_BAND_NUMBERS // (36 * across * inputs), 1)
         results = images.new_empty(count, 4 * down, width, outputs)
-        for image, result in zip(images.permute(0, 2, 3, 1).contiguous().numpy(), results.numpy(), strict=True):
+        for image, result in zip(images.contiguous().numpy(), results.numpy(), strict=True):
             for first in range(0, down, band):
                 tiles = images.new_empty(6, 6, min(band, down - first), across, inputs)
                 _to_tiles(image, first, tiles.numpy())
                 products = torch.bmm(tiles.view(36, -1, inputs), self.weights).view(6, 6, -1, across, outputs)
                 _from_tiles(products.numpy(), self.bias.numpy(), result[4 * first :])
-        return results[:, :height].permute(0, 3, 1, 2)
+        return results[:, :height]
 
 
 @njit(cache=True, inline="always", fastmath={"contract"})
