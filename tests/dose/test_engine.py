@@ -5,6 +5,7 @@ import pytest
 import SimpleITK as sitk
 
 import rt_files as rt
+from cbct2ct.core.memory import PlanMemory
 from cbct2ct.core.radiotherapy import Structure, Treatment
 from cbct2ct.dose.engine.fluence import views
 from cbct2ct.dose.engine.kernel import beam_quality
@@ -15,7 +16,6 @@ from cbct2ct.dose.motion import Motion
 from cbct2ct.errors import InputError
 from cbct2ct.io.dicom.plan import read_plan
 from cbct2ct.io.files import File
-from cbct2ct.planning_ct.placement import PlanMemory
 from dicom_files import item
 from structure_files import ellipse
 
@@ -130,11 +130,11 @@ def test_a_plans_own_dose_is_kept_for_its_next_fraction_and_for_no_other_plan(be
     planned = volume(lambda x, y, z: 50 * np.exp(-(x**2 + z**2) / 3000 - y / 200), 8.0)
     for angle, radius_mm, is_known in (0, 95, False), (0, 90, True), (90, 90, False), (0, 90, False):
         field, day = beams(rt.beam(angle)), TreatmentDay(patient(radius_mm), same, Motion(same, same))
-        known = memory.of(planned, field, ())
+        known = memory.of("dose", planned, field, ())
         assert bool(known) == is_known
         kept, fresh = (estimate_dose(planned, field, (), ct, day, one).dose for one in (known, None))
         assert np.array_equal(kept, fresh)
-    assert not memory.of(planned * 1.01, field, ())
+    assert not memory.of("dose", planned * 1.01, field, ())
 
 
 def test_overrides_hold_on_both_days(beams):

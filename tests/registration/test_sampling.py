@@ -10,11 +10,12 @@ from scipy.spatial.transform import Rotation
 from cbct2ct.core.grids import Grid
 from cbct2ct.core.morphology import grown_in_3d
 from cbct2ct.registration.resampling import resample
-from cbct2ct.registration.sampling import sample
+from cbct2ct.registration.sampling import sample, sample_in_torch
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_samples_are_trilinear_and_never_take_from_another_slice(seed):
+@pytest.mark.parametrize("sample", [sample, sample_in_torch])
+def test_samples_are_trilinear_and_never_take_from_another_slice(seed, sample):
     rng = np.random.default_rng(seed)
     volume = rng.random(rng.integers((1, 2, 2), 9), np.float32)
     places = (rng.uniform(-0.2, 1.2, (3, 101)) * np.array(volume.shape)[:, None]).astype(np.float32)

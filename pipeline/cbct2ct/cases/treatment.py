@@ -16,6 +16,7 @@ from cbct2ct.cases.references import NAMED, Narrowed, Rule, is_live, narrowed
 from cbct2ct.checks import dose as rules
 from cbct2ct.checks.inputs import CHOSEN_BY_DATE, OTHER_NAME, OTHER_POSITION
 from cbct2ct.core.findings import Check
+from cbct2ct.core.memory import PlanMemory, recalled
 from cbct2ct.core.radiotherapy import Treatment
 from cbct2ct.errors import AmbiguityError, InputError
 from cbct2ct.io.dicom.dose import Dose, read_dose_label
@@ -23,7 +24,7 @@ from cbct2ct.io.dicom.dose_sums import read_dose_sum, whole_dose_terms
 from cbct2ct.io.dicom.plan import RTPlan, read_plan
 from cbct2ct.io.dicom.series import RT_KINDS, Kind, Series
 from cbct2ct.io.dicom.structures import StructureSet, read_structure_set
-from cbct2ct.io.files import File
+from cbct2ct.io.files import File, file_states
 from cbct2ct.io.images import Scan
 from cbct2ct.io.rt_files import objects_table
 
@@ -330,10 +331,15 @@ def _checked_own(case: Case, modality: str, found: StructureSet | RTPlan | Dose,
     return case.with_checks(OTHER_NAME(f"The planning CT and the {RT_KINDS[modality]}", what)) if what else case
 
 
-def read_planning_structures(case: Case) -> StructureSet:
+def _read_once[Read](memory: PlanMemory | None, topic: str, files: Sequence[File], read: Callable[[], Read]) -> Read:
+    return recalled(memory.of(topic, files, file_states(files)), topic, read) if memory else read()
+
+
+def read_planning_structures(case: Case, memory: PlanMemory | None = None) -> StructureSet:
     """Read the chosen set's structures that are in the planning CT's frame, with its outline marked as the External."""
-    assert case.structure_set and case.ct
-    found, frame_uid = read_structure_set(case.structure_set), case.ct.frame_uid
+    file = case.structure_set
+    assert file and case.ct
+    found, frame_uid = _read_once(memory, "structures", [file], lambda: read_structure_set(file)), case.ct.frame_uid
     own = [one for one in found.structures if not frame_uid or one.frame_uid in (frame_uid, None)]
     outlines = externals(own)[:1]  # Some sets mark it by its name alone.
     elsewhere = [one for one in found.structures if one not in own]
@@ -342,11 +348,16 @@ def read_planning_structures(case: Case) -> StructureSet:
     return replace(found, structures=(*own,), unusable=(*found.unusable, *elsewhere), checks=(*found.checks, *checks))
 
 
-def read_treatment(case: Case) -> Treatment:
+def read_treatment(case: Case, memory: PlanMemory | None = None) -> Treatment:
     """Read the chosen plan and dose, with the way in which the files place the CBCT under the beams."""
-    assert case.plan
-    plan = read_plan(case.plan, position=_position_of(case))
-    dose = read_dose_sum(whole_dose_terms([*map(read_dose_label, case.doses)], plan.groups))
+    file, position = case.plan, _position_of(case)
+    assert file
+
+    def read() -> tuple[RTPlan, Dose]:
+        plan = read_plan(file, position=position)
+        return plan, read_dose_sum(whole_dose_terms([*map(read_dose_label, case.doses)], plan.groups))
+
+    plan, dose = _read_once(memory, f"plan {position}", [file, *case.doses], read)
     _checked_own(case, "RTDOSE", dose, {dose.frame_uid})
     if dose.image.GetDepth() < 2 or dose.labels[0].effective:
         raise InputError(

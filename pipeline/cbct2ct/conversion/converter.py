@@ -18,6 +18,7 @@ from cbct2ct.cases.case import Case, require_unique
 from cbct2ct.conversion.writer import ResultWriter, keep_refusal
 from cbct2ct.core.devices import choose_device
 from cbct2ct.core.findings import Check
+from cbct2ct.core.memory import PlanMemory
 from cbct2ct.core.process import give_back_memory, job, silent_logger, timed
 from cbct2ct.errors import InputError, blaming
 from cbct2ct.io.images import Scan
@@ -31,7 +32,7 @@ from cbct2ct.training.distributed import finish_batch, holding
 from cbct2ct.transforms.keys import CaseTransform, Data, case_items
 
 # What changes no result, or is the weights, which have a hash of their own.
-_NOT_SETTINGS = (torch.Tensor, torch.device, np.random.RandomState, threading.local, PlanningCTCache)
+_NOT_SETTINGS = (torch.Tensor, torch.device, np.random.RandomState, threading.local, PlanningCTCache, PlanMemory)
 
 
 class Converter(Evaluator):

@@ -120,6 +120,21 @@ def grid_difference(first: Grid, second: Grid) -> str | None:
     return None
 
 
+def pasted_into(grid: Grid, view: ImageView) -> ImageView | None:
+    """A view on a `grid` whose lattice it shares, with 0 where it does not reach; None if it has another lattice."""
+    corner = np.linalg.solve(grid.steps_mm, np.subtract(view.grid.origin_mm, grid.origin_mm)).round().astype(int)
+    if grid_difference(
+        grid._replace(size=view.GetSize(), origin_mm=grid.origin_mm + grid.steps_mm @ corner), view.grid
+    ):
+        return None
+    voxels = np.zeros(grid.size[::-1], view.voxels.dtype)
+    first, stop = np.clip([corner, corner + view.GetSize()], 0, grid.size)[:, ::-1]
+    if (stop > first).all():
+        here, there = (tuple(map(slice, first - at, stop - at, strict=True)) for at in (0, corner[::-1]))
+        voxels[here] = view.voxels[there]
+    return ImageView(voxels, grid)
+
+
 def on_grid_of(reference: AnyImage, image: sitk.Image, *, names: tuple[str, str]) -> sitk.Image:
     """`image` in the axis order of `reference`, whose voxels it must share. `names` calls the two, in that order."""
     image = oriented(image, orientation(reference))

@@ -55,7 +55,7 @@ def sum_up(known: Gathered, criteria: Criteria, *, out: Path, folder: Path, ever
         if one.has_ctv
     }
     structures, changes, delivered = [], [], []
-    for structure, region in judged_regions(first.structures, doses.planned, criteria):
+    for structure, region in judged_regions(first.structures, doses.planned, criteria, {}):
         planned, so_far, projected = (
             dvh_of(dose, region) for dose in (doses.planned, doses.delivered, doses.projected)
         )

@@ -9,12 +9,12 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
-from cbct2ct.core.axial import index_ranges
-from cbct2ct.core.grids import AnyImage, Grid, ImageView, axial_grid, corners_mm, grid_difference
+from cbct2ct.core.axial import cropped_to, index_ranges
+from cbct2ct.core.grids import AnyImage, Grid, ImageView, applied, axial_grid, corners_mm, grid_difference, matrix_of
 from cbct2ct.core.radiotherapy import Structure
 from cbct2ct.core.units import AIR_HU
 from cbct2ct.dose.motion import Motion
-from cbct2ct.dose.regions import contour_region, share_inside, slice_spacing_mm, source_box_mm
+from cbct2ct.dose.regions import contour_region, region_to_move, share_inside, slice_spacing_mm, source_box_mm
 from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.surroundings import with_bolus
 from cbct2ct.registration.resampling import resample
@@ -36,17 +36,19 @@ def carry_structures(
     to_cbct: sitk.Transform,
     seen: sitk.Image,
     ct_slice_mm: float,
+    known: dict[Any, Any],
 ) -> tuple[list[Structure], list[dict[str, Any]]]:
     """The `planned` structures on a synthetic CT's axial `slices`, and a record of each.
 
-    `to_cbct` takes the slices' points to the CBCT's, where `seen` masks what the CBCT shows.
+    `to_cbct` takes the slices' points to the CBCT's, where `seen` masks what the CBCT shows. `known` keeps
+    the structures' regions for the next day.
     """
     slice_mm = slice_spacing_mm([one.contours_mm for one in planned]) or ct_slice_mm
     structures, records = [], []
     for structure in (one for one in planned if one.interpreted_type not in NOT_CARRIED):
         to_ct, is_rigid = sitk.CompositeTransform([motion.carrier(structure), to_cbct]), motion.moves_rigidly(structure)
         rigid = to_ct if is_rigid else sitk.CompositeTransform([motion.rigid, to_cbct])
-        today = carried(structure, slices, to_ct=to_ct, rigid=rigid, slice_mm=slice_mm)
+        today = carried(structure, slices, to_ct=to_ct, rigid=rigid, slice_mm=slice_mm, known=known)
         if today.contours_mm:
             region = contour_region(today.contours_mm, slice_mm=slices.GetSpacing()[2], coarsest_mm=4, samples=3e4)
             share = round(100 * share_inside(region, seen, to_cbct), 1)
@@ -57,11 +59,17 @@ def carry_structures(
 
 
 def carried(
-    structure: Structure, slices: AnyImage, *, to_ct: sitk.Transform, rigid: sitk.Transform, slice_mm: float
+    structure: Structure,
+    slices: AnyImage,
+    *,
+    to_ct: sitk.Transform,
+    rigid: sitk.Transform,
+    slice_mm: float,
+    known: dict[Any, Any],
 ) -> Structure:
     """Carry a structure onto the axial `slices`, whose points `to_ct` takes to the CT's. `rigid` is its rigid part."""
     sizes = {"slice_mm": structure.slab_mm or slice_mm, "coarsest_mm": _COARSEST_MM, "samples": _SAMPLES}
-    region = contour_region(structure.contours_mm, **sizes, to_move=True)
+    region = region_to_move(structure, known, **sizes)
     grid = _box_of(slices, *source_box_mm(structure.contours_mm, to_ct, rigid), max(region.GetSpacing()[:2]))
     if grid is None:
         return replace(structure, contours_mm=())
@@ -72,7 +80,7 @@ def carried(
 def treated_targets(motion: Motion, slices: sitk.Image, to_plan: sitk.Transform, ct_slice_mm: float) -> list[Structure]:
     """The targets on which coverage is judged, where the beams expect them. `to_plan` starts from the `slices`."""
     judged = [one.structure for one in motion.targets.values() if not one.has_ctv]
-    return [carried(one, slices, to_ct=to_plan, rigid=to_plan, slice_mm=ct_slice_mm) for one in judged]
+    return [carried(one, slices, to_ct=to_plan, rigid=to_plan, slice_mm=ct_slice_mm, known={}) for one in judged]
 
 
 def outline(sct: AnyImage, slices: AnyImage, planned: Sequence[Structure]) -> Structure:
@@ -114,6 +122,15 @@ def _traced_mask(
     assert grid is not None
     if to_mask.GetTransformEnum() == sitk.sitkIdentity and not grid_difference(Grid.of(grid), Grid.of(mask)):
         return _traced(mask)
+    if not np.asarray(mask).any():
+        return ()
+    # Most of the slices can lie beyond the mask.
+    own_mm = applied(np.linalg.inv(matrix_of(to_mask)), corners_mm(cropped_to(mask, np.asarray(mask))))
+    indices = (own_mm - grid.GetOrigin()) / grid.GetSpacing()
+    first, stop = np.clip([indices.min(axis=0) - 2, indices.max(axis=0) + 3], 0, grid.GetSize()).astype(int).tolist()
+    if (np.subtract(stop, first) <= 0).any():
+        return ()
+    grid = grid[*map(slice, first, stop, strict=True)]
     return _traced(sitk.Resample(mask, grid, to_mask, sitk.sitkLinear, 0, sitk.sitkFloat32))
 
 
@@ -133,7 +150,7 @@ def _traced(shares: sitk.Image) -> tuple[np.ndarray, ...]:
     for index, plane in enumerate(sitk.GetArrayViewFromImage(shares)):
         if plane.max() < 0.5:
             continue
-        (top, bottom), (left, right) = (np.flatnonzero(plane.any(axis=other))[[0, -1]].tolist() for other in (1, 0))
+        (top, bottom), (left, right) = (ends.tolist() for ends in index_ranges(plane[None] > 0)[1:])
         padded = np.pad(plane[top : bottom + 1, left : right + 1], 2)
         smooth = ndimage.gaussian_filter(padded, _SMOOTHING_PIXELS, output=np.float32)
         origin_mm = np.array(shares.TransformIndexToPhysicalPoint((left - 2, top - 2, index)))

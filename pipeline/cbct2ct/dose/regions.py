@@ -1,18 +1,21 @@
 """A structure as a mask on a lattice of its own, which is finer than any voxel of the dose."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
 
 from cbct2ct.core.axial import cropped_to
 from cbct2ct.core.goals import Criteria
-from cbct2ct.core.grids import applied, axial_grid, matrix_of
+from cbct2ct.core.grids import Grid, applied, axial_grid, matrix_of
+from cbct2ct.core.memory import recalled
 from cbct2ct.core.radiotherapy import PLANE_TOLERANCE_MM, Structure
 from cbct2ct.masks.contours import END_CORRECTION, rasterise
 
 # Small structures get about this many samples, and none gets more than the second number.
 USUAL_SAMPLES, MOST_SAMPLES = 1e6, 4e7
+_PLENTY_OF_SAMPLES = 1e5  # For a share of a region, every second along each axis is then enough.
 _NOT_JUDGED = ("EXTERNAL", "SUPPORT", "BOLUS", "FIXATION")
 _INVERSION_STEPS, _INVERSION_POINTS, _INVERSION_MARGIN_MM = 12, 300, 6.0
 
@@ -52,6 +55,17 @@ def contour_region(
     return rasterise(contours_mm, axial_grid(low_mm + spacing_mm / 2, size, spacing_mm), slice_mm=slice_mm)
 
 
+def region_to_move(structure: Structure, known: dict[Any, Any], **sizes: float) -> sitk.Image:
+    """A structure's `contour_region`, which is drawn once, and then kept in `known` at a bit a sample."""
+
+    def packed() -> tuple[np.ndarray, Grid]:
+        region = contour_region(structure.contours_mm, **sizes, to_move=True)
+        return np.packbits(np.asarray(region), axis=-1), Grid.of(region)
+
+    bits, grid = recalled(known, ("region", structure.number, structure.name, *sizes.items()), packed)
+    return grid.image(np.unpackbits(bits, axis=-1, count=grid.size[0]))
+
+
 def coarse_region(structure: Structure) -> sitk.Image:
     """A structure, drawn just finely enough for its place, its size and what lies in it."""
     return contour_region(structure.contours_mm, slice_mm=3, coarsest_mm=5, samples=1e5)
@@ -63,7 +77,7 @@ def volume_mm3(region: sitk.Image) -> float:
 
 
 def judged_regions(
-    structures: Sequence[Structure], dose: sitk.Image, criteria: Criteria
+    structures: Sequence[Structure], dose: sitk.Image, criteria: Criteria, known: dict[Any, Any]
 ) -> Iterator[tuple[Structure, sitk.Image]]:
     """The targets, the organs and whatever else has a goal, each drawn for its DVH in its turn."""
     slice_mm = slice_spacing_mm([one.contours_mm for one in structures]) or dose.GetSpacing()[2]
@@ -71,7 +85,7 @@ def judged_regions(
     for one in sorted(structures, key=lambda one: not one.is_target):
         if one.interpreted_type not in _NOT_JUDGED or one in with_goals:
             sizes = {"slice_mm": one.slab_mm or slice_mm, "coarsest_mm": coarsest_mm}
-            yield one, contour_region(one.contours_mm, **sizes, to_move=True)
+            yield one, region_to_move(one, known, **sizes)
 
 
 def slice_spacing_mm(structures: Sequence[Sequence[np.ndarray]]) -> float | None:
@@ -108,6 +122,8 @@ def source_box_mm(
 
 def share_inside(region: sitk.Image, mask: sitk.Image, to_mask: sitk.Transform) -> float:
     """The share of `region` that lies in `mask`."""
+    if np.count_nonzero(np.asarray(region)) > _PLENTY_OF_SAMPLES:
+        region = sitk.Shrink(region, [2] * 3)
     inside = sitk.Resample(mask, region, to_mask, sitk.sitkNearestNeighbor)
     chosen = sitk.GetArrayViewFromImage(region).view(bool)
     return float((sitk.GetArrayViewFromImage(inside)[chosen] > 0).mean()) if chosen.any() else 0.0

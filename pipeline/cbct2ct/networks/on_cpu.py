@@ -1,4 +1,4 @@
-"""Our network with layers that are faster on a CPU. They keep each pixel's channels together, so nothing is reordered."""
+"""Our network with layers that are faster on a CPU. All of them keep each pixel's channels together."""
 
 import copy
 from concurrent.futures import CancelledError

@@ -9,12 +9,13 @@ import SimpleITK as sitk
 
 from cbct2ct.core.findings import Check
 from cbct2ct.core.interpolation import linear_at
+from cbct2ct.core.memory import PlanMemory
 from cbct2ct.io.images import Scan, read_image
+from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.planning_ct.patient import patient_alone
-from cbct2ct.planning_ct.placement import PlanMemory
 from cbct2ct.planning_ct.values import check_ct_values
-from cbct2ct.registration.volumes import MovingCT
+from cbct2ct.registration.volumes import MovingCT, shrunk
 
 
 class StartedCT(NamedTuple):
@@ -44,11 +45,13 @@ class PlanningCTCache:
         linear_at(np.zeros((2, 2, 2)), np.zeros((3, 1)))
         beside = ThreadPoolExecutor(2)
         loaded = beside.submit(lambda: (ct := read_image(scan), field_of_view(ct)))
-        moving = beside.submit(lambda: MovingCT.of(*loaded.result()))
+        body = beside.submit(lambda: body_mask(*loaded.result()))
+        small_body: Future[sitk.Image]
+        moving = beside.submit(lambda: MovingCT.of(*loaded.result(), body=lambda: small_body.result()))
+        small_body = beside.submit(lambda: shrunk(body.result()))
         checks = beside.submit(lambda: check_ct_values(*loaded.result()))
-        started = StartedCT(
-            moving, beside.submit(lambda: patient_alone(*loaded.result(), compact=True)), checks, PlanMemory()
-        )
+        patient = beside.submit(lambda: patient_alone(*loaded.result(), body=body.result(), compact=True))
+        started = StartedCT(moving, patient, checks, PlanMemory())
         beside.shutdown(wait=False)
         self._last = key, started
         return started

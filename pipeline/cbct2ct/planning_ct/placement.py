@@ -1,10 +1,7 @@
 """The planning CT round a CBCT: on the CBCT's lattice, grown to hold the body. And the way back to the CT's frame."""
 
-import hashlib
-import pickle
 from dataclasses import dataclass, field
 from itertools import product
-from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
@@ -12,6 +9,7 @@ import SimpleITK as sitk
 from cbct2ct.checks import limits
 from cbct2ct.core.axial import index_ranges
 from cbct2ct.core.grids import Grid, ImageView, axial_axis, orientation
+from cbct2ct.core.memory import PlanMemory
 from cbct2ct.core.units import AIR_HU
 from cbct2ct.errors import InputError
 from cbct2ct.registration.resampling import Resampler
@@ -72,19 +70,6 @@ def place_ct(
         cbct_box,
         range(*np.sort(np.clip(ends, 0, grid.size[axis])).astype(int)),
     )
-
-
-class PlanMemory:
-    """What has been worked out from one planning CT and its plan, and holds for each of their fractions."""
-
-    def __init__(self) -> None:
-        self._last: tuple[bytes, dict[Any, Any]] = b"", {}
-
-    def of(self, *inputs: Any) -> dict[Any, Any]:
-        """The results for exactly these inputs, to read and to add to. Those for any others are forgotten."""
-        if (digest := hashlib.sha256(pickle.dumps(inputs)).digest()) != self._last[0]:
-            self._last = digest, {}
-        return self._last[1]
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import torch
 from torch.nn import functional
 
 from cbct2ct.core.axial import block_shape, index_ranges, whole_blocks
-from cbct2ct.core.grids import like, oriented
+from cbct2ct.core.grids import Grid, like, oriented
 from cbct2ct.core.morphology import dilate, erode
+from cbct2ct.core.units import AIR_HU
 from cbct2ct.masks.air_level import measure_levels
 from cbct2ct.masks.body import body_mask
-from cbct2ct.masks.field_of_view import field_of_view
-from cbct2ct.registration.resampling import resample_ct
+from cbct2ct.registration.resampling import Resampler, resample
 from cbct2ct.registration.rigid import RIM_MM
 from cbct2ct.registration.volumes import DEFORMABLE_MM, HIGHEST_INTENSITY, MovingCT, deformable_block, shrunk
 
@@ -63,8 +63,12 @@ def on_common_grid(
 
     margin = np.ceil(SEARCH_MARGIN_MM / spacing_mm).astype(int)
     grid = small[box]
-    around, covered = resample_ct(ct.for_deformable, sitk.ConstantPad(grid, margin.tolist(), margin.tolist()), rigid)
-    moving = _intensities(around, covered, body_mask(around, field_of_view(around)), rim_mm=0)
+    wide = Grid.of(sitk.ConstantPad(grid, margin.tolist(), margin.tolist()))
+    hu = Resampler.of(ct.measured, wide, rigid).voxels(np.nan)
+    around, covered = wide.image(np.nan_to_num(hu, nan=AIR_HU)), wide.image(np.isfinite(hu).view(np.uint8))
+    # Alone, a registration needs the body only here, which is a fraction of the CT.
+    body = resample(ct.body(), wide, rigid, 0) > 0.5 if ct.body else body_mask(around)
+    moving = _intensities(around, covered, body, rim_mm=0)
 
     def placed(arrays: list[np.ndarray], start: np.ndarray) -> Intensities:
         values, body = (torch.from_numpy(np.ascontiguousarray(each, np.float32)).to(device) for each in arrays)

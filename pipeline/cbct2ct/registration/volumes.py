@@ -1,5 +1,6 @@
 """Scans as small isotropic volumes along the patient's axes, with their calibration and shading taken out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +9,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from cbct2ct.core.axial import AxialStack, block_mean, block_shape, index_ranges, whole_blocks
-from cbct2ct.core.grids import Grid, as_float
+from cbct2ct.core.grids import Grid, ImageView, as_float
 from cbct2ct.core.interpolation import linear_on_lattice
 from cbct2ct.core.morphology import erode, grown_in_3d
 from cbct2ct.errors import InputError
@@ -118,9 +119,22 @@ class MovingCT:
 
     for_rigid: Volume
     for_deformable: sitk.Image
+    body: Callable[[], sitk.Image] | None = None  # Gives its mask, `shrunk`, if that is being made anyway.
+
+    @cached_property
+    def measured(self) -> ImageView:
+        """`for_deformable`, with NaN outside its field of view."""
+        inside = np.asarray(field_of_view(self.for_deformable)) > 0
+        return ImageView(np.where(inside, self.for_deformable, np.float32(np.nan)), Grid.of(self.for_deformable))
 
     @classmethod
-    def of(cls, ct: sitk.Image | MovingCT, fov_mask: sitk.Image | None = None) -> MovingCT:
+    def of(
+        cls,
+        ct: sitk.Image | MovingCT,
+        fov_mask: sitk.Image | None = None,
+        *,
+        body: Callable[[], sitk.Image] | None = None,
+    ) -> MovingCT:
         """Make a CT ready, unless it is so already. `fov_mask` is its field of view, if that is known."""
         if isinstance(ct, MovingCT):
             return ct
@@ -128,7 +142,7 @@ class MovingCT:
         fov_mask = with_clean_air(ct, field_of_view(ct) if fov_mask is None else fov_mask)
         volume = Volume.of(ct, fov_mask, step_mm=RIGID_MM)
         _ = volume.structure
-        return cls(volume, shrunk(ct))
+        return cls(volume, shrunk(ct), body)
 
 
 def shrunk(image: sitk.Image) -> sitk.Image:

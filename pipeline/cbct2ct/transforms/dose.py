@@ -22,6 +22,7 @@ from cbct2ct.checks.dose import (
 )
 from cbct2ct.core.findings import worst
 from cbct2ct.core.grids import axial_view, matrix_of, moved
+from cbct2ct.core.memory import PlanMemory
 from cbct2ct.core.radiotherapy import Structure
 from cbct2ct.core.units import FROM_CBCT
 from cbct2ct.dose.carry import carry_structures, marks, outline
@@ -47,17 +48,17 @@ class LoadTreatmentd(CaseTransform):
         is_point = isinstance(isocentre, list | tuple) and [isinstance(mm, Real) for mm in isocentre] == [True] * 3
         if not (isocentre in (None, "fit") or (is_point and np.isfinite(isocentre).all())):
             raise InputError(f"The isocentre must be X,Y,Z in mm, or fit; not {isocentre!r}.")
-        self.dose, self.isocentre = dose, isocentre
+        self.dose, self.isocentre, self._files_read = dose, isocentre, PlanMemory()
 
     def _changes(self, data: Mapping, key: str) -> Data:
         case = data[key]
         if not case.structure_set:
             return {}
-        planned = read_planning_structures(case)
+        planned = read_planning_structures(case, self._files_read)
         found: Data = {"structures": planned, "checks": list(planned.checks)}
         if not (self.dose and case.plan):
             return found
-        treatment = read_treatment(case)
+        treatment = read_treatment(case, self._files_read)
         for one in planned.unusable:  # All this is refused now, before the work.
             if one.is_target or one.relative_electron_density is not None:
                 raise InputError(" ".join(check.message for check in (LOST_STRUCTURE(one.number), *planned.checks)))
@@ -95,6 +96,7 @@ class CarryContoursd(CaseTransform):
             external, carried = beside.submit(outline, sct, slices, planned), list[Structure]()
             if planning and found and seen is not None:
                 options: Data = {"to_cbct": to_cbct, "seen": seen, "ct_slice_mm": planning.ct.GetSpacing()[2]}
+                options["known"] = planning.memory.of("contours", planned)
                 carried, records = carry_structures(planned, slices, made["motion"], **options)
                 kept = {one.number for one in (external.result(), *carried)}
                 left_out = [one.name for one in (*planned, *found.unusable) if one.number not in kept]
@@ -163,7 +165,7 @@ class EstimateDosed(CaseTransform):
         given: Data = {"seen": seen, "no_data": _no_data(data), "doubt": _doubt(data)}
         given |= {"cgy_per_mu": self.site.cgy_per_mu, "criteria": self.site}
         structures, treatment, sct = data["structures"].structures, data["treatment"], view_of(data[key])
-        given["known"] = planning.memory.of(treatment.planned_gy, treatment.beams, structures)
+        given["known"] = planning.memory.of("dose", treatment.planned_gy, treatment.beams, structures)
         day = assess_day(treatment, structures, planning.ct, sct, found["motion"], **given)
         if worst(checks := [*found.get("checks", ()), *day.checks]) == "fail":
             # No figure must stand, nor a word that the plan still fits.

@@ -11,7 +11,17 @@ from monai.transforms import MapTransform
 
 from cbct2ct.cases.case import Case
 from cbct2ct.core.findings import Check
-from cbct2ct.core.grids import LPS_TO_RAS, AnyImage, Grid, ImageView, as_itk, grid_difference, ras_affine, whole_numbers
+from cbct2ct.core.grids import (
+    LPS_TO_RAS,
+    AnyImage,
+    Grid,
+    ImageView,
+    as_itk,
+    grid_difference,
+    pasted_into,
+    ras_affine,
+    whole_numbers,
+)
 from cbct2ct.core.process import timed
 from cbct2ct.core.radiotherapy import Structure, Treatment
 from cbct2ct.dose.motion import Motion
@@ -124,6 +134,6 @@ def from_slices(slices: np.ndarray | torch.Tensor, affine: np.ndarray | torch.Te
 def on_input_grid(tensor: MetaTensor, data: Mapping, interpolator: int = sitk.sitkNearestNeighbor) -> AnyImage:
     """`tensor` on the exact grid that the CBCT was loaded with. It goes by position, so no flip can be forgotten."""
     view, grid = view_of(tensor), data["image_grid"]
-    if grid_difference(grid, view.grid):
-        return sitk.Resample(as_itk(view), grid.size, sitk.Transform(), interpolator, *grid[1:])
-    return ImageView(view.voxels, grid)
+    if not grid_difference(grid, view.grid):
+        return ImageView(view.voxels, grid)
+    return pasted_into(grid, view) or sitk.Resample(as_itk(view), grid.size, sitk.Transform(), interpolator, *grid[1:])

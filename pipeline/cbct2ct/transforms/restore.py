@@ -159,7 +159,8 @@ def _fine_noise_hu(pred: torch.Tensor, before_hu: np.ndarray, data: Mapping) -> 
 
 def _enlarged_hu(attenuation: torch.Tensor, data: Mapping) -> np.ndarray:
     values = _extended(attenuation, slices_of(data["body"])).mul_(HU_PER_ATTENUATION)
-    return np.array(on_input_grid(from_slices(values, data["image"].affine), data, sitk.sitkLinear))
+    enlarged = on_input_grid(from_slices(values, data["image"].affine), data, sitk.sitkLinear)
+    return enlarged.voxels if isinstance(enlarged, ImageView) else np.array(enlarged)
 
 
 def _extended(values: torch.Tensor, body: torch.Tensor) -> torch.Tensor:

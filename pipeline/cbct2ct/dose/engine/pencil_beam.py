@@ -3,7 +3,8 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
@@ -11,6 +12,7 @@ from scipy import fft, ndimage
 
 from cbct2ct.core.axial import index_ranges
 from cbct2ct.core.grids import Grid, applied, as_float, corners_mm, index_to_mm, like
+from cbct2ct.core.memory import recalled
 from cbct2ct.core.radiotherapy import Beam
 from cbct2ct.dose.engine.fluence import PIXEL_MM, Fluence, View, views
 from cbct2ct.dose.engine.kernel import PencilKernel, beam_quality
@@ -28,15 +30,20 @@ RAY_MM, COARSEST_RAY_MM, MANY_VIEWS = 2.5, 5.0, 36
 # Scatter is smooth, so it is calculated on voxels of up to this many rays.
 SCATTER_RAYS = 1.7
 _PADDING_MM, _DEEPEST_MM, _MOST_THREADS = 300.0, 1000, 8
+_KEPT_VIEWS = 270  # Three full arcs. A large field's take 0.5 MB each.
 _GY_PER_MONITOR_UNIT, _REFERENCE_FIELD_MM = 0.01, 100.0
 
 
-def calculate_doses(beams: Sequence[Beam], densities: Sequence[sitk.Image], grid: sitk.Image) -> list[sitk.Image]:
+def calculate_doses(
+    beams: Sequence[Beam], densities: Sequence[sitk.Image], grid: sitk.Image, known: dict[Any, Any] | None = None
+) -> list[sitk.Image]:
     """The dose in Gy on `grid` for each image of densities relative to water, in the plan's frame.
 
     A monitor unit gives 1 cGy at the depth of maximum dose, at the isocentre of a 10 cm square field.
+    `known` keeps what depends only on the beams, for the next call with the same ones.
     """
-    densities, every = [*map(as_float, densities)], views(beams)
+    known = {} if known is None else known
+    densities, every = [*map(as_float, densities)], recalled(known, "views", lambda: views(beams))
     if len(every) >= MANY_VIEWS and 2 * max(densities[0].GetSpacing()) <= COARSEST_RAY_MM:
         densities = [sitk.BinShrink(sitk.ConstantPad(one, [2] * 3, [3] * 3), [2] * 3) for one in densities]
     densities = [*map(_without_empty_sides, densities)]
@@ -48,8 +55,10 @@ def calculate_doses(beams: Sequence[Beam], densities: Sequence[sitk.Image], grid
 
     def share(first: int) -> list[np.ndarray]:
         doses = [np.zeros((len(densities), *one.GetSize()[::-1]), np.float32) for one in lattices]
-        for view in every[first::threads]:
-            _add(view, densities, lattices, doses, ray_mm)
+        for number, view in list(enumerate(every))[first::threads]:
+            parts = recalled(known if number < _KEPT_VIEWS else {}, number, partial(_spread_of, view))
+            if parts:
+                _add(view, parts, densities, lattices, doses, ray_mm)
         return doses
 
     with ThreadPoolExecutor(threads) as pool:
@@ -63,15 +72,26 @@ def _without_empty_sides(density: sitk.Image) -> sitk.Image:
     return density[tuple(slice(max(int(first) - 1, 0), int(last) + 2) for first, last in index_ranges(matter)[::-1])]
 
 
+def _spread_of(view: View) -> Sequence[Fluence]:
+    fluence = view.fluence()
+    return _spread(fluence, _quality(view.beam)) if fluence.units.any() else ()
+
+
+def _quality(beam: Beam) -> float:
+    return beam_quality(beam.energy_mv, unflattened=beam.unflattened)
+
+
 def _add(
-    view: View, densities: list[sitk.Image], lattices: Sequence[sitk.Image], doses: list[np.ndarray], ray_mm: float
+    view: View,
+    parts: Sequence[Fluence],
+    densities: list[sitk.Image],
+    lattices: Sequence[sitk.Image],
+    doses: list[np.ndarray],
+    ray_mm: float,
 ) -> None:
     """Add a view's primary dose and its scatter, each on its own lattice and for each density."""
-    beam, to_patient, fluence = view.beam, view.to_patient(), view.fluence()
-    if not fluence.units.any():
-        return
-    quality = beam_quality(beam.energy_mv, unflattened=beam.unflattened)
-    parts, sad_mm, to_beam = _spread(fluence, quality), beam.source_axis_mm, np.linalg.inv(to_patient)
+    to_patient, quality, sad_mm = view.to_patient(), _quality(view.beam), view.beam.source_axis_mm
+    to_beam = np.linalg.inv(to_patient)
     y_mm, x_mm = (np.arange(mm[0] - ray_mm, mm[-1] + 2 * ray_mm, ray_mm) for mm in (parts[1].y_mm, parts[1].x_mm))
     ray_directions = np.stack(np.broadcast_arrays(x_mm, y_mm[:, None], -sad_mm), axis=-1) / sad_mm
     furthest_mm = sad_mm - applied(to_beam, corners_mm(lattices[1]))[:, 2].min()

@@ -22,8 +22,6 @@ from cbct2ct.dose.resampling import dose_at
 from cbct2ct.errors import InputError
 from cbct2ct.registration.resampling import resample
 
-_PLENTY_OF_SAMPLES = 1e5
-
 
 def dvh_changes(
     planned: sitk.Image,
@@ -34,7 +32,7 @@ def dvh_changes(
     known: dict[Any, Any],
 ) -> Iterator[tuple[Change, float]]:
     """Each structure's DVHs, on one lattice so that sampling adds no change; and its share in the CBCT."""
-    for structure, region in judged_regions(structures, planned, criteria):
+    for structure, region in judged_regions(structures, planned, criteria, known):
         moved, carrier = region, day.motion.carrier(structure)
         to_cbct = (carrier if carrier.IsLinear() else day.motion.rigid).GetInverse()
         if not carrier.IsLinear():
@@ -44,12 +42,7 @@ def dvh_changes(
         curves = known[key], dvh_of(today, moved, sitk.CompositeTransform([day.to_plan, to_cbct]))
         target = day.motion.targets.get(structure.number)
         change = Change(structure.name, structure.target_kind, *curves, has_ctv=bool(target and target.has_ctv))
-        yield change, 1.0 if day.seen is None else share_inside(_thinned(moved), day.seen, to_cbct)
-
-
-def _thinned(region: sitk.Image) -> sitk.Image:
-    """Every second sample of a region that has plenty, which is enough for a share of it."""
-    return sitk.Shrink(region, [2] * 3) if np.count_nonzero(np.asarray(region)) > _PLENTY_OF_SAMPLES else region
+        yield change, 1.0 if day.seen is None else share_inside(moved, day.seen, to_cbct)
 
 
 def _deformed_region(region: sitk.Image, contours_mm: Sequence[np.ndarray], transform: sitk.Transform) -> sitk.Image:

@@ -10,6 +10,7 @@ import SimpleITK as sitk
 from cbct2ct.checks.dose import DOSE_IN_NO_DATA, ISOCENTRE, PLACED_BY_FIT
 from cbct2ct.core.findings import Check
 from cbct2ct.core.grids import applied, like, matrix_of, moved, transform_of
+from cbct2ct.core.memory import recalled
 from cbct2ct.core.radiotherapy import Beam, Structure, Treatment
 from cbct2ct.dose.engine.pencil_beam import calculate_doses
 from cbct2ct.dose.estimate.densities import (
@@ -52,16 +53,15 @@ def estimate_dose(
     The planning day's half of the work is taken from `known` if it is there, and is otherwise put there.
     """
     known, overrides = {} if known is None else known, overrides_in_use(structures, beams)
-    if "grid" not in known:
-        known["grid"] = density_grid(ct, overrides)
-    grid = known["grid"]
+    grid = recalled(known, "grid", lambda: density_grid(ct, overrides))
     doubts, shape = compare_overrides(overrides, ct, day), (2, *planned.GetSize()[::-1])
     doses, bodies = np.zeros(shape, np.float32), np.zeros(shape, bool)
     for worn in sorted({beam.boluses for beam in beams}, key=sorted):
         own = [one for one in overrides if one.interpreted_type != "BOLUS" or one.number in worn]
         today = todays_density(ct, overrides, grid, day, worn=worn, absent=doubts.keys())
         densities = [today] if worn in known else [planned_density(ct, own, grid), today]
-        found = calculate_doses([beam for beam in beams if beam.boluses == worn], densities, planned)
+        wearing = [beam for beam in beams if beam.boluses == worn]
+        found = calculate_doses(wearing, densities, planned, known.setdefault(("beams", worn), {}))
         days = [(sitk.GetArrayFromImage(gy), _body(one, planned)) for gy, one in zip(found, densities, strict=True)]
         for number, (dose, body) in enumerate((known.setdefault(worn, days[0]), days[-1])):
             doses[number] += dose

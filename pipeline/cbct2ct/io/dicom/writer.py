@@ -103,7 +103,11 @@ def write_simulated_series(image: sitk.Image, folder: Path, *, study: Dataset, m
 
 @timed("Writing a DICOM series")
 def _write_slices(shared: Dataset, axial: sitk.Image, folder: Path) -> list[uid.UID]:
-    slice_uids, dataset = [uid.generate_uid(prefix=None) for _ in range(axial.GetDepth())], copy.deepcopy(shared)
+    slice_uids = [uid.generate_uid(prefix=None) for _ in range(axial.GetDepth())]
+    # pydicom passes on what it has read and not looked at, so the shared attributes are encoded once.
+    dataset = copy.deepcopy(shared)
+    dataset.SOPInstanceUID = slice_uids[0]
+    dataset = pydicom.dcmread(io.BytesIO(_encoded(dataset, implicit_vr=False)))
     try:
         with atomic_folder(folder) as partial:
             for number, hu in enumerate(sitk.GetArrayViewFromImage(axial)):
