@@ -13,6 +13,7 @@ import dicom_files
 import rt_files as rt
 from cbct2ct.cases.find import conversion_cases
 from cbct2ct.cases.treatment import read_planning_structures, read_treatment
+from cbct2ct.core.memory import PlanMemory
 from cbct2ct.errors import InputError
 from cbct2ct.simulation.pairs import simulate_pair
 from clinic_export import UNITS, Export
@@ -109,6 +110,23 @@ def test_the_treatments_registration_shows_the_set_up_error_that_our_fit_hides(c
 def chosen(source, **options):
     (case,) = conversion_cases(source=source, ct=None, find_ct=True, mask_method="threshold", **options)
     return case
+
+
+def test_a_plans_files_are_read_once_until_one_is_written_again(copy):
+    memory, case = PlanMemory(), chosen(copy, dose=True)
+    first, drawn = read_treatment(case, memory), read_planning_structures(case, memory).structures
+    assert read_treatment(case, memory).beams is first.beams
+    assert read_planning_structures(case, memory).structures[0] is drawn[0]
+    plan, dose, structures = (pydicom.dcmread(one.path) for one in (case.plan, *case.doses, case.structure_set))
+    dose.DoseGridScaling = f"{2 * dose.DoseGridScaling:.6e}"
+    dose.save_as(dose.filename)
+    assert np.max(read_treatment(case, memory).planned_gy) == pytest.approx(2 * np.max(first.planned_gy), rel=1e-4)
+    plan.FractionGroupSequence[0].NumberOfFractionsPlanned = first.fractions + 1
+    plan.save_as(plan.filename)
+    assert read_treatment(case, memory).fractions == first.fractions + 1
+    structures.StructureSetROISequence[0].ROIName = "CTV"
+    structures.save_as(structures.filename)
+    assert read_planning_structures(case, memory).structures[0].name == "CTV" != drawn[0].name
 
 
 def test_the_isocentre_comes_from_the_best_source(export, copy):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from cbct2ct.core.grids import axial_axis, on_grid_of
+from cbct2ct.core.grids import Grid, ImageView, axial_axis, on_grid_of, pasted_into
 from cbct2ct.errors import InputError
 
 ORIENTATIONS = ["".join(o) for axes in itertools.permutations(["LR", "PA", "SI"]) for o in itertools.product(*axes)]
@@ -23,6 +23,19 @@ def test_every_flip_and_permutation_is_undone_without_loss():
         stored = sitk.DICOMOrient(reference, orientation)
         assert sitk.Hash(on_grid_of(reference, stored, names=("CT", "mask"))) == sitk.Hash(reference)
         assert stored.GetSize()[::-1][axial_axis(stored)] == 4
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_view_is_pasted_where_itk_would_resample_it_and_only_on_its_own_lattice(seed):
+    rng = np.random.default_rng(seed)
+    grid = Grid.of(sitk.DICOMOrient(volume(), ORIENTATIONS[seed]))
+    voxels = rng.random(rng.integers(1, 70, 3), np.float32) + 1
+    corner = rng.integers(-np.array(voxels.shape[::-1]) - 2, np.array(grid.size) + 2)
+    own = grid._replace(size=voxels.shape[::-1], origin_mm=(grid.origin_mm + grid.steps_mm @ corner).tolist())
+    wanted = sitk.Resample(own.image(voxels), grid.size, sitk.Transform(), sitk.sitkNearestNeighbor, *grid[1:])
+    assert np.array_equal(pasted_into(grid, ImageView(voxels, own)), wanted)
+    for other in own._replace(origin_mm=np.add(own.origin_mm, 0.2)), own._replace(direction=np.negative(own.direction)):
+        assert pasted_into(grid, ImageView(voxels, other)) is None
 
 
 def test_rounding_in_the_header_passes():

@@ -2,7 +2,9 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +82,8 @@ class Converter(Evaluator):
         self.dataset.data = [item | {"case": case} for item, case in zip(self.dataset.data, cases, strict=True)]
         parts = self.dataset.transform, self.network, self.inferer, self.postprocessing, self.writer.settings
         self.batch = Batch(cases, self.out, ConversionResult, settings=_described(parts), overwrite=self.overwrite)
-        self.data_loader = self.batch.jobs(self._made_ready)
+        beside = ThreadPoolExecutor(1)
+        self.data_loader = self.batch.jobs(partial(self._made_ready, beside=beside if self._on_cpu else None))
         self.state.epoch_length = len(self.batch.own_indices)
         with holding(self.batch.out):
             try:
@@ -88,8 +91,9 @@ class Converter(Evaluator):
                     with blaming("A handler of the conversion", "Correct it in the config."):
                         super().run(global_epoch)
             finally:
-                if isinstance(self._fastest, OnCPU):
-                    self._fastest.stopped = True
+                if self._on_cpu:
+                    self._on_cpu.stopped = True
+                beside.shutdown(cancel_futures=True)
                 self.planning_ct_cache.clear()
             self.outcomes = finish_batch(self.batch)
 
@@ -124,6 +128,7 @@ class Converter(Evaluator):
                 self.loaded[weights] = self.load_network().to(self.state.device)
         self.network = self.loaded[weights]
         self._fastest = fastest_on(self.state.device, self.network)
+        self._on_cpu = self._fastest if isinstance(self._fastest, OnCPU) else None
 
     def _iteration(self, engine: Any, batchdata: Job) -> list[Data]:  # type: ignore[override]
         output: Data = {}
@@ -136,22 +141,24 @@ class Converter(Evaluator):
         keep_refusal(outcome := self.batch.finish(batchdata, write))  # type: ignore[arg-type]
         return [output | {"outcome": outcome}]  # As MONAI's handlers expect a batch.
 
-    def _made_ready(self, index: int) -> Data:
-        """A case up to the network or, if that bears threads, through it: this runs beside the case before."""
+    def _made_ready(self, index: int, beside: Executor | None = None) -> Data:
+        """A case up to the network. If that runs `beside`, it starts at once, while the next case is made ready."""
         data = dict(self.dataset[index])
-        return self._predicted(data) if isinstance(self._fastest, OnCPU) else data
+        return data | {"pred": beside.submit(self._predicted, data["image"])} if beside else data
 
-    def _predicted(self, data: Data) -> Data:
+    def _predicted(self, image: MetaTensor) -> MetaTensor:
         # cuDNN would otherwise round to TF32, and a GPU's result would differ from a CPU's by several HU.
         with timed("The network"), torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            volume = data["image"].as_tensor()[None].to(self.state.device)
+            volume = image.as_tensor()[None].to(self.state.device)
             pred = infer_volume(self.inferer, volume, self._fastest, context_slices=self.context_slices)[0].cpu()
-        return data | {"pred": MetaTensor(pred, affine=data["image"].affine)}
+        return MetaTensor(pred, affine=image.affine)
 
     def _synthesised(self, ready: Data) -> Data:
         """The rest of the chain. It empties `ready` and goes step by step, so that no volume outlives its use."""
-        data = dict(ready) if isinstance(self._fastest, OnCPU) else self._predicted(ready)
+        data = dict(ready)
         ready.clear()
+        is_started = isinstance(data.get("pred"), Future)
+        data["pred"] = data["pred"].result() if is_started else self._predicted(data["image"])
         if type(self.postprocessing) is not Compose or self.postprocessing.lazy is not False:
             return self.postprocessing(data)
         voxels = data["pred"][0].numel()

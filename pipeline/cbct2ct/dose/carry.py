@@ -14,7 +14,7 @@ from cbct2ct.core.grids import AnyImage, Grid, ImageView, applied, axial_grid, c
 from cbct2ct.core.radiotherapy import Structure
 from cbct2ct.core.units import AIR_HU
 from cbct2ct.dose.motion import Motion
-from cbct2ct.dose.regions import contour_region, region_to_move, share_inside, slice_spacing_mm, source_box_mm
+from cbct2ct.dose.regions import region_to_move, share_inside, slice_spacing_mm, source_box_mm
 from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.surroundings import with_bolus
 from cbct2ct.registration.resampling import resample
@@ -48,17 +48,16 @@ def carry_structures(
     for structure in (one for one in planned if one.interpreted_type not in NOT_CARRIED):
         to_ct, is_rigid = sitk.CompositeTransform([motion.carrier(structure), to_cbct]), motion.moves_rigidly(structure)
         rigid = to_ct if is_rigid else sitk.CompositeTransform([motion.rigid, to_cbct])
-        today = carried(structure, slices, to_ct=to_ct, rigid=rigid, slice_mm=slice_mm, known=known)
-        if today.contours_mm:
-            region = contour_region(today.contours_mm, slice_mm=slices.GetSpacing()[2], coarsest_mm=4, samples=3e4)
-            share = round(100 * share_inside(region, seen, to_cbct), 1)
+        shares = _carried(structure, slices, to_ct=to_ct, rigid=rigid, slice_mm=slice_mm, known=known)
+        if shares is not None and (today := replace(structure, contours_mm=_traced(shares))).contours_mm:
+            share = round(100 * share_inside(shares >= 0.5, seen, to_cbct), 1)
             moved = "rigidly" if is_rigid else "deformed"
             records.append({"name": today.name, "moved": moved, "in_cbct_percent": share})
             structures.append(today)
     return structures, records
 
 
-def carried(
+def _carried(
     structure: Structure,
     slices: AnyImage,
     *,
@@ -66,21 +65,27 @@ def carried(
     rigid: sitk.Transform,
     slice_mm: float,
     known: dict[Any, Any],
-) -> Structure:
-    """Carry a structure onto the axial `slices`, whose points `to_ct` takes to the CT's. `rigid` is its rigid part."""
+) -> sitk.Image | None:
+    """A structure's share in each pixel of the axial `slices`, whose points `to_ct` takes to the CT's.
+
+    `rigid` is the rigid part of that. None if the structure lies beyond the slices.
+    """
     sizes = {"slice_mm": structure.slab_mm or slice_mm, "coarsest_mm": _COARSEST_MM, "samples": _SAMPLES}
     region = region_to_move(structure, known, **sizes)
     grid = _box_of(slices, *source_box_mm(structure.contours_mm, to_ct, rigid), max(region.GetSpacing()[:2]))
     if grid is None:
-        return replace(structure, contours_mm=())
+        return None
     padded = sitk.ConstantPad(region, [1] * 3, [1] * 3)
-    return replace(structure, contours_mm=_traced(resample(padded, Grid.of(grid), to_ct, 0)))
+    return resample(padded, Grid.of(grid), to_ct, 0)
 
 
 def treated_targets(motion: Motion, slices: sitk.Image, to_plan: sitk.Transform, ct_slice_mm: float) -> list[Structure]:
     """The targets on which coverage is judged, where the beams expect them. `to_plan` starts from the `slices`."""
     judged = [one.structure for one in motion.targets.values() if not one.has_ctv]
-    return [carried(one, slices, to_ct=to_plan, rigid=to_plan, slice_mm=ct_slice_mm, known={}) for one in judged]
+    shares = (_carried(one, slices, to_ct=to_plan, rigid=to_plan, slice_mm=ct_slice_mm, known={}) for one in judged)
+    return [
+        replace(one, contours_mm=() if own is None else _traced(own)) for one, own in zip(judged, shares, strict=True)
+    ]
 
 
 def outline(sct: AnyImage, slices: AnyImage, planned: Sequence[Structure]) -> Structure:

@@ -15,7 +15,7 @@ from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.planning_ct.patient import patient_alone
 from cbct2ct.planning_ct.values import check_ct_values
-from cbct2ct.registration.volumes import MovingCT, shrunk
+from cbct2ct.registration.volumes import MovingCT, shrunk_mask
 
 
 class StartedCT(NamedTuple):
@@ -48,7 +48,7 @@ class PlanningCTCache:
         body = beside.submit(lambda: body_mask(*loaded.result()))
         small_body: Future[sitk.Image]
         moving = beside.submit(lambda: MovingCT.of(*loaded.result(), body=lambda: small_body.result()))
-        small_body = beside.submit(lambda: shrunk(body.result()))
+        small_body = beside.submit(lambda: shrunk_mask(body.result()))
         checks = beside.submit(lambda: check_ct_values(*loaded.result()))
         patient = beside.submit(lambda: patient_alone(*loaded.result(), body=body.result(), compact=True))
         started = StartedCT(moving, patient, checks, PlanMemory())

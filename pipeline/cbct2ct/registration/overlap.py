@@ -10,6 +10,7 @@ from torch.nn import functional
 from cbct2ct.core.axial import block_shape, index_ranges, whole_blocks
 from cbct2ct.core.grids import Grid, like, oriented
 from cbct2ct.core.morphology import dilate, erode
+from cbct2ct.core.separable import along_axes
 from cbct2ct.core.units import AIR_HU
 from cbct2ct.masks.air_level import measure_levels
 from cbct2ct.masks.body import body_mask
@@ -41,8 +42,12 @@ class Intensities:
             return self
         known = self.values.isfinite()
         stack = torch.stack([self.values.nan_to_num(), known, self.body])
-        total, share, body = functional.avg_pool3d(stack, block.tolist())
-        axes_mm = [functional.avg_pool1d(axis[None], int(n))[0] for axis, n in zip(self.axes_mm, block, strict=True)]
+        means = [
+            functional.avg_pool1d(torch.eye(len(axis)).to(axis), int(n)).T
+            for axis, n in zip(self.axes_mm, block, strict=True)
+        ]
+        total, share, body = along_axes(stack, means)
+        axes_mm = [mean @ axis for mean, axis in zip(means, self.axes_mm, strict=True)]
         return Intensities(torch.where(share > 0.7, total / share, torch.nan), body, axes_mm)
 
 

@@ -119,7 +119,7 @@ class MovingCT:
 
     for_rigid: Volume
     for_deformable: sitk.Image
-    body: Callable[[], sitk.Image] | None = None  # Gives its mask, `shrunk`, if that is being made anyway.
+    body: Callable[[], sitk.Image] | None = None  # Gives its `shrunk_mask`, if that is being made anyway.
 
     @cached_property
     def measured(self) -> ImageView:
@@ -148,6 +148,11 @@ class MovingCT:
 def shrunk(image: sitk.Image) -> sitk.Image:
     """Shrink an image by whole factors, to about the finest voxels of the deformable step."""
     return sitk.BinShrink(as_float(image), deformable_block(image))
+
+
+def shrunk_mask(mask: sitk.Image) -> sitk.Image:
+    """A mask's share in each voxel of the `shrunk` grid. A copy in float32 would take 500 MB for a large CT."""
+    return as_float(sitk.BinShrink(mask * 100, deformable_block(mask))) * 0.01
 
 
 def deformable_block(image: sitk.Image) -> tuple[int, ...]:

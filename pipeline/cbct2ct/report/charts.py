@@ -23,7 +23,7 @@ def dvh_chart(structures: Sequence[tuple[str, DVH, DVH]]) -> dict[str, Any]:
 
     def points(curve: DVH) -> str:
         y = 200 * (1 - curve.share(x * ticks_gy[-1] / 400))
-        return " ".join(f"{a:g},{b:.1f}" for a, b in zip(x, y, strict=True))
+        return " ".join(f"{a:g},{b:.1f}" for a, b in zip(x.tolist(), y.tolist(), strict=True))
 
     return {
         "ticks": [(round(400 * gy / ticks_gy[-1], 1), f"{gy:g}") for gy in ticks_gy],

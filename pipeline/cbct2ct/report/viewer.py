@@ -1,6 +1,5 @@
 """What the viewer of a page is given: volumes on their own grids, and contours, packed into a few megabytes."""
 
-import zlib
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from itertools import count, cycle, product
 from typing import Any, Literal
 
 import numpy as np
+from isal import isal_zlib
 
 from cbct2ct.core.axial import index_ranges
 from cbct2ct.core.grids import AnyImage, applied, axial_axis, index_to_mm
@@ -135,8 +135,7 @@ def _packed(numbers: np.ndarray) -> str:
     """16-bit numbers as text: their differences, with the sign as the last bit, low bytes first, and deflated."""
     steps = np.diff(numbers.ravel(), prepend=np.int16(0))
     planes = ((steps << 1) ^ (steps >> 15)).astype("<i2", copy=False).view(np.uint8).reshape(-1, 2).T
-    deflater = zlib.compressobj(1, strategy=zlib.Z_RLE)  # Noise has no repeats to search for.
-    return b64encode(deflater.compress(planes.tobytes()) + deflater.flush()).decode()
+    return b64encode(isal_zlib.compress(planes.tobytes(), 1)).decode()
 
 
 def _drawn(outline: Outline, usual_colour: str, box_mm: np.ndarray) -> dict[str, Any]:

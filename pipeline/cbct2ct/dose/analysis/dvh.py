@@ -108,7 +108,12 @@ def beam_edge_gy(dose: sitk.Image) -> float:
 def dvh_of(dose: sitk.Image, region: sitk.Image, to_dose: sitk.Transform | None = None) -> DVH:
     """Make the histogram of the dose at each sample of `region`. `to_dose` takes the region's points to the dose's."""
     sampled = sitk.Resample(dose, region, to_dose or sitk.Transform(), sitk.sitkLinear, np.nan, sitk.sitkFloat32)
-    gy = sitk.GetArrayViewFromImage(sampled)[sitk.GetArrayViewFromImage(region).view(bool)]
+    return dvh_of_samples(np.asarray(sampled), region)
+
+
+def dvh_of_samples(sampled_gy: np.ndarray, region: sitk.Image) -> DVH:
+    """Make the histogram of a dose that is already on the region's lattice, and NaN beyond its own grid."""
+    gy = sampled_gy[sitk.GetArrayViewFromImage(region).view(bool)]
     samples, gy = gy.size, gy[~np.isnan(gy)]
     volume_cc = samples * float(np.prod(region.GetSpacing())) / 1000
     if not gy.size:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from cbct2ct.checks import dose as rules
 from cbct2ct.core.findings import Check
 from cbct2ct.core.goals import Criteria
 from cbct2ct.core.grids import AnyImage, Grid, applied, axial_grid, like, matrix_of, moved, transform_of
+from cbct2ct.core.memory import recalled
 from cbct2ct.core.radiotherapy import Structure, Treatment
-from cbct2ct.dose.analysis.dvh import beam_edge_gy, dvh_of, highest_of
+from cbct2ct.dose.analysis.dvh import DVH, beam_edge_gy, dvh_of_samples, highest_of
 from cbct2ct.dose.analysis.judging import Change, Judgement, judge
 from cbct2ct.dose.estimate.day import estimate_dose, place_plan
 from cbct2ct.dose.estimate.densities import TreatmentDay
@@ -20,7 +22,7 @@ from cbct2ct.dose.motion import Motion, Target
 from cbct2ct.dose.regions import judged_regions, share_inside, source_box_mm
 from cbct2ct.dose.resampling import dose_at
 from cbct2ct.errors import InputError
-from cbct2ct.registration.resampling import resample
+from cbct2ct.registration.resampling import Resampler, resample
 
 
 def dvh_changes(
@@ -37,12 +39,16 @@ def dvh_changes(
         to_cbct = (carrier if carrier.IsLinear() else day.motion.rigid).GetInverse()
         if not carrier.IsLinear():
             moved = _deformed_region(region, structure.contours_mm, sitk.CompositeTransform([carrier, to_cbct]))
-        if (key := ("dvh", structures.index(structure))) not in known:
-            known[key] = dvh_of(planned, region)
-        curves = known[key], dvh_of(today, moved, sitk.CompositeTransform([day.to_plan, to_cbct]))
+        before = recalled(known, ("dvh", structures.index(structure)), partial(_dvh, planned, region, sitk.Transform()))
+        curves = before, _dvh(today, moved, sitk.CompositeTransform([day.to_plan, to_cbct]))
         target = day.motion.targets.get(structure.number)
         change = Change(structure.name, structure.target_kind, *curves, has_ctv=bool(target and target.has_ctv))
         yield change, 1.0 if day.seen is None else share_inside(moved, day.seen, to_cbct)
+
+
+def _dvh(dose: sitk.Image, region: sitk.Image, to_dose: sitk.Transform) -> DVH:
+    """`dvh_of`, by the compiled loops. They are loaded here, where a mere `dvh` would have to wait for them."""
+    return dvh_of_samples(Resampler.of(dose, Grid.of(region), to_dose).voxels(np.nan), region)
 
 
 def _deformed_region(region: sitk.Image, contours_mm: Sequence[np.ndarray], transform: sitk.Transform) -> sitk.Image:
