@@ -21,9 +21,8 @@ from typing import Any
 
 import speed_peers
 from common import Cost, cost_of
-from speed_features import FEATURES
+from speed_features import FEATURES, GENERATED, PUBLIC
 
-GENERATED, PUBLIC = ("small", "usual", "large"), ("pelvis_a", "pelvis_b")
 INTERFACES = ("Command", "Python", "`monai.bundle run`")
 # A job that is shorter than this is run three times, and its median taken. The second is for the public cases.
 SHORT_SECONDS, HEADLINE_SECONDS = 5.0, 18.0
@@ -106,7 +105,7 @@ class Bench:
         from speed_inputs import BATCH_CASES
 
         seconds = self.cost(name, size, interface).seconds
-        if name == "further-case":
+        if name == "further-fraction":
             return (seconds - self.cost("convert", size, interface).seconds) / (BATCH_CASES - 1)
         return seconds
 
@@ -129,7 +128,7 @@ def report(bench: Bench, names: list[str], sizes: list[str]) -> None:
     for name in names:
         feature = FEATURES[name]
         offered = [one for one, how in zip(INTERFACES, (feature.command, True, feature.bundle), strict=True) if how]
-        for size in (size for size in sizes if size in GENERATED or feature.takes_public_cases):
+        for size in (size for size in sizes if size in feature.sizes):
             cells = dict.fromkeys(INTERFACES, "")
             for interface in offered:
                 ours_s, peer_s = bench.ours_s(name, size, interface), bench.peer_s(name, size, interface)
@@ -149,7 +148,7 @@ def report(bench: Bench, names: list[str], sizes: list[str]) -> None:
             (name, larger): rows[name, larger][column] / rows[name, smaller][column]
             for name in names
             for smaller, larger in (GENERATED[:2], GENERATED[1:])
-            if {smaller, larger} <= set(sizes)
+            if {(name, smaller), (name, larger)} <= rows.keys()
         }
         for key in sorted(growths, key=growths.__getitem__, reverse=True)[:3]:
             print(f"At ten times the voxels, {what} grows {growths[key]:.1f} times: {', '.join(key)}")

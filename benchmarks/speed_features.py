@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from speed_peers import TRAINING_STEPS
 
+GENERATED, PUBLIC = ("small", "usual", "large"), ("pelvis_a", "pelvis_b")
 CBCT, CT, RT = Path("pair/cbct.nii.gz"), Path("pair/ct.nii.gz"), Path("export/rt")
 SCHEDULE = {"stage_epochs": [1], "stage_shrink": [1], "epoch_steps": TRAINING_STEPS}
 SCHEDULE_OPTIONS = " ".join(f"--{name} {value}" for name, value in SCHEDULE.items())
@@ -21,7 +22,7 @@ class Feature(NamedTuple):
     command: str = ""
     bundle: str = ""
     needs: str = ""  # The feature whose output is this one's input.
-    takes_public_cases: bool = False
+    sizes: tuple[str, ...] = GENERATED
 
 
 def job(name: str, module: str = "") -> Callable:
@@ -61,20 +62,27 @@ FEATURES = {
         lambda out: job("convert")("export", out=out),
         "convert export --out {out}",
         f"{CONVERT} export",
-        takes_public_cases=True,
+        sizes=(*GENERATED, *PUBLIC),
     ),
-    "further-case": Feature(
+    "further-fraction": Feature(
         ("paper_network",),
         lambda out: job("convert")("batch.csv", out=out),
         "convert batch.csv --out {out}",
         f"{CONVERT} batch.csv",
-        takes_public_cases=True,
+        sizes=(*GENERATED, *PUBLIC),
     ),
     "dose": Feature(
         ("paper_network",),
         lambda out: job("convert")("export", out=out, dose=True),
         "dose export --out {out}",
         f"{CONVERT} export --dose True",
+    ),
+    "course": Feature(("paper_network",), lambda out: job("course")("export", out=out), "course export --out {out}"),
+    "commission": Feature(
+        (),
+        lambda out: job("commission")("clinic/commissioning.csv", out=out),
+        "commission clinic/commissioning.csv --out {out}",
+        sizes=("small",),
     ),
     "register": Feature(
         ("elastix_deformable",), lambda out: job("register")(CBCT, CT, out), f"register {CBCT} {CT} --out {{out}}"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import SimpleITK as sitk
 
+import cbct2ct
 from cbct2ct.core.grids import Grid, as_whole_numbers, like, matrix_of
 from cbct2ct.dose.engine.pencil_beam import calculate_doses
 from cbct2ct.dose.estimate.densities import density_grid, planned_density
@@ -23,6 +24,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))  # Their DICOM writers
 import dicom_files
 import rt_files
 import structure_files
+from commissioning_clinic import ClinicPatient
 
 BATCH_CASES = 3
 SERIES_FILES = 50
@@ -50,12 +52,10 @@ def write_inputs(name: str, folder: Path) -> None:
     (folder / "pair").mkdir()
     for role, path in {"cbct": cbct, "ct": ct}.items():
         sitk.WriteImage(as_whole_numbers(read_image(path)), folder / "pair" / f"{role}.nii.gz")
-    # Each case has a planning CT of its own, so that none is used twice.
+    if name == "small":
+        write_clinic(folder / "clinic")
     rt = {"rtstruct": "export/rt/rs.dcm"} if name in SIZES else {}
-    rows = [
-        {"case": f"c{n}", "cbct": str(cbct), "ct": str(shutil.copytree(ct, folder / f"ct{n}")), **rt}
-        for n in range(BATCH_CASES)
-    ]
+    rows = [{"case": f"c{n}", "cbct": str(cbct), "ct": str(ct), **rt} for n in range(BATCH_CASES)]
     write_csv(folder / "batch.csv", rows)
 
 
@@ -79,10 +79,24 @@ def write_generated(size: Size, folder: Path) -> tuple[Path, Path]:
     setup = sitk.CompositeTransform(day.cbct_to_ct).GetBackTransform()
     registration = dicom_files.registration({"cbct": matrix_of(setup), "ct": np.eye(4)}, registered="ct")
     rt_files.saved(registration, export / "rt" / "reg.dcm")
-    for number in range(size.files // SERIES_FILES):
-        stack = dicom_files.marker_image(size=(64, 64, SERIES_FILES))
-        dicom_files.write_series(folder / "archive", stack, name=f"day{number}", patient=f"P{number // 5}")
+    write_archive(folder / "archive", size.files)
     return export / "cbct", export / "ct"
+
+
+def write_archive(folder: Path, files: int) -> Path:
+    for number in range(files // SERIES_FILES):
+        stack = dicom_files.marker_image(size=(64, 64, SERIES_FILES))
+        dicom_files.write_series(folder, stack, name=f"day{number}", patient=f"P{number // 5}")
+    return folder
+
+
+def write_clinic(folder: Path) -> None:
+    """Two small patients, with all that a commissioning needs."""
+    patients = ClinicPatient(folder / "p1", 2, scale=0.5), ClinicPatient(folder / "p2", 5, scale=0.62)
+    manifest = shutil.copy(Path(__file__).parents[1] / "data_manifests" / "commissioning.csv", folder)
+    cbct2ct.commission(manifest, out=folder / "first")
+    for one in patients:
+        one.calculate_all(folder / "first" / "synthetic" / one.folder.name)
 
 
 def scanned(image: sitk.Image, size: tuple[int, ...], spacing_mm: tuple[float, ...]) -> sitk.Image:

@@ -10,6 +10,7 @@ import SimpleITK as sitk
 from rich.console import Console
 
 from cbct2ct.cases.find import find_cases
+from cbct2ct.errors import InputError
 from cbct2ct.store.batch import Batch
 from cbct2ct.store.results import ConversionResult
 from cbct2ct.workflows.convert import convert
@@ -143,6 +144,21 @@ def test_the_next_case_loads_while_this_one_computes(tmp_path):
 
     assert batch.finish(next(batch.jobs(lambda index: loaded[index].set())), write).status == "done"
     assert ahead == [True, False]
+
+
+def test_nothing_loads_beside_a_large_case(tmp_path):
+    cases = find_cases(write_scans(tmp_path / "in", "ABCD"), need_ct=False)
+    batch, started = Batch(cases, tmp_path / "out", ConversionResult, settings={}), []
+
+    def load(index):
+        started.append(index)
+        if index == 2:
+            raise InputError("It cannot be read.")
+        return index
+
+    jobs = batch.jobs(load, is_large=lambda index: index == 0)
+    assert next(jobs).loading.result() == 0 and not threading.Event().wait(0.1) and started == [0]
+    assert [job.case.name for job in jobs] == ["B", "C", "D"] and started == [0, 1, 2, 3]
 
 
 def test_a_killed_batch_leaves_only_whole_cases_and_the_rerun_finishes(identity, tmp_path):

@@ -21,7 +21,7 @@ from cbct2ct.conversion.writer import ResultWriter, keep_refusal
 from cbct2ct.core.devices import choose_device
 from cbct2ct.core.findings import Check
 from cbct2ct.core.memory import PlanMemory
-from cbct2ct.core.process import give_back_memory, job, silent_logger, timed
+from cbct2ct.core.process import LARGE_VOXELS, give_back_memory, job, silent_logger, timed
 from cbct2ct.errors import InputError, blaming
 from cbct2ct.io.images import Scan
 from cbct2ct.networks.inferer import infer_volume
@@ -83,7 +83,9 @@ class Converter(Evaluator):
         parts = self.dataset.transform, self.network, self.inferer, self.postprocessing, self.writer.settings
         self.batch = Batch(cases, self.out, ConversionResult, settings=_described(parts), overwrite=self.overwrite)
         beside = ThreadPoolExecutor(1)
-        self.data_loader = self.batch.jobs(partial(self._made_ready, beside=beside if self._on_cpu else None))
+        self.data_loader = self.batch.jobs(
+            partial(self._made_ready, beside=beside if self._on_cpu else None), _is_large
+        )
         self.state.epoch_length = len(self.batch.own_indices)
         with holding(self.batch.out):
             try:
@@ -168,6 +170,11 @@ class Converter(Evaluator):
             for key in transform.last_to_need if isinstance(transform, CaseTransform) else ():
                 data.pop(key, None)
         return data
+
+
+def _is_large(ready: Data) -> bool:
+    """Two large scans at once would take half as much memory again."""
+    return ready["image"][0].numel() > LARGE_VOXELS
 
 
 def _described(part: Any) -> Any:

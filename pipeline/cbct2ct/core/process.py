@@ -12,7 +12,7 @@ from typing import Any
 
 logger = logging.getLogger(__name__)
 
-_LARGE_VOXELS = 15e6
+LARGE_VOXELS = 15e6
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -53,7 +53,7 @@ def job(name: str) -> Iterator[None]:
 
 def give_back_memory(voxels: int) -> None:
     """For a large scan, have glibc return the gaps in its heap: none of its volumes would fit into one."""
-    if voxels > _LARGE_VOXELS and platform.libc_ver()[0] == "glibc":
+    if voxels > LARGE_VOXELS and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 

@@ -109,12 +109,16 @@ class Batch:
                 )
         read_summary(self.out)
 
-    def jobs(self, load: Callable[[int], Any]) -> Iterator[Job]:
-        """This rank's cases. `load(index)` runs one case ahead, in a thread."""
+    def jobs(self, load: Callable[[int], Any], is_large: Callable[[Any], bool] = lambda _: False) -> Iterator[Job]:
+        """This rank's cases. `load(index)` runs one case ahead in a thread, but not beside a case that `is_large`."""
         logger.debug("%d case(s)", len(self.own_indices), extra={"progress": (0, len(self.own_indices))})
         with ThreadPoolExecutor(1) as loader:
-            previous = None
+            previous: Job | None = None
             for index in self.own_indices:
+                is_loaded = previous and not previous.loading.exception() and not previous.finished_record
+                if previous and is_loaded and is_large(previous.loading.result()):
+                    yield previous
+                    previous = None
                 job = Job(self.cases[index])
                 job.loading = loader.submit(self._load, job, load, index)
                 if previous:
