@@ -258,3 +258,16 @@ def test_find_cts_takes_planning_cts_only(tmp_path):
     assert case.ct.series.uid == series_uid("ct")
     with pytest.raises(InputError, match="holds no planning CT; it holds 1 CBCT series"):
         find_cts(write_series(tmp_path / "b"))
+
+
+def test_a_cbct_is_simulated_if_its_files_say_so_which_redoes_no_result(tmp_path):
+    write_series(tmp_path / "real")
+    write_series(tmp_path / "generated", SyntheticData="YES")
+    write_series(tmp_path / "unmarked", SyntheticData="NO")
+    real, generated, unmarked = (
+        find_cases(tmp_path / name, need_ct=False)[0] for name in ("real", "generated", "unmarked")
+    )
+    assert (real.simulated, generated.simulated, unmarked.simulated) == (False, True, False)
+    assert generated.choices() == real.choices()  # A stored result's fingerprint has these.
+    write_series(tmp_path / "ours", SyntheticData="YES", SoftwareVersions="cbct2ct 0.3.0")
+    assert [one.simulated for one in read_contents(tmp_path / "ours").series] == [False]  # It shows a real patient.

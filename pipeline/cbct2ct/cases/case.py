@@ -44,7 +44,7 @@ class Case(Checked):
     patient: str = ""  # The same for cases that must stay in one split.
     split: str | None = None
     scanner: str = UNKNOWN_SCANNER
-    simulated: bool = False
+    marked_simulated: bool = False  # By a manifest. See `simulated`.
     mask_by_name: bool = False  # The mask was found beside the scan, not given in a manifest.
     aligned: bool = False  # The CT is already registered to the CBCT.
     accept: bool = False  # The user has seen the pair, and keeps it whatever its fit.
@@ -89,6 +89,11 @@ class Case(Checked):
         """The case with further checks."""
         masked = (replace(check, message=self.masked(check.message)) for check in checks)
         return replace(self, checks=tuple(dict.fromkeys((*self.checks, *masked))))
+
+    @property
+    def simulated(self) -> bool:
+        """Whether the manifest or the CBCT's own files say so."""
+        return self.marked_simulated or bool(self.cbct.series and self.cbct.series.simulated)
 
     @property
     def refusal(self) -> str | None:
@@ -169,7 +174,7 @@ class Case(Checked):
             for check in self.checks
             if check.name not in ABOUT_OTHER_FILES and not check.note
         }
-        return [*placing, self.simulated, sorted(findings)]
+        return [*placing, self.marked_simulated, sorted(findings)]  # What the files say is in their hashes.
 
 
 def _content_hash(chosen: Sequence[Any]) -> str:

@@ -96,7 +96,7 @@ def ct_cases(*, source: Path | str | None, mask_method: str) -> list[Case]:
             by_ct.setdefault(str(ct), Case(name, ct, ct, patient=row.text("patient"), split=row.split()))
         cases = [case.with_checks(*catalog.checks_about([case.cbct])) for case in by_ct.values()]
         require_unique((case.name, case.cbct) for case in cases)
-    cases = [replace(_with_external(case, mask_method), aligned=True, simulated=True) for case in cases]
+    cases = [replace(_with_external(case, mask_method), aligned=True, marked_simulated=True) for case in cases]
     return group_by_patient(cases, _root(source), compare_cts=True)
 
 

@@ -48,7 +48,8 @@ def _case(row: Row, catalog: Catalog) -> Case:
         checks.append(REFUSED(f"{row} gives no CBCT. Fill in its cbct cell, or remove the row."))
     name = safe_name(row.text("case")) if row.text("case") else _default_name(cbct, row)
     about: dict[str, Any] = {"patient": row.text("patient"), "scanner": row.text("scanner") or UNKNOWN_SCANNER}
-    about |= {"split": row.split()} | {column: row.flag(column) for column in ("aligned", "simulated", "accept")}
+    about |= {"split": row.split(), "marked_simulated": row.flag("simulated")}
+    about |= {column: row.flag(column) for column in ("aligned", "accept")}
     case = Case(name, cbct or Scan(row.manifest.with_name(f"{row.manifest.name} line {row.line}")), **about)
     case, resample = case.using(IN_MANIFEST, cbct=case.cbct, mask=scan("mask", Kind.UNKNOWN)), row.flag("resample")
     try:

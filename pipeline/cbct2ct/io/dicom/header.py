@@ -52,6 +52,7 @@ class Labels(NamedTuple):
     ScanOptions: str = ""
     RescaleType: str = ""
     LossyImageCompression: str = ""
+    SyntheticData: str = ""
 
     @property
     def is_ours(self) -> bool:

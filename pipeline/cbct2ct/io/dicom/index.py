@@ -138,6 +138,7 @@ def _describe(identifier: str, group: list[Header]) -> Series:
         instance_uids=frozenset(header.uid for header in group) - {""},
         sop_class=labels.SOPClassUID,
         is_ours=labels.is_ours,
+        simulated=labels.SyntheticData.upper() == "YES" and not labels.is_ours,
         lossy=any(header.labels.LossyImageCompression == "01" for header in group),
         units=min((units for header in group if not _HU.fullmatch(units := header.labels.RescaleType)), default=""),
     )

@@ -58,6 +58,7 @@ class Series:
     instance_uids: frozenset[str] = field(default=frozenset(), repr=False)
     sop_class: str = ""
     is_ours: bool = False  # cbct2ct wrote it.
+    simulated: bool = False  # Its files say that no scanner took it, and it is no synthetic CT of ours.
     lossy: bool = False
     units: str = ""  # Its Rescale Type, unless that is HU.
 
