@@ -34,10 +34,10 @@ def translation(mm):
 
 class ClinicPatient:
     def __init__(self, folder, seed, *, scale):
-        self.folder, self.id = folder, f"ID-471{seed}"
-        anatomy = lopsided(generate_patient("pelvis", seed, spacing_mm=(2 / scale, 2 / scale, 3), length_mm=90))
+        self.folder, self.id, self.doses = folder, f"ID-471{seed}", {}
+        anatomy = lopsided(generate_patient("pelvis", seed, spacing_mm=(2 / scale, 2 / scale, 3), length_mm=78))
         anatomy.SetSpacing((2, 2, 3))  # A small patient takes little time.
-        day = simulate_pair(anatomy, seed, pixel_mm=2, length_mm=70, severity=0.4, field_radius_mm=210 * scale)
+        day = simulate_pair(anatomy, seed, pixel_mm=2, length_mm=64, severity=0.4, field_radius_mm=210 * scale)
         self.cbct, self.to_old = day.cbct, matrix_of(day.cbct_to_ct)
         self.to_new = translation(NEW_FRAME_MM) @ self.to_old
         self.old, self.new = scanned(anatomy, 1), moved(scanned(anatomy, 2), translation(NEW_FRAME_MM))
@@ -68,10 +68,11 @@ class ClinicPatient:
         x=(-30, 30),
         factor=1,
         target="PTV",
-        **more,
+        columns=np.s_[:],
+        **of_dose,
     ):
         """Export the plan on a CT, with its structures and dose. The isocentre is the CBCT's."""
-        isocentre, names = to_ct[:3, 3], {"frame": frame, "patient": self.id} | more
+        isocentre, names = to_ct[:3, 3], {"frame": frame, "patient": self.id}
         planes = ct.GetOrigin()[2] + ct.GetSpacing()[2] * np.arange(ct.GetDepth()) - isocentre[2]
 
         def ball(offset_mm, radius_mm):
@@ -86,14 +87,20 @@ class ClinicPatient:
             study.RTReferencedSeriesSequence[0].SeriesInstanceUID = series_uid
         beams = [rt.beam(angle, isocentre=isocentre, x=x, y=(-30, 30)) for angle in (0, 90, 180, 270)]
         plan = rt.plan(beams, name=f"{place} rp", structures=f"{place} rs", units=units, **names)
-        # Short of the skin, where the hand calculation has a step.
-        grid = rt.dose_image(lambda *_: 0, size=(30, 16, 12), spacing=(4, 4, 4), centre=isocentre)
-        hu = sitk.GetArrayFromImage(ct)  # The hand calculation would give no dose in gas.
-        ct = like(np.where(ndimage.binary_fill_holes(hu > -890, axes=(1, 2)), hu.clip(-890), hu), ct)
-        dose = rt.dose(box_dose(ct, isocentre, grid) * factor, name=f"{place} rd", plan=f"{place} rp", **names)
+        gy = self.hand_calculation(ct, isocentre)[columns] * factor
+        dose = rt.dose(gy, name=f"{place} rd", plan=f"{place} rp", **names, **of_dose)
         for name, dataset in {"rs": structures, "rp": plan, "rd": dose}.items():
             rt.saved(dataset, self.folder / place / name)
         return self.folder / place
+
+    def hand_calculation(self, ct, isocentre):
+        if (key := (sitk.Hash(ct), *isocentre)) not in self.doses:
+            # Short of the skin, where the hand calculation has a step.
+            grid = rt.dose_image(lambda *_: 0, size=(30, 16, 12), spacing=(4, 4, 4), centre=isocentre)
+            hu = sitk.GetArrayFromImage(ct)  # It would give no dose in gas.
+            ct = like(np.where(ndimage.binary_fill_holes(hu > -890, axes=(1, 2)), hu.clip(-890), hu), ct)
+            self.doses[key] = box_dose(ct, isocentre, grid)
+        return self.doses[key]
 
     def calculate_on_synthetic(self, place, converted, **options):
         """Import the synthetic CT in a `converted` case's folder, and calculate the plan on it."""
@@ -103,9 +110,12 @@ class ClinicPatient:
             place, sct, np.eye(4), **{"frame": "cbct", "scan": "", "series_uid": series_uid} | options
         )
 
+    def calculate_on_new(self, place, **options):
+        return self.calculate(place, self.new, self.to_new, frame="new", scan="new", **options)
+
     def calculate_all(self, converted):
         self.series("new_ct", self.new, kind="ct", name="new")
-        self.calculate("on_ct", self.new, self.to_new, frame="new", scan="new")
+        self.calculate_on_new("on_ct")
         self.calculate_on_synthetic("on_sct", converted)
         self.calculate_on_synthetic("recalculated", converted)
         self.registration("reg.dcm", "new", self.to_new)

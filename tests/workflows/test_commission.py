@@ -17,19 +17,24 @@ import SimpleITK as sitk
 
 import cbct2ct
 import rt_files as rt
-from cbct2ct.checks.commissioning import Figure, past_tolerance
+from cbct2ct.checks.commissioning import Figure, past_tolerance, verdict_of
 from cbct2ct.checks.dose import BEAM_MODEL
+from cbct2ct.checks.registration import SIMILARITY, UNCLEAR_LEVEL
 from cbct2ct.cli.app import main
+from cbct2ct.core.findings import CheckedList
 from cbct2ct.dose.inputs import read_dose
+from cbct2ct.io.images import Scan, read_image
 from cbct2ct.io.manifest import read_manifest
 from cbct2ct.io.tolerances import DEFAULTS, read_tolerances
 from cbct2ct.metrics.conventions import TissueErrors
 from cbct2ct.store.commissioning import CommissioningResult
 from cbct2ct.store.results import SEEN_DIGITS
+from cbct2ct.workflows import commission as procedure
 from cbct2ct.workflows.commission import doses, images
 from cbct2ct.workflows.commission.subject import Subject
 from cbct2ct.workflows.convert import Conversions
 from commissioning_clinic import ClinicPatient
+from dicom_files import marker_image
 from small_jobs import mirrored
 
 ROOT = Path(__file__).parents[2]
@@ -48,7 +53,7 @@ def contents(folder, pattern):
 
 
 def follow_the_page(folder):
-    patients = ClinicPatient(folder / "p1", 2, scale=0.5), ClinicPatient(folder / "p2", 5, scale=0.62)
+    patients = ClinicPatient(folder / "p1", 2, scale=0.5), ClinicPatient(folder / "p2", 5, scale=0.44)
     shutil.copy(ROOT / "data_manifests" / "commissioning.csv", folder)
     site = (ROOT / "data_manifests" / "site.yaml").read_text()
     (folder / "site.yaml").write_text(site.replace("commissioning:\n", "commissioning:\n  patients: 2\n"))
@@ -84,6 +89,7 @@ def follow_the_page(folder):
     assert (record.tolerances["patients"].set_by, record.tolerances["bone_hu"].set_by) == ("site file", "default")
     for shown in (record.weights_sha256, "Brilliance Big Bore", "at least 95 %", "Signature", "&lt;i&gt;Organ of ***"):
         assert shown in page
+    assert record.notes[0] in page and "looser than the defaults: patients (2 patients)." in record.notes[0]
     assert page.count("data:image/png") == 24 and "<i>" not in page
     assert not re.search("ID-471|Doe[,^]", page + result.out)
     return patients
@@ -109,11 +115,11 @@ class Clinic:
         conversions = Conversions(self.out / place, "ct_guided", None, None, {"find_ct": True}, **settings)
         return conversions.run(self.folder / "commissioning.csv")
 
-    def tried(self, test, **cells):
+    def tried(self, test, subject=None, **cells):
         row = replace(self.subject.row, cells=self.subject.row.cells | {key: str(one) for key, one in cells.items()})
         runs = {"ct_numbers": images.ct_numbers_trial, "dose": doses.dose_trial}
         runs["estimate"] = lambda subject: doses.estimate_trial(subject, self.treated, self.estimate)
-        return replace(self.subject, row=row).tried(test, runs[test])
+        return replace(subject or self.subject, row=row).tried(test, runs[test])
 
     def on_sct(self, place, **options):
         return self.patient.calculate_on_synthetic(place, self.subject.outcome.folder, **options)
@@ -140,13 +146,35 @@ def wrong_references(clinic):
     later = patient.series("later", patient.new, kind="ct", name="later", date="20240320")
     later = images.reference_pair(clinic.subject.case, later)
     assert "is 9.0 d," in past_tolerance(images._days_apart(later, 1))[0].message
+    fresh = replace(clinic.subject.case, ct=later.ct)
+    assert [one.verdict for one in images._date_checks(fresh, later)] == ["warn"]
     clinic.expect("incomplete", "Missing: reference_ct", "ct_numbers", reference_ct="")
 
     result, folder = clinic.subject.outcome.record, clinic.subject.outcome.folder
     replace(result, weights_saw=[result.sha256["ct"][:SEEN_DIGITS]]).write(folder)
     sitk.WriteImage(patient.new, clinic.folder / "new.nii")
-    assert "CBCT's day" in clinic.expect("warn", "trained or validated", "ct_numbers", reference_ct="new.nii").notes[0]
+    assert (
+        "CBCT's day" in clinic.expect("warn", "trained or validated", "ct_numbers", reference_ct="new.nii").reasons[1]
+    )
     result.write(folder)
+
+    not_dicom = replace(clinic.subject.outcome, folder=clinic.folder / "no series")
+    for test in ("dose", "estimate"):
+        clinic.expect("incomplete", "CBCT is not DICOM", test, subject=replace(clinic.subject, outcome=not_dicom))
+
+
+def wrong_cohorts(clinic):
+    copy = Scan(Path("anonymised"), image=read_image(clinic.subject.case.ct))
+    cases = [clinic.subject.case, replace(clinic.subject.case, ct=copy, patient="another")]
+    subjects = [replace(clinic.subject, case=case) for case in cases]
+    assert not list(procedure._too_few(subjects, 2))
+    procedure._join_copies(subjects)
+    assert [one.verdict for one in procedure._too_few(subjects, 2)] == ["incomplete"] * 3
+
+    installed = CommissioningResult.read(clinic.out)
+    last = replace(installed, libraries=installed.libraries | {"torch": "1.0"})
+    record = procedure._record([clinic.subject], [], {}, installed.tolerances, last)
+    assert (record.verdict, record.libraries["torch"]) == ("warn", "1.0") and "change of torch." in record.reasons[0]
 
 
 def wrong_doses(clinic):
@@ -177,8 +205,10 @@ def wrong_doses(clinic):
     clinic.expect(
         "incomplete", "has no structures", "dose", ct_dose=shutil.copy(patient.folder / "on_ct/rd", clinic.folder)
     )
-    no_target = patient.calculate("no target", patient.new, patient.to_new, frame="new", scan="new", target="ORGAN")
-    clinic.expect("incomplete", "No target", "dose", ct_dose=no_target)
+    clinic.expect("incomplete", "No target", "dose", ct_dose=patient.calculate_on_new("no target", target="ORGAN"))
+    cut = clinic.expect("incomplete", "No organ", "dose", ct_dose=patient.calculate_on_new("cut", columns=np.s_[:25]))
+    assert "1 organ(s) are left out" in cut.notes[0] and figure(cut, "gamma_pass_percent") > 95
+    clinic.expect("warn", "different patient names", "dose", sct_dose=on_sct("renamed", PatientName="Roe^Ann"))
     refused = replace(clinic.estimate, record=replace(clinic.estimate.record, checks=[BEAM_MODEL(20)]))
     assert doses.estimate_trial(clinic.subject, clinic.treated, refused).verdict == "fail"
     one_plan = shutil.copytree(patient.folder / "on_ct", patient.folder / "one plan")
@@ -194,7 +224,7 @@ def after_an_upgrade(clinic, monkeypatch):
     (folder / "new.yaml").write_text((folder / "site.yaml").read_text().replace("D95 > 95%", "D95 > 90%"))
     rows = ["Patients", "Case;CBCT;CT;Same-day CT;Simulated;RTPLAN", "p1;p1/export;p1/export;;yes;p1/reg.dcm"]
     (folder / "new.csv").write_text("\n".join([*rows, "mixed;p1/export;p2/new_ct;p1/new_ct;;"]))
-    monkeypatch.setattr(images, "convert_image", lambda *_, **__: SimpleNamespace(verdict="warn"))
+    monkeypatch.setattr(images, "convert_image", lambda *_, **__: SimpleNamespace(verdict="warn", checks=[]))
 
     with chdir(folder):
         result = run("cbct2ct commission new.csv --out commissioning --site new.yaml --earlier earlier")
@@ -213,20 +243,25 @@ def after_an_upgrade(clinic, monkeypatch):
     )
 
 
-def test_the_procedure_passes_a_sound_clinic_and_no_wrong_input(tmp_path, monkeypatch):
-    """One test, since each worker that got a part of it would have to commission the clinic again."""
+def once_for_each_pair(work):
     known = {}
 
-    def once(cbct, ct, **chosen):
-        """Both runs try the same guards."""
-        if (key := (sitk.Hash(cbct), sitk.Hash(ct))) not in known:
-            known[key] = cbct2ct.convert_image(cbct, ct, **chosen)
+    def once(first, second, **chosen):
+        if (key := (sitk.Hash(first), sitk.Hash(second))) not in known:
+            known[key] = work(first, second, **chosen)
         return known[key]
 
-    monkeypatch.setattr(images, "convert_image", once)
+    return once
+
+
+def test_the_procedure_passes_a_sound_clinic_and_no_wrong_input(tmp_path, monkeypatch):
+    """One test, since each worker that got a part of it would have to commission the clinic again."""
+    for name in ("convert_image", "align"):  # Both runs try the same guards, and one reference is tried twice.
+        monkeypatch.setattr(images, name, once_for_each_pair(getattr(images, name)))
     clinic = Clinic(tmp_path)
     wrong_references(clinic)
     wrong_doses(clinic)
+    wrong_cohorts(clinic)
     after_an_upgrade(clinic, monkeypatch)
 
 
@@ -264,6 +299,19 @@ def test_a_bad_call_is_refused_before_any_work(cli, tmp_path, monkeypatch, argum
         Path(name).write_text(text)
     result = cli("commission", "--out", "out", *arguments.split())
     assert result.status == 2 and words in result.err and not Path("out").exists()
+
+
+@pytest.mark.parametrize(("similarity", "verdict"), [(0.8, "incomplete"), (0.4, "pass")])
+def test_a_failure_that_a_reg_would_lift_proves_no_guard(monkeypatch, similarity, verdict):
+    result = CheckedList([], [SIMILARITY(similarity), UNCLEAR_LEVEL()])
+    monkeypatch.setattr(images, "convert_image", lambda *_: result)
+    assert verdict_of([images._guard("It", None, Scan(Path("ct"), image=marker_image()), {})]) == verdict
+
+
+def test_a_tolerance_is_looser_if_more_would_pass():
+    looser = {"patients": 4, "gamma_pass_percent": 90, "bone_hu": 101, "gamma": "1%/3 mm"}
+    stricter = {"patients": 6, "gamma_pass_percent": 96, "bone_hu": 100, "gamma": "1%/2 mm"}
+    assert [procedure._is_looser(*one) for one in (*looser.items(), *stricter.items())] == [True] * 4 + [False] * 4
 
 
 def test_gas_is_judged_only_as_lung_and_a_bias_either_way():

@@ -11,6 +11,12 @@ type TestVerdict = Verdict | Literal["incomplete"]
 NOT_TESTED = Finding("not_tested", "warn", "Not tested. {}")
 TOO_FEW_PATIENTS = Finding(NOT_TESTED.name, "warn", "The manifest has {} patient(s), and {:g} are needed.")
 PAST_TOLERANCE = Finding("tolerance", "fail", "{} is {:.1f} {}, and the tolerance is {}.")
+LOOSER = Finding("tolerance", "note", "These tolerances are looser than the defaults: {}.")
+OLD_LIBRARIES = Finding(
+    "libraries",
+    "warn",
+    "The synthetic CTs were made before a change of {}. To test this installation, choose a new output folder.",
+)
 SIMULATED = Finding("simulated", "note", "{} of {} cases are simulated. Their figures commission no real scanner.")
 NEW_SERIES = Finding(
     "new_series", "note", "An input or a setting has changed, so the synthetic CT was made anew, with new UIDs."
@@ -23,7 +29,15 @@ SHARED_NOISE = Limit("reference_ct", warn=0.5, fail=0.65).saying(
     "The reference CT's noise matches that of the {1} by {0:.2f}.",
     f"It seems to be a copy, which would flatter the result. {_OWN_CT}",
 )
-UNDATED = Finding("reference_day", "note", "The files do not show that the reference CT is of the CBCT's day.")
+UNDATED = Finding(
+    "reference_day", "warn", "The files do not show that the reference CT is of the CBCT's day. Check that it is."
+)
+FRESH_PLANNING_CT = Finding(
+    "reference_day",
+    "warn",
+    "By their dates, the planning CT is no older than the reference CT, which would flatter the result. Give the one "
+    "that the course began with.",
+)
 
 WRONG_DOSE = Finding("dose_origin", "fail", "The {} {}.")
 UNTRACED_DOSE = Finding(
@@ -45,6 +59,11 @@ OTHER_PLAN = Finding("same_plan", "fail", "The {}'s plan is not the {}: their {}
 
 GUARD_HELD = Finding("guard", "pass", "{} got the verdict fail, as it must: {}")
 GUARD_MISSED = Finding("guard", "fail", "{} got the verdict {}, and not fail. Such a mix-up would not be stopped here.")
+GUARD_UNCLEAR = Finding(
+    NOT_TESTED.name,
+    "warn",
+    "{} failed only because its level is unclear, which a REG would settle. List a patient with a longer CBCT first.",
+)
 # In a pelvis, gas is little and moves between two scans. Only a share of the body this large is judged, as lung.
 LEAST_LUNG_SHARE = 0.1
 

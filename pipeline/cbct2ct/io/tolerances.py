@@ -21,6 +21,11 @@ class Tolerance:
     meaning: str
     set_by: str = DEFAULT
 
+    @property
+    def text(self) -> str:
+        """The value with its unit."""
+        return f"{self.value:g} {self.unit}" if self.unit else str(self.value)
+
 
 # Our own choice, and from no guideline.
 DEFAULTS = {

@@ -10,16 +10,19 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import SimpleITK as sitk
+
 from cbct2ct.cases.case import UNKNOWN_SCANNER, Case
-from cbct2ct.checks.commissioning import NOT_TESTED, SIMULATED, TOO_FEW_PATIENTS, Tested
+from cbct2ct.checks.commissioning import LOOSER, NOT_TESTED, OLD_LIBRARIES, SIMULATED, TOO_FEW_PATIENTS, Tested
 from cbct2ct.core.findings import Check
 from cbct2ct.core.process import job
 from cbct2ct.errors import InputError
 from cbct2ct.io.atomic import folder_lock, write_text
 from cbct2ct.io.files import require_exists
+from cbct2ct.io.images import read_image
 from cbct2ct.io.manifest import SAVE_AS_CSV, is_manifest, read_manifest
 from cbct2ct.io.site import read_site
-from cbct2ct.io.tolerances import Tolerance, read_tolerances
+from cbct2ct.io.tolerances import DEFAULTS, Tolerance, read_tolerances
 from cbct2ct.report.commissioning import commissioning_page
 from cbct2ct.store import bundles
 from cbct2ct.store.commissioning import (
@@ -37,6 +40,7 @@ from cbct2ct.workflows.convert import Bundles, Conversions
 from cbct2ct.workflows.gamma import parse_criteria
 
 _LIBRARIES = ("monai", "torch", "SimpleITK", "pydicom", "numpy", "scipy", "numba")
+_AT_LEAST = ("patients", "gamma_pass_percent")
 
 logger = logging.getLogger(__name__)
 
@@ -103,6 +107,7 @@ def commission(
         known = {path.parent.name for path in out.glob(f"{SYNTHETIC_FOLDER}/*/{ConversionResult.FILE}")}
         converted = zip(rows, *plain.run(manifest, cases), strict=True)
         subjects = [Subject(row, case, outcome, out, limits) for row, case, outcome in converted]
+        _join_copies(subjects)
         trials = [
             images.image_trial(one, is_remade=one.outcome.status == "done" and one.case.name in known)
             for one in subjects
@@ -121,7 +126,7 @@ def commission(
         if earlier and before:
             trials += _constancy(subjects, before, Path(earlier))
             settings["earlier"] = f"{before.date}, cbct2ct {before.software_version}, weights {before.weights_sha256}"
-        record = _record(subjects, trials, settings, limits)
+        record = _record(subjects, trials, settings, limits, CommissioningResult.find(out))
         write_text(
             out / COMMISSIONING_PAGE, commissioning_page(record, {one.case.name: one.exhibits for one in subjects})
         )
@@ -139,6 +144,14 @@ def _tolerances(site: Path | str | None, given: Mapping[str, float | str] | None
     return tolerances
 
 
+def _is_looser(name: str, value: float | str) -> bool:
+    default = DEFAULTS[name].value
+    if isinstance(value, str) or isinstance(default, str):
+        ours, usual = (parse_criteria(str(one))[0] for one in (value, default))
+        return any(one > other for one, other in zip(ours, usual, strict=True))
+    return value < default if name in _AT_LEAST else value > default
+
+
 def _earlier(folder: Path, out: Path) -> CommissioningResult:
     if folder.resolve() == out.resolve() or not (found := CommissioningResult.find(folder)):
         raise InputError(f"{folder} holds no earlier commissioning. Give its folder, and a new one for the output.")
@@ -154,6 +167,15 @@ def _estimates(
     outcomes = conversions.run(manifest, [cases[row] for row in ready])[1] if ready else []
     by_row = dict(zip(ready, outcomes, strict=True))
     return [(case, by_row.get(row)) for row, case in enumerate(cases)]
+
+
+def _join_copies(subjects: Sequence[Subject]) -> None:
+    """Rows with the same planning CT are one patient, whatever a manifest or an anonymiser has called them."""
+    patients: dict[str, str] = {}
+    for one in subjects:
+        if one.case.ct and one.outcome.verdict != "fail":
+            patient = patients.setdefault(sitk.Hash(read_image(one.case.ct)), one.case.patient)
+            one.case = replace(one.case, patient=patient)
 
 
 def _too_few(subjects: Sequence[Subject], least: float) -> Iterator[Trial]:
@@ -180,20 +202,30 @@ def _constancy(subjects: Sequence[Subject], before: CommissioningResult, folder:
 
 
 def _record(
-    subjects: Sequence[Subject], trials: list[Trial], settings: dict[str, str], tolerances: dict[str, Tolerance]
+    subjects: Sequence[Subject],
+    trials: list[Trial],
+    settings: dict[str, str],
+    tolerances: dict[str, Tolerance],
+    last: CommissioningResult | None,
 ) -> CommissioningResult:
+    """`last` is the run before in this folder. Synthetic CTs that were kept from it were made with its libraries."""
     results = [one.outcome.record for one in subjects]
     made = next((one for one in results if isinstance(one, ConversionResult) and one.weights_sha256), None)
     simulated = sum(one.case.simulated for one in subjects)
+    installed = {"Python": platform.python_version()} | {name: version(name) for name in _LIBRARIES}
+    libraries = last.libraries if last and any(one.outcome.status == "skipped" for one in subjects) else installed
+    changed = [name for name in installed if libraries.get(name) != installed[name]]
+    looser = [f"{name} ({one.text})" for name, one in tolerances.items() if _is_looser(name, one.value)]
+    checks = [SIMULATED(simulated, len(subjects))] * bool(simulated) + [LOOSER(", ".join(looser))] * bool(looser)
     return CommissioningResult(
         date=str(datetime.date.today()),
         weights_sha256=made.weights_sha256 if made else "",
         settings={"bundle": made.bundle if made else ""} | settings,
-        libraries={"Python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
+        libraries=libraries,
         tolerances=tolerances,
         cases=[*map(_described, subjects)],
         trials=trials,
-        own_checks=[SIMULATED(simulated, len(subjects))] * bool(simulated),
+        own_checks=checks + [OLD_LIBRARIES(", ".join(changed))] * bool(changed),
     )
 
 

@@ -29,6 +29,10 @@ from cbct2ct.workflows.gamma import parse_criteria
 
 # These say whether the plan still fits, and not whether the estimate is right.
 _OF_THE_PATIENT = {"replanning", "goals", "margin", *PATIENTS_CHANGES}
+_LACKS = {
+    "target_percent": "No target gets a dose to compare. Give the targets the type PTV, CTV or GTV.",
+    "organ_percent": "No organ lies in both dose grids alike. Export the organs, and doses on grids that hold them.",
+}
 
 
 def dose_trial(subject: Subject) -> Trial:
@@ -135,8 +139,7 @@ def _compared(
     found = list(
         _worst_differences(doses, subject.tolerance(f"{prefix}target_percent"), subject.tolerance("organ_percent"))
     )
-    if not any(one.name == "target_percent" for one in found):
-        checks.append(rules.NOT_TESTED("No target gets a dose to compare. Give the targets the type PTV, CTV or GTV."))
+    checks += [rules.NOT_TESTED(lack) for name, lack in _LACKS.items() if all(one.name != name for one in found)]
     shares = [row["in_grid_percent"] / 100 for row in doses.rows() if row["kind"] == "target"]
     checks.append(of_targets(TARGETS_IN_GRID, shares))
     return subject.trial(test, checks, [*figures, rate, *found], structures=doses.rows(), **more)

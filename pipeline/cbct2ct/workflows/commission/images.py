@@ -1,5 +1,6 @@
 """The tests of the image: its own checks, its CT numbers, the guards, and its constancy."""
 
+import datetime
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from cbct2ct.cases.commissioning import reference_pair
 from cbct2ct.checks import commissioning as rules
 from cbct2ct.checks.commissioning import Figure
 from cbct2ct.checks.images import SEEN_BY_WEIGHTS
+from cbct2ct.checks.registration import SIMILARITY, UNCLEAR_LEVEL
 from cbct2ct.checks.verdicts import PATIENTS_CHANGES
 from cbct2ct.core.findings import Check, worst
 from cbct2ct.core.grids import Grid, cropped_to, oriented
@@ -64,7 +66,8 @@ def ct_numbers_trial(subject: Subject) -> Trial:
         return subject.trial("ct_numbers", checks, used=used)
     subject.reference, gallery = pair, Gallery()
     plan = plan_comparisons({SCT: sct}, folder / IMAGE_FILE, mask=None, cbct=None, split=None)
-    checks += [one for one in plan.checks if one.name == SEEN_BY_WEIGHTS.name] + [rules.UNDATED()] * (not figures)
+    checks += [one for one in plan.checks if one.name == SEEN_BY_WEIGHTS.name]
+    checks += _date_checks(subject.case, pair)
     scored = score_case(replace(plan.comparisons[0], cbct=pair.cbct), CONVENTIONS[DEFAULT_CONVENTION], gallery)
     subject.exhibits["ct_numbers"] = image_exhibit(gallery)
     figures += [
@@ -80,8 +83,20 @@ def _reworded(checks: Sequence[Check]) -> list[Check]:
     return [replace(one, message=one.message.replace("planning CT", "reference CT")) for one in checks]
 
 
+def _dates(*scans: Scan | None) -> list[datetime.date | None]:
+    return [scan.series.date if scan and scan.series else None for scan in scans]
+
+
+def _date_checks(case: Case, pair: Case) -> list[Check]:
+    """An anonymiser that gives every scan one date ends up here too."""
+    scanned, planned, reference = _dates(case.cbct, case.ct, pair.ct)
+    if not (scanned and reference):
+        return [rules.UNDATED()]
+    return [rules.FRESH_PLANNING_CT()] if planned and planned >= reference else []
+
+
 def _days_apart(pair: Case, most: float) -> list[Figure]:
-    first, second = (scan and scan.series and scan.series.date for scan in (pair.cbct, pair.ct))
+    first, second = _dates(pair.cbct, pair.ct)
     if not (first and second):
         return []
     return [Figure("days_apart", "Time from CBCT to reference CT", (second - first).days, "d", most)]
@@ -122,6 +137,9 @@ def guards_trial(subject: Subject, others: Sequence[Subject], **chosen: Any) -> 
 
 def _guard(what: str, cbct: sitk.Image, ct: Scan, chosen: dict[str, Any]) -> Check:
     result = convert_image(cbct, read_image(ct), **chosen)
+    failed = {one.name for one in result.checks if one.verdict == "fail"}
+    if UNCLEAR_LEVEL.name in failed and failed.isdisjoint({SIMILARITY.name, "mirroring"}):
+        return rules.GUARD_UNCLEAR(what)
     if result.verdict == "fail":
         return rules.GUARD_HELD(what, result.reasons[0].partition(". ")[0].rstrip(".") + ".")
     return rules.GUARD_MISSED(what, result.verdict)
