@@ -224,6 +224,6 @@ def _manifest_row(case: Case, pair: ListedCase, chooser: TreatmentChooser, folde
         if given or (is_apart and (modality != "RTSTRUCT" or case.structure_set)):
             row[modality.lower()] = cell(Path(os.path.commonpath(paths)))
     resample = any(scan.series.resample for scan in scans.values() if scan and scan.series)
-    flags = {"aligned": case.aligned, "simulated": case.simulated, "resample": resample}
+    flags = {"aligned": case.aligned, "simulated": case.marked_simulated, "resample": resample}
     row |= {column: "yes" for column, value in flags.items() if value}
     return row | ({"note": pair.problem} if pair.problem else {})
