@@ -1,4 +1,7 @@
-"""What the viewer of a page is given: volumes on their own grids, and contours, packed into a few megabytes."""
+"""What the viewer of a page is given: volumes on their own grids, and contours, packed into a few megabytes.
+
+The viewer is our own: NiiVue would need WebGL 2, add 2.3 MB to each page, and draw no structure set's contours.
+"""
 
 from base64 import b64encode
 from collections.abc import Sequence
