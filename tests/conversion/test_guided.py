@@ -300,6 +300,10 @@ def test_fractions_share_their_planning_ct_until_its_file_changes(ct, tmp_path):
     assert cache.start(scan) is first and first.patient.result().GetSize() == ct.GetSize()
     sitk.WriteImage(ct[:, :, 3:], scan.path)
     assert cache.start(scan).patient.result().GetDepth() == ct.GetDepth() - 3
+    for cache.lasting in True, False:
+        before = cache.start(scan)
+        cache.release()
+        assert (cache.start(scan) is before) == cache.lasting
 
 
 def test_a_planning_ct_that_failed_to_load_is_tried_again(ct, tmp_path, monkeypatch):

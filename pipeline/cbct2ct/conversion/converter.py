@@ -96,7 +96,7 @@ class Converter(Evaluator):
                 if self._on_cpu:
                     self._on_cpu.stopped = True
                 beside.shutdown(cancel_futures=True)
-                self.planning_ct_cache.clear()
+                self.planning_ct_cache.release()
             self.outcomes = finish_batch(self.batch)
 
     def convert_in_memory(self) -> tuple[Data, list[Check]]:

@@ -1,7 +1,6 @@
 """Planning CTs, read and made ready in threads."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ import SimpleITK as sitk
 from cbct2ct.core.findings import Check
 from cbct2ct.core.interpolation import linear_at
 from cbct2ct.core.memory import PlanMemory
+from cbct2ct.io.files import file_states
 from cbct2ct.io.images import Scan, read_image
 from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.field_of_view import field_of_view
@@ -28,15 +28,15 @@ class StartedCT(NamedTuple):
 
 
 class PlanningCTCache:
-    """Keeps the last planning CT, since a patient's fractions share it."""
+    """Keeps the last planning CT, since a patient's fractions share it. A `lasting` one outlives a batch."""
 
     def __init__(self) -> None:
+        self.lasting = False
         self._last: tuple[object, StartedCT] | None = None
 
     def start(self, scan: Scan) -> StartedCT:
         """Begin on `scan`, unless that has been done since its files last changed."""
-        states = [(state.st_size, state.st_mtime_ns) for file in scan.files() for state in [Path(file.path).stat()]]
-        key, last = (scan, id(scan.image), states), self._last
+        key, last = (scan, id(scan.image), file_states(scan.files())), self._last
         # The cause of a failure may have passed.
         if last and last[0] == key and not any(step.done() and step.exception() for step in last[1][:3]):
             return last[1]
@@ -59,6 +59,7 @@ class PlanningCTCache:
     def __reduce__(self) -> tuple[type, tuple]:
         return PlanningCTCache, ()  # A worker gets an empty one, since threads cannot travel.
 
-    def clear(self) -> None:
-        """Let the last CT go."""
-        self._last = None
+    def release(self) -> None:
+        """At the end of a batch, let the last CT go."""
+        if not self.lasting:
+            self._last = None

@@ -41,7 +41,7 @@ def align_case(
 
 
 def _is_made_from_its_ct(data: Mapping) -> bool:
-    return "case" in data and data["case"].aligned and data["case"].simulated
+    return "case" in data and data["case"].aligned and data["case"].marked_simulated
 
 
 class RegisterCTd(CaseTransform):

@@ -89,6 +89,7 @@ class Conversions:
 
     def __init__(self, out: Path | str, *chosen: Any, series: Sequence[str], **settings: Any) -> None:
         self.out, self.overwrite, self._loaded = Path(out), settings["overwrite"], dict[str, Any]()
+        self._cache = PlanningCTCache()
         self._config = partial(_config, *chosen, output_dir=out, series=as_text(series) or None, **settings)
 
     def cases(self, source: Path | str) -> Sequence[Case] | None:
@@ -96,7 +97,11 @@ class Conversions:
         return self._config(dataset_dir=source).cases()
 
     def load(self) -> None:
-        """Check the settings and load the network now, for a caller that will pick among the `cases`."""
+        """Check the settings and load the network now, for a caller that will pick among the `cases`.
+
+        From now on the last planning CT stays ready too, with what has been worked out from its plan.
+        """
+        self._cache.lasting = True
         if (config := self._config()).cases() is None:
             raise InputError("A node picks among the bundle's `cases`, so it takes no setting that changes those.")
         with self._converter(config, cases=()) as converter:
@@ -104,7 +109,7 @@ class Conversions:
 
     def run(self, source: Path | str, cases: Sequence[Case] | None = None) -> tuple[Sequence[Case], list[Outcome]]:
         """Convert these `cases` of the source, or else all. Give them with their outcomes."""
-        config, cache = self._config(dataset_dir=source), PlanningCTCache()
+        config, cache = self._config(dataset_dir=source), self._cache
         cases = cases or config.cases()
         refuse_oversized(cases or (), self.out)
         rank, world_size = rank_and_world_size()
