@@ -139,7 +139,7 @@ class Case(Checked):
     def file_states(self) -> dict[str, str]:
         """For each of the `inputs`, a digest of its files' places, sizes and times. Any write to them changes it."""
         return {
-            role: file_states(chosen[0].files() if isinstance(chosen[0], Scan) else chosen)
+            role: chosen[0].state() if isinstance(chosen[0], Scan) else file_states(chosen)
             for role, chosen in self.inputs().items()
         }
 

@@ -14,7 +14,7 @@ from cbct2ct.io.atomic import atomic_file
 from cbct2ct.io.contents import read_contents
 from cbct2ct.io.dicom.reader import read_only_series, read_series
 from cbct2ct.io.dicom.series import Series
-from cbct2ct.io.files import File, content_hash, image_suffix, is_zip, require_exists
+from cbct2ct.io.files import File, content_hash, file_states, image_suffix, is_zip, require_exists
 from cbct2ct.io.grid import checked_image
 from cbct2ct.io.itk_formats import data_files, itk_grid, read_with_itk, write_with_itk
 from cbct2ct.io.nifti import nifti_checks, read_nifti, write_nifti
@@ -45,6 +45,10 @@ class Scan:
     def frame_uid(self) -> str | None:
         """Its frame of reference, if it has one."""
         return self.series.frame_uid if self.series else None
+
+    def state(self) -> str:
+        """A digest of its files' places, sizes and times. Any write to them changes it."""
+        return file_states(self.files())
 
     def content_hash(self) -> str:
         """A SHA-256 of the bytes that the image is read from, whatever their files are called."""

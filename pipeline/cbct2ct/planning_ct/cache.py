@@ -9,7 +9,6 @@ import SimpleITK as sitk
 from cbct2ct.core.findings import Check
 from cbct2ct.core.interpolation import linear_at
 from cbct2ct.core.memory import PlanMemory
-from cbct2ct.io.files import file_states
 from cbct2ct.io.images import Scan, read_image
 from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.field_of_view import field_of_view
@@ -36,7 +35,7 @@ class PlanningCTCache:
 
     def start(self, scan: Scan) -> StartedCT:
         """Begin on `scan`, unless that has been done since its files last changed."""
-        key, last = (scan, id(scan.image), file_states(scan.files())), self._last
+        key, last = (scan, id(scan.image), scan.state()), self._last
         # The cause of a failure may have passed.
         if last and last[0] == key and not any(step.done() and step.exception() for step in last[1][:3]):
             return last[1]
