@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import SimpleITK as sitk
 
-import cbct2ct
 from cbct2ct.core.grids import Grid, as_whole_numbers, like, matrix_of
 from cbct2ct.dose.engine.pencil_beam import calculate_doses
 from cbct2ct.dose.estimate.densities import density_grid, planned_density
@@ -91,12 +90,10 @@ def write_archive(folder: Path, files: int) -> Path:
 
 
 def write_clinic(folder: Path) -> None:
-    """Two small patients, with all that a commissioning needs."""
-    patients = ClinicPatient(folder / "p1", 2, scale=0.5), ClinicPatient(folder / "p2", 5, scale=0.62)
-    manifest = shutil.copy(Path(__file__).parents[1] / "data_manifests" / "commissioning.csv", folder)
-    cbct2ct.commission(manifest, out=folder / "first")
-    for one in patients:
-        one.calculate_all(folder / "first" / "synthetic" / one.folder.name)
+    """Two small patients for a commissioning's first run, before the planning system has calculated."""
+    for name, seed, scale in ("p1", 2, 0.5), ("p2", 5, 0.62):
+        ClinicPatient(folder / name, seed, scale=scale)
+    shutil.copy(Path(__file__).parents[1] / "data_manifests" / "commissioning.csv", folder)
 
 
 def scanned(image: sitk.Image, size: tuple[int, ...], spacing_mm: tuple[float, ...]) -> sitk.Image:
