@@ -94,7 +94,9 @@ def _imports(node: ast.AST, package: str) -> Iterator[str]:
         module = resolve_name("." * node.level + (node.module or ""), package)
         yield from (f"{module}.{alias.name}" for alias in node.names)
     elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        yield from (name for child in ast.iter_child_nodes(node) for name in _imports(child, package))
+        for child in ast.iter_child_nodes(node):
+            if not isinstance(child, ast.expr):  # No expression holds an import.
+                yield from _imports(child, package)
 
 
 def _versions(modules: set[str]) -> dict[str, str]:

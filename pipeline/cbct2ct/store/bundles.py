@@ -116,9 +116,10 @@ def config_file(root: Path, name: str) -> Path:
 
 def read_config_file(path: Path) -> dict[str, Any]:
     """Read a JSON or YAML config, in today's format."""
-    parse = json.loads if path.suffix == ".json" else yaml.safe_load
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # Ten times as fast, where PyYAML has it.
     try:
-        config = parse(path.read_bytes())
+        content = path.read_bytes()
+        config = json.loads(content) if path.suffix == ".json" else yaml.load(content, loader)
     except (ValueError, yaml.YAMLError) as error:
         raise InputError(f"{path} cannot be read: {error}. Correct it.") from error
     if not isinstance(config, dict):

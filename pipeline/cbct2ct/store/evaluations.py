@@ -261,7 +261,7 @@ def _reference_cases(reference: Path) -> list[Case]:
     cases = []
     for split, entry in read_datalist(reference).entries():
         cbct, ct, mask = (Scan(entry[f"reference_{image}"]) for image in ("cbct", "ct", "mask"))
-        described = {key: entry[key] for key in ("patient", "scanner", "simulated")}
+        described = {key: entry[key] for key in ("patient", "scanner")} | {"marked_simulated": entry["simulated"]}
         cases.append(Case(entry["case"], cbct, ct, mask, split=split, aligned=True, **described))
     return cases
 
