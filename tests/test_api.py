@@ -56,7 +56,7 @@ def test_it_offers_the_jobs_and_the_errors():
 def test_every_way_in_gives_the_same_voxels(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ct = sitk.Round(lopsided(generate_patient("pelvis", 5, spacing_mm=(2.5, 2.5, 4.0), length_mm=100)))
-    cbct = simulate_pair(ct, 11, pixel_mm=2.5, length_mm=48, severity=0.6, field_radius_mm=150, motion_mm=3).cbct
+    cbct = simulate_pair(ct, 11, pixel_mm=2.5, length_mm=32, severity=0.6, field_radius_mm=150, motion_mm=3).cbct
     sitk.WriteImage(cbct, "cbct.mha")
     sitk.WriteImage(ct, "ct.mha")
     root = bundles.find_bundle("ct_guided")

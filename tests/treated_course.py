@@ -4,6 +4,7 @@ The doses are a hand calculation, and the DVHs are read from analytic shapes. Ne
 """
 
 import datetime
+from functools import cached_property
 
 import numpy as np
 import SimpleITK as sitk
@@ -80,8 +81,8 @@ class Anatomy:
 
     def __init__(self, patient, loss_mm=0.0, shift_mm=(0, 0, 0)):
         self.patient, self.loss_mm, self.shift_mm = patient, loss_mm, np.float32(shift_mm)
-        self.image = patient.ct
-        if loss_mm or self.shift_mm.any():
+        self.image, self.is_deformed = patient.ct, loss_mm or self.shift_mm.any()
+        if self.is_deformed:
             self.image = with_values(sampled(patient.fine, self.origins(places(patient.ct)), outside=-1000), patient.ct)
 
     def origins(self, points):
@@ -99,9 +100,14 @@ class Anatomy:
 
     def today(self, points):
         found = points.copy()
-        for _ in range(60):
+        for _ in range(60 if self.is_deformed else 0):
             found += 0.4 * (points - self.origins(found))
         return found
+
+    @cached_property
+    def points(self):
+        """Where each structure's points are today."""
+        return {title: self.today(points) for title, points in self.patient.points.items()}
 
 
 class TreatedPatient:
@@ -219,7 +225,7 @@ class TreatedPatient:
             self.folder / name / "reg",
         )
         gy = box_dose(anatomy.image, isocentre, self.grid) * (self.scale / FRACTIONS)
-        self.given.append({title: sampled(gy, anatomy.today(points)) for title, points in self.points.items()})
+        self.given.append({title: sampled(gy, points) for title, points in anatomy.points.items()})
         return day
 
     def known(self, name, days=slice(None)):

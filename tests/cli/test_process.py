@@ -17,7 +17,7 @@ import torch
 import dicom_files
 import rt_files as rt
 from cbct2ct.checks import limits
-from small_jobs import TINY, as_options, marked_scan, weights
+from small_jobs import COARSE, TINY, as_options, marked_scan, weights
 
 WATCHER = """
 import atexit, json, multiprocessing, sys
@@ -91,16 +91,20 @@ def test_light_commands_never_import_torch(line, tmp_path, monkeypatch):
     assert watched.out.strip() and not {"torch", "monai"} & set(watched.modules)
 
 
-# The demo's course is the start of the tutorial, which tests/test_docs.py runs. Short scans will do for training.
+# The demo's course is the start of the tutorial, which tests/test_docs.py runs. Small scans will do for training.
 ONLY_TRAINING = """
+from functools import partial
 from cbct2ct.workflows import demo
 demo.follow_course = lambda folder: demo.DemoResult(*[folder] * 2, None, None, folder, folder / "course.html")
 demo.SCAN_LENGTH_MM = 36.0
+demo.generate_patient = partial(demo.generate_patient, spacing_mm=(3, 3, 3))
+demo.simulate_pair = partial(demo.simulate_pair, pixel_mm=2.0)
+demo.prepare, demo.train = (partial(job, overrides=SETTINGS) for job in (demo.prepare, demo.train))
 main()"""
 
 
 def test_the_demo_trains_offline_to_a_self_contained_report(tmp_path):
-    script = WATCHER.replace("\nmain()", ONLY_TRAINING)
+    script = WATCHER.replace("\nmain()", ONLY_TRAINING.replace("SETTINGS", repr(COARSE)))
     demo = Watched("demo", "--out", tmp_path, "--patients", 4, "--minutes", 0.02, script=script)
     page = (tmp_path / "report.html").read_text("utf-8")
     assert demo.sockets == [] and demo.out.strip() == str(tmp_path / "report.html") and "HU before" in demo.err

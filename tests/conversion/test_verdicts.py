@@ -86,7 +86,7 @@ def with_bolus(image, gap_mm):
 
 @pytest.mark.parametrize("planned", [True, False])
 def test_a_bolus_that_stands_off_the_skin_is_kept_whole(day, ct, tmp_path, planned):
-    cbct, bolus = with_bolus(day.cbct, 6)
+    cbct, bolus = with_bolus(day.cbct[:, :, 7:-7], 6)
     sct = on_grid(converted(tmp_path, cbct, with_bolus(ct, 6)[0] if planned else ct), cbct)[bolus]
     assert np.mean(sct < -700) < 0.02 and abs(np.median(sct)) < 150
 

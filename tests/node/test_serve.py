@@ -13,6 +13,7 @@ import cbct2ct
 import rt_files as rt
 from cbct2ct.node import worker
 from cbct2ct.node.worker import Worker, WorkerEndedError
+from cbct2ct.store import bundles
 from running_node import (
     LOOPBACK,
     NodeProcess,
@@ -33,13 +34,24 @@ from treated_course import Anatomy, TreatedPatient, record
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="They look for the worker in /proc")
 
 
-def test_a_course_over_the_network_with_a_round_trip_through_orthanc(tmp_path, tool, browser):
+@pytest.fixture
+def coarse(tmp_path):
+    """The shipped network on 2.5 mm pixels. On its usual 1 mm, it would take half of each conversion's time."""
+    root = bundles.copy_bundle("ct_guided", tmp_path / "coarse")
+    config = bundles.config_file(root, "inference")
+    config.write_text(config.read_text().replace("\npixel_mm: 1.0\n", "\npixel_mm: 2.5\n"))
+    return root
+
+
+def test_a_course_over_the_network_with_a_round_trip_through_orthanc(coarse, tmp_path, tool, browser):
     """One test, since each day takes seconds to convert, and each step needs the days before it."""
     tool(shutil.which("Orthanc") or "/usr/sbin/Orthanc", "--version")
     patient, orthanc = TreatedPatient(export := tmp_path / "export"), Orthanc(tmp_path / "orthanc")
     (share := tmp_path / "share").mkdir()
     to = [{"ae_title": "ORTHANC", "address": LOOPBACK, "port": orthanc.port}]
-    with NodeProcess(tmp_path, "--verbose", "--watch", share, quiet_seconds=2, destinations=to) as node:
+    with NodeProcess(
+        tmp_path, "--verbose", "--watch", share, "--bundle", coarse, quiet_seconds=2, destinations=to
+    ) as node:
         # Orthanc sends the patient, and is down when the result is ready.
         patient.treat(1, Anatomy(patient))
         assert tool(dcmtk("echoscu"), LOOPBACK, node.start().port).returncode == 0
@@ -79,7 +91,7 @@ def test_a_course_over_the_network_with_a_round_trip_through_orthanc(tmp_path, t
     assert "The node was stopped" in node.worklist() and not [*node.out.rglob(".partial-*")]
     assert {pydicom.dcmread(path).Modality for path in first} == {"CT", "RTSTRUCT", "REG", "RTDOSE"}
 
-    cbct2ct.course(export, out=tmp_path / "course")
+    cbct2ct.course(export, out=tmp_path / "course", bundle=coarse)
     assert assert_same_results(node.out, tmp_path / "course") == 4
     page = browser(next(node.out.glob("course-*/course.html")))
     for link in ("2024-03-13", "3 of 25 fractions"):
@@ -89,11 +101,11 @@ def test_a_course_over_the_network_with_a_round_trip_through_orthanc(tmp_path, t
         page.wait_for_selector("#viewer[aria-busy=false]")
 
 
-def test_kills_while_it_receives_converts_and_sends_lose_nothing(tmp_path, tool):
+def test_kills_while_it_receives_converts_and_sends_lose_nothing(coarse, tmp_path, tool):
     tool(dcmtk("storescu"), "--version")
     patient = TreatedPatient(tmp_path / "export", pixel_mm=4.0)
     patient.treat(1, Anatomy(patient))
-    kills, _, repeats = survive_kills(tmp_path, files_in(patient.folder), 1, seed=0, kills=(3, 3, 3))
+    kills, _, repeats = survive_kills(tmp_path, files_in(patient.folder), 1, 0, "--bundle", coarse, kills=(3, 3, 3))
     assert kills == 10 and repeats <= 3  # At most the one object whose answer a kill has cut off.
 
 

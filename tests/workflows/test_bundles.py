@@ -14,6 +14,7 @@ import yaml
 
 import cbct2ct
 from cbct2ct.errors import Cbct2ctError, InputError
+from cbct2ct.io.manifest import write_csv
 from cbct2ct.networks.trained import network_of
 from cbct2ct.store import bundles
 from cbct2ct.workflows.convert import convert
@@ -69,14 +70,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:parsing config_file", "ignore:.*
 @pytest.fixture(
     scope="module", params=[(name, preset) for name in NAMES for preset in ("paper", "compact")], ids="-".join
 )
-def exported(request, manifest, tmp_path_factory):
+def exported(request, manifest, prepared, tmp_path_factory):
     """A run and its export's zip, unpacked in another place."""
     (name, preset), folder = request.param, tmp_path_factory.mktemp("export")
-    prepare(manifest, bundle=name, out=folder / "data", overrides=COARSE)
+    data = (
+        prepared if name == NAMES[0] else prepare(manifest, bundle=name, out=folder / "data", overrides=COARSE).folder
+    )
     settings = TINY | {"stage_shrink": [4, 2, 1], "scanners": ["Linac_A"]}
-    train(name, data=folder / "data", out=folder / "run", preset=preset, overrides=settings)
+    train(name, data=data, out=folder / "run", preset=preset, overrides=settings)
     (folder / "run" / "models" / "Secret0.log").write_text("Private0")
-    result = export(folder / "run", out=folder / "zoo", data=folder / "data")
+    result = export(folder / "run", out=folder / "zoo", data=data)
     shutil.unpack_archive(result.archive, folder / "elsewhere")
     return folder / "run", folder / "elsewhere" / name
 
@@ -126,7 +129,9 @@ def test_exports_pass_monais_checks(exported, tmp_path):
 
 def test_an_export_matches_its_run(exported, manifest, tmp_path):
     run, root = exported
-    ours, theirs = (convert(manifest, bundle=folder, out=tmp_path / folder.name)[:2] for folder in exported)
+    cases = [{"case": name, "cbct": manifest.with_name(f"{name}_cbct.nii")} for name in ("Secret0", "Secret1")]
+    write_csv(tmp_path / "two.csv", cases)
+    ours, theirs = (convert(tmp_path / "two.csv", bundle=folder, out=tmp_path / folder.name) for folder in exported)
     for first, second in zip(ours, theirs, strict=True):
         assert np.array_equal(voxels(first.folder / "sct.nii.gz"), voxels(second.folder / "sct.nii.gz"))
     network, session = network_of(run).eval(), onnxruntime.InferenceSession(root / "models" / "model.onnx")
