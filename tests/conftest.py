@@ -10,12 +10,29 @@ import pytest
 import SimpleITK as sitk
 
 from cbct2ct.cli.app import main
+from cbct2ct.conversion import converter
 from cbct2ct.io.manifest import write_csv
 from cbct2ct.simulation.pairs import simulate_pair
 from cbct2ct.simulation.phantoms import generate_patient
+from cbct2ct.transforms import pair
 from cbct2ct.workflows.prepare import prepare
 from cbct2ct.workflows.train import train
+from remembering import remembering
 from small_jobs import COARSE, TINY, constant_bundle
+
+# Each worker takes a whole file at a time, so that no module's fixture is built twice. With the slowest files first,
+# the workers end together.
+SLOWEST = """
+test_docs.py node/test_serve.py courses/test_course.py conversion/test_guided.py workflows/test_bundles.py
+cli/test_process.py training/test_parts.py conversion/test_verdicts.py workflows/test_own_bundles.py
+conversion/test_dose_jobs.py training/test_train.py test_api.py workflows/test_commission.py
+transforms/test_contract.py released/test_0_2_0.py training/test_pairing.py
+"""
+
+
+def pytest_collection_modifyitems(items):
+    places = {Path(__file__).parent / name: place for place, name in enumerate(SLOWEST.split())}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 @pytest.fixture(scope="session")
@@ -47,9 +64,9 @@ def manifest(tmp_path_factory):
     folder, rows = tmp_path_factory.mktemp("cohort"), []
     for number, split in enumerate(["train", "train", "val", "val", "test", "test"]):
         case, ct = f"Secret{number}", generate_patient("pelvis", number, spacing_mm=(4, 4, 4), length_mm=80)
-        pair = simulate_pair(ct, number, pixel_mm=4.0, length_mm=24, severity=0.8, field_radius_mm=220)
+        day = simulate_pair(ct, number, pixel_mm=4.0, length_mm=24, severity=0.8, field_radius_mm=220)
         for role in ("cbct", "ct"):
-            sitk.WriteImage(getattr(pair, role), folder / f"{case}_{role}.nii")
+            sitk.WriteImage(getattr(day, role), folder / f"{case}_{role}.nii")
         files = {role: f"{case}_{role}.nii" for role in ("cbct", "ct")}
         about = {"patient": f"Private{number}", "split": split, "scanner": ["Linac_A", "$Linac_B"][number % 2]}
         rows.append({"case": case, **files, **about, "aligned": "yes", "simulated": "yes"})
@@ -74,6 +91,22 @@ def run(prepared, tmp_path_factory):
 @pytest.fixture(scope="session")
 def identity(tmp_path_factory):
     return constant_bundle(tmp_path_factory.mktemp("bundles") / "identity")
+
+
+@pytest.fixture(scope="module")
+def remembering_steps():
+    steps = (pair, "align"), (converter, "infer_volume")
+    return [(owner, name, remembering(getattr(owner, name))) for owner, name in steps]
+
+
+@pytest.fixture
+def shared_steps(remembering_steps, monkeypatch):
+    """A module's tests with this register a pair, and run a network on a volume, once for each different input.
+
+    It is not for a test that compares two runs, since the second would only repeat the first's answer.
+    """
+    for step in remembering_steps:
+        monkeypatch.setattr(*step)
 
 
 @pytest.fixture

@@ -15,30 +15,18 @@ from cbct2ct.store import bundles
 
 COARSE = {"pixel_mm": 6.0, "crop_size": [64, 64]}
 TINY = COARSE | {"network_def::widths": [4, 8], "stage_epochs": [1, 1, 1], "epoch_steps": 2, "batch_size": 4}
-LOCAL_RENDEZVOUS = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 
 
 def as_options(settings):
     return [word for name, value in settings.items() for word in (f"--{name}", repr(value))]
 
 
-def start_module(*arguments, flags=(), **options):
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    command = [sys.executable, *flags, "-m", *map(str, arguments)]
-    return subprocess.Popen(
-        command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options
-    )
-
-
 def run_module(*arguments, status=0, **options):
-    process = start_module(*arguments, **options)
-    out, err = process.communicate(timeout=300)
-    assert process.returncode == status, err
-    return out, err
-
-
-def torchrun(*arguments, **options):
-    return run_module("torch.distributed.run", "--nproc-per-node", 2, *LOCAL_RENDEZVOUS, "-m", *arguments, **options)
+    """In a new interpreter. Where that is not the point, `run_forked` is seconds faster."""
+    command, environment = [sys.executable, "-m", *map(str, arguments)], os.environ | {"OMP_NUM_THREADS": "1"}
+    result = subprocess.run(command, env=environment, text=True, capture_output=True, timeout=300, **options)
+    assert result.returncode == status, result.stderr
+    return result.stdout, result.stderr
 
 
 def weights(run, name="model.pt"):

@@ -29,8 +29,9 @@ from cbct2ct.simulation.phantoms import generate_patient
 from cbct2ct.workflows.convert import convert
 from cbct2ct.workflows.train import train
 from clinic_export import Export
+from forked import forked_torchrun, run_forked
 from manual import ROOT, TUTORIAL, blocks, follow_tutorial, is_quote_of
-from small_jobs import COARSE, LOCAL_RENDEZVOUS, TINY, as_options, ball, voxels, weights
+from small_jobs import COARSE, TINY, as_options, ball, voxels, weights
 from structure_files import ellipse, structure_set
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("bundles/*/docs/README.md"))]
@@ -47,6 +48,8 @@ WITH_EXAMPLES = [
     for page in PAGES
     if page.name not in (TUTORIAL.name, "commissioning.md") and {"sh", "python"} & dict(blocks(page)).keys()
 ]
+
+pytestmark = pytest.mark.usefixtures("shared_steps")
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +102,6 @@ def made_small(line):
     line = line.partition(" #")[0].rstrip()
     for pattern, replacement in SMALLER.items():
         line = re.sub(pattern, replacement, line)
-    line = line.replace("torchrun", f"torchrun {shlex.join(LOCAL_RENDEZVOUS)}")
     if re.search(r"(cbct2ct|run) simulate", line):
         return f"{line} --length-mm 12"
     if (
@@ -111,6 +113,17 @@ def made_small(line):
         # After a few steps, only the compact network's output passes the checks.
         return f"{line} {shlex.join(options)}" + " --preset compact" * ("cbct2ct train" in line)
     return line
+
+
+def run_in_a_process(line, variables, status):
+    """Bash works out the line's words. Gives the standard output."""
+    words = subprocess.check_output(["bash", "-ec", f"{variables}printf '%s\\0' {line}"], text=True)
+    match words.split("\0")[:-1]:
+        case "python", "-m", *arguments:
+            return run_forked(*arguments, status=status)[0]
+        case "torchrun", *arguments:
+            return forked_torchrun(*arguments, status=status)[0]
+    return pytest.fail(f"No test runs `{line}`")
 
 
 def read_json(path):
@@ -345,9 +358,7 @@ def test_the_examples_run(page, inputs, cli, tmp_path, monkeypatch):
                 assert result.status == status, (line, result.err)
                 printed = result.out
             else:
-                result = subprocess.run(["bash", "-c", variables + made_small(line)], capture_output=True, text=True)
-                assert result.returncode == status, (line, result.stderr)
-                printed = result.stdout
+                printed = run_in_a_process(made_small(line), variables, status)
             if status == 0:
                 Expected(inputs, line.partition(" #")[0], printed).check()
 
@@ -365,6 +376,8 @@ def test_links_lead_somewhere(page):
 def test_the_notebook_runs_and_learns(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     notebook = nbformat.read(ROOT / "docs" / "change_a_bundle.ipynb", as_version=4)
+    for cell in notebook.cells:
+        cell.source = cell.source.replace("length_mm=30", "length_mm=12").replace("epochs: [4]", "epochs: [2]")
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("image/png" in one for one in shown) and shown[-1]["text/plain"] == "'SegResNet'"

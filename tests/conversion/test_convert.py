@@ -11,7 +11,8 @@ from scipy import ndimage
 import cbct2ct
 from cbct2ct.errors import InputError
 from cbct2ct.workflows.convert import convert
-from small_jobs import constant_bundle, marked_scan, run_module, voxels
+from forked import run_forked
+from small_jobs import constant_bundle, marked_scan, voxels
 
 ORIENTATIONS = [
     "".join(code) for axes in itertools.permutations(["LR", "PA", "SI"]) for code in itertools.product(*axes)
@@ -139,7 +140,7 @@ def test_monai_run_gives_the_same_voxels_from_any_directory(run, manifest, tmp_p
     moved, scan = shutil.copytree(run, tmp_path / "moved"), manifest.parent / "Secret4_cbct.nii"
     (outcome,) = convert(scan, bundle=run, out=tmp_path / "ours")
     config = moved / "configs" / "inference.json"
-    run_module("monai.bundle", "run", "inference", "--config_file", config, "--dataset_dir", scan, cwd=tmp_path)
+    run_forked("monai.bundle", "run", "inference", "--config_file", config, "--dataset_dir", scan, cwd=tmp_path)
     theirs = voxels(tmp_path / "synthetic_ct" / outcome.case / "sct.nii.gz")
     assert np.array_equal(theirs, voxels(outcome.folder / "sct.nii.gz"))
     assert np.abs(theirs - voxels(scan))[theirs > -500].mean() > 0.1  # The network did something.

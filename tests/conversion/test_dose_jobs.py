@@ -20,6 +20,8 @@ from clinic_export import UNITS, Export
 from small_jobs import ball
 from structure_files import ellipse, structure_set
 
+pytestmark = pytest.mark.usefixtures("shared_steps")
+
 
 @pytest.fixture(scope="module")
 def export(tmp_path_factory):

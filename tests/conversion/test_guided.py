@@ -175,6 +175,7 @@ def export_folder(narrow, ct, tmp_path):
 
 
 @pytest.mark.parametrize("frame", ["cbct", "ct"])
+@pytest.mark.usefixtures("shared_steps")
 def test_an_export_goes_from_dicom_to_dicom_in_either_frame(
     cli, dicom_errors, export_folder, narrow, ct, tmp_path, frame
 ):
@@ -190,6 +191,7 @@ def test_an_export_goes_from_dicom_to_dicom_in_either_frame(
     assert dicom_errors(next(folder.iterdir())) == []
 
 
+@pytest.mark.usefixtures("shared_steps")
 def test_a_mirrored_scan_fails_and_gets_dicom_only_if_the_user_insists(cli, narrow, ct, tmp_path):
     cbct = dicom_files.write_series(tmp_path / "a", narrow.cbct)
     command = [
@@ -221,6 +223,7 @@ def test_another_patient_id_fails_and_never_gets_dicom(cli, narrow, ct, tmp_path
     )
 
 
+@pytest.mark.usefixtures("shared_steps")
 def test_wrong_calls_are_refused(cli, export_folder, identity, ct, tmp_path, monkeypatch):
     cbct, out = export_folder / "a", tmp_path / "out"
     sitk.WriteImage(ct, tmp_path / "ct.nii")

@@ -19,7 +19,8 @@ from cbct2ct.workflows.evaluate import evaluate
 from cbct2ct.workflows.export import export
 from cbct2ct.workflows.prepare import prepare
 from cbct2ct.workflows.train import train
-from small_jobs import COARSE, TINY, as_options, run_module, voxels, weights
+from forked import run_forked
+from small_jobs import COARSE, TINY, as_options, voxels, weights
 
 STEPS = TINY | {"epoch_steps": 12}
 GUIDED = {"pixel_mm": 6.0, "patch_size": 16, "network_def::widths": [4, 8], "stage_epochs": [1], "epoch_steps": 4}
@@ -83,7 +84,7 @@ def test_plain_monai_runs_and_loads_an_export_and_leaves_it_unchanged():
     before = {path: path.read_bytes() for path in Path("zoo").rglob("*.json")}
     for name, scans in {"cervical_pelvis": "pairs", "ct_guided": "phantom"}.items():
         options = "--config_file", f"zoo/{name}/configs/inference.json", "--dataset_dir", scans, "--output_dir", name
-        run_module("monai.bundle", "run", "inference", *options)
+        run_forked("monai.bundle", "run", "inference", *options)
         loaded = monai.bundle.load(name, bundle_dir="zoo").state_dict()
         assert all(torch.equal(value, loaded[key]) for key, value in weights(Path("zoo", name)).items())
     assert differences_hu("cervical_pelvis/test", "converted/test").max() <= 1
@@ -98,8 +99,8 @@ def test_plain_monai_prepares_and_trains_by_a_copy_of_a_stock_bundle():
     shutil.copytree("stock/cervical_pelvis/configs", root / "configs")
     files = repr([f"mine/configs/{name}.yaml" for name in ("train", "compact")])
     options = "--config_file", files, "--dataset_dir", "data", *as_options(STEPS)
-    run_module("monai.bundle", "run", "prepare", *options, "--source", "pairs")
-    run_module("monai.bundle", "run", "training", *options, "--output_dir", "again")
+    run_forked("monai.bundle", "run", "prepare", *options, "--source", "pairs")
+    run_forked("monai.bundle", "run", "training", *options, "--output_dir", "again")
     assert np.allclose(voxels("data/train/ct.nii"), voxels("prepared/train/ct.nii"), atol=1e-5)
     train("cervical_pelvis", data="prepared", out="today", preset="compact", overrides=STEPS)
     assert_same_weights("again", "today", atol=0.02)

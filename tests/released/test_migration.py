@@ -16,7 +16,8 @@ from cbct2ct.store.datalist import Datalist
 from cbct2ct.store.evaluations import DoseComparisonRecord, EvaluationRecord
 from cbct2ct.store.results import ConversionResult, PreparedCase
 from cbct2ct.store.runs import TrainingRecord
-from small_jobs import run_module, voxels, weights
+from forked import run_forked
+from small_jobs import voxels, weights
 
 RECORDS = (ConversionResult, PreparedCase, Datalist, TrainingRecord, EvaluationRecord, DoseComparisonRecord)
 # The shipped weights' own recipe. A stored bundle keeps the one that it was trained by.
@@ -74,7 +75,7 @@ def test_an_overlay_with_earlier_names_still_applies(stored, tmp_path):
     assert voxels(tmp_path / "out/train/ct.nii") == pytest.approx(voxels(stored / "0.2.0/prepared/train/ct.nii"))
     files = [str(bundles.config_file(bundles.find_bundle("cervical_pelvis"), "train")), str(tmp_path / "mine.json")]
     paths = "--source", stored / "0.2.0" / "pairs", "--dataset_dir", tmp_path / "monai"
-    run_module("monai.bundle", "run", "prepare", "--config_file", repr(files), *paths)
+    run_forked("monai.bundle", "run", "prepare", "--config_file", repr(files), *paths)
     assert voxels(tmp_path / "monai/train/ct.nii") == pytest.approx(voxels(tmp_path / "out/train/ct.nii"))
 
 

@@ -14,7 +14,8 @@ from cbct2ct.errors import InputError
 from cbct2ct.store.batch import Batch
 from cbct2ct.store.results import ConversionResult
 from cbct2ct.workflows.convert import convert
-from small_jobs import COARSE, as_options, constant_bundle, marked_scan, start_module, torchrun, voxels
+from forked import Forked, forked_torchrun
+from small_jobs import COARSE, as_options, constant_bundle, marked_scan, voxels
 
 
 def write_scans(folder, names):
@@ -163,9 +164,7 @@ def test_nothing_loads_beside_a_large_case(tmp_path):
 
 def test_a_killed_batch_leaves_only_whole_cases_and_the_rerun_finishes(identity, tmp_path):
     names, out = [f"c{number:02d}" for number in range(16)], tmp_path / "out"
-    process = start_module(
-        "cbct2ct", "convert", write_scans(tmp_path / "in", names), "--bundle", identity, "--out", out
-    )
+    process = Forked("cbct2ct", "convert", write_scans(tmp_path / "in", names), "--bundle", identity, "--out", out)
     while process.poll() is None and not ((out / "c01").exists() and list(out.glob(".partial-*/sct.nii.gz"))):
         time.sleep(0.001)
     process.kill()
@@ -178,6 +177,9 @@ def test_a_killed_batch_leaves_only_whole_cases_and_the_rerun_finishes(identity,
 
 
 def test_torchrun_shards_prepare_and_convert(identity, manifest, prepared, tmp_path):
+    def torchrun(*arguments):
+        return forked_torchrun("--nproc-per-node", 2, "-m", *arguments)
+
     torchrun(
         "cbct2ct", "prepare", manifest, "--bundle", "cervical_pelvis", "--out", tmp_path / "p", *as_options(COARSE)
     )

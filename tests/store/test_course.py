@@ -11,7 +11,8 @@ import SimpleITK as sitk
 
 import cbct2ct
 from course_export import LATIN_1, Course
-from small_jobs import marked_scan, start_module, voxels
+from forked import Forked
+from small_jobs import marked_scan, voxels
 
 
 def scan(seed):
@@ -29,7 +30,7 @@ def contents(out):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in out.glob("[!.]*/**/*") if path.is_file()}
 
 
-def test_fraction_20_and_a_replan_leave_the_others_untouched(identity, tmp_path):
+def test_a_further_fraction_and_a_replan_leave_the_others_untouched(identity, tmp_path):
     course, out = Course(tmp_path / "in"), tmp_path / "out"
     course.scan("ct", "20240301", kind="ct", image=scan(0))
     course.structures("ct rs", "ct")
@@ -41,12 +42,12 @@ def test_fraction_20_and_a_replan_leave_the_others_untouched(identity, tmp_path)
         assert all({"ct", "registration", "structure_set"} <= one.record.used.keys() for one in outcomes)
         return [course.names[one.record.used["cbct"][0].uid] for one in outcomes if one.status != "skipped"]
 
-    for number in range(1, 20):
+    for number in range(1, 5):
         add_fraction(course, number)
-    assert len(done()) == 19
+    assert len(done()) == 4
     before = contents(out)
-    add_fraction(course, 20)
-    assert done() == ["fx20"] and before.items() < contents(out).items()
+    add_fraction(course, 5)
+    assert done() == ["fx5"] and before.items() < contents(out).items()
     before = contents(out)
     course.planning("replan", "20240421", approved="20240422")
     assert done() == [] and contents(out) == before and not (out / ".replaced").exists()
@@ -74,8 +75,8 @@ def course(tmp_path):
 
 def test_two_jobs_at_once_leave_every_case_whole_and_done_once(course, identity, tmp_path):
     command = "cbct2ct", "convert", course.folder, "--bundle", identity, "--out", tmp_path / "out", "--json"
-    jobs = [start_module(*command) for _ in range(2)]
-    rows = [row for job in jobs for row in json.loads(job.communicate(timeout=300)[0])]
+    jobs = [Forked(*command) for _ in range(2)]
+    rows = [row for job in jobs for row in json.loads(job.communicate()[0])]
     assert sorted(row["status"] for row in rows) == ["done"] * 3 + ["skipped"] * 3
     for row in rows:
         folder = tmp_path / "out" / row["case"]

@@ -22,7 +22,8 @@ from cbct2ct.store.datalist import read_datalist
 from cbct2ct.training import Muon, RunKeeper, SliceDataset
 from cbct2ct.training.distributed import compiled
 from cbct2ct.training.objective import Objective
-from small_jobs import as_options, marked_scan, run_module, voxels, weights
+from forked import run_forked
+from small_jobs import as_options, marked_scan, voxels, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:parsing config_file", "ignore:.*torch.jit")
 
@@ -314,7 +315,7 @@ def test_plain_monai_refuses_in_a_sentence_too_and_takes_the_datas_settings(prep
     def run(content, status):
         files = [str(bundles.config_file(bundles.find_bundle(NAME), "train")), str(overlay(content))]
         places = "--dataset_dir", prepared, "--output_dir", tmp_path / "run"
-        return run_module(
+        return run_forked(
             "monai.bundle", "run", "training", "--config_file", repr(files), *places, *as_options(SHORT), status=status
         )[1]
 

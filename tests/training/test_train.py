@@ -18,7 +18,8 @@ from cbct2ct.training.distributed import wrap_network
 from cbct2ct.workflows.convert import convert
 from cbct2ct.workflows.prepare import prepare
 from cbct2ct.workflows.train import train
-from small_jobs import COARSE, TINY, as_options, run_module, start_module, torchrun, weights
+from forked import LOCAL_RENDEZVOUS, Forked, run_forked
+from small_jobs import COARSE, TINY, as_options, run_module, weights
 
 NAME = "cervical_pelvis"
 
@@ -93,9 +94,9 @@ def test_monai_run_prepares_and_trains_from_any_directory(manifest, run, tmp_pat
     configs = bundles.find_bundle(NAME) / "configs"
     files = ["--config_file", repr([str(configs / "train.yaml"), str(configs / "compact.yaml")])]
     command = [*files, "--dataset_dir", "data", *as_options(TINY)]
-    _, err = run_module("monai.bundle", "run", "training", *command, cwd=tmp_path, status=2)
+    _, err = run_forked("monai.bundle", "run", "training", *command, cwd=tmp_path, status=2)
     assert "holds no prepared data" in err and "Traceback" not in err
-    run_module("monai.bundle", "run", "prepare", *command, "--source", manifest, cwd=tmp_path)
+    run_forked("monai.bundle", "run", "prepare", *command, "--source", manifest, cwd=tmp_path)
     _, err = run_module("monai.bundle", "run", "training", *command, cwd=tmp_path)
     assert "validation MAE" in err
     theirs, ours = (json.loads((folder / "training.json").read_text()) for folder in (tmp_path / f"{NAME}_run", run))
@@ -121,7 +122,7 @@ def test_a_killed_run_resumes_to_the_same_weights(prepared, manifest, tmp_path):
             *as_options(settings),
         ]
 
-    unbroken, killed = start_module(*command(tmp_path / "unbroken")), start_module(*command(tmp_path / "killed"))
+    unbroken, killed = Forked(*command(tmp_path / "unbroken")), Forked(*command(tmp_path / "killed"))
     record = tmp_path / "killed" / "training.json"
     while killed.poll() is None and not (record.exists() and json.loads(record.read_text()).get("steps", 0) > 18):
         time.sleep(0.002)
@@ -129,7 +130,7 @@ def test_a_killed_run_resumes_to_the_same_weights(prepared, manifest, tmp_path):
     killed.communicate()
     (outcome,) = convert(manifest.parent / "Secret4_cbct.nii", bundle=tmp_path / "killed", out=tmp_path / "out")
     assert "has not finished" in outcome.message
-    _, err = run_module(*command(tmp_path / "killed"))
+    _, err = run_forked(*command(tmp_path / "killed"))
     assert "in stage 2." in err
     unbroken.communicate()
     first, second = (weights(tmp_path / name, "last.pt") for name in ("unbroken", "killed"))
@@ -141,7 +142,8 @@ def test_a_killed_run_resumes_to_the_same_weights(prepared, manifest, tmp_path):
 def test_two_ranks_match_one_at_the_same_total_batch(prepared, tmp_path):
     settings = TINY | {"network_def::batch_norm": False}
     one = train(NAME, data=prepared, out=tmp_path / "one", overrides=settings)
-    torchrun("cbct2ct", "train", NAME, "--data", prepared, "--out", tmp_path / "two", *as_options(settings))
+    torchrun = "torch.distributed.run", "--nproc-per-node", 2, *LOCAL_RENDEZVOUS, "-m", "cbct2ct"
+    run_module(*torchrun, "train", NAME, "--data", prepared, "--out", tmp_path / "two", *as_options(settings))
     assert json.loads((tmp_path / "two" / "training.json").read_text())["best"] == pytest.approx(one["best"], rel=1e-4)
     first, second = (weights(tmp_path / name, "last.pt")["network"] for name in ("one", "two"))
     assert all(torch.allclose(value, second[name], atol=1e-5) for name, value in first.items())
