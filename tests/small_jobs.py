@@ -21,9 +21,9 @@ def as_options(settings):
     return [word for name, value in settings.items() for word in (f"--{name}", repr(value))]
 
 
-def run_module(*arguments, status=0, **options):
+def run_module(*arguments, status=0, flags=(), **options):
     """In a new interpreter. Where that is not the point, `run_forked` is seconds faster."""
-    command, environment = [sys.executable, "-m", *map(str, arguments)], os.environ | {"OMP_NUM_THREADS": "1"}
+    command, environment = [sys.executable, *flags, "-m", *map(str, arguments)], os.environ | {"OMP_NUM_THREADS": "1"}
     result = subprocess.run(command, env=environment, text=True, capture_output=True, timeout=300, **options)
     assert result.returncode == status, result.stderr
     return result.stdout, result.stderr

@@ -10,11 +10,10 @@ from cbct2ct.core.findings import Check
 from cbct2ct.core.interpolation import linear_at
 from cbct2ct.core.memory import PlanMemory
 from cbct2ct.io.images import Scan, read_image
-from cbct2ct.masks.body import body_mask
 from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.planning_ct.patient import patient_alone
 from cbct2ct.planning_ct.values import check_ct_values
-from cbct2ct.registration.volumes import MovingCT, shrunk_mask
+from cbct2ct.registration.volumes import MovingCT
 
 
 class StartedCT(NamedTuple):
@@ -44,12 +43,9 @@ class PlanningCTCache:
         linear_at(np.zeros((2, 2, 2)), np.zeros((3, 1)))
         beside = ThreadPoolExecutor(2)
         loaded = beside.submit(lambda: (ct := read_image(scan), field_of_view(ct)))
-        body = beside.submit(lambda: body_mask(*loaded.result()))
-        small_body: Future[sitk.Image]
-        moving = beside.submit(lambda: MovingCT.of(*loaded.result(), body=lambda: small_body.result()))
-        small_body = beside.submit(lambda: shrunk_mask(body.result()))
+        moving = beside.submit(lambda: MovingCT.of(*loaded.result()))
         checks = beside.submit(lambda: check_ct_values(*loaded.result()))
-        patient = beside.submit(lambda: patient_alone(*loaded.result(), body=body.result(), compact=True))
+        patient = beside.submit(lambda: patient_alone(*loaded.result(), compact=True))
         started = StartedCT(moving, patient, checks, PlanMemory())
         beside.shutdown(wait=False)
         self._last = key, started

@@ -11,19 +11,15 @@ from cbct2ct.masks.field_of_view import field_of_view
 from cbct2ct.masks.surroundings import with_bolus, with_surroundings
 
 
-def patient_alone(
-    ct: sitk.Image, fov_mask: sitk.Image | None = None, *, body: sitk.Image | None = None, compact: bool = False
-) -> sitk.Image:
-    """The CT in float32, with air for its couch and NaN in its blank slices.
+def patient_alone(ct: sitk.Image, fov_mask: sitk.Image | None = None, *, compact: bool = False) -> sitk.Image:
+    """The CT in float32, with air for its couch and NaN in its blank slices. `fov_mask` is its field of view.
 
-    `fov_mask` is its field of view and `body` its mask, if they are known.
     If it is to be `compact`, it has 16-bit integers wherever those lose nothing.
     """
     fov_mask, ct = field_of_view(ct) if fov_mask is None else fov_mask, as_float(ct)
     if offset_hu := air_offset_hu(ct, fov_mask):
         ct = ct + offset_hu
-    body = body_mask(ct, fov_mask) if body is None else body
-    kept, axis = with_surroundings(ct, with_bolus(ct, body)), axial_axis(ct)
+    kept, axis = with_surroundings(ct, with_bolus(ct, body_mask(ct, fov_mask))), axial_axis(ct)
     patient = np.empty(ct.GetSize()[::-1], np.int16 if compact else np.float32)
     stacks = (np.moveaxis(np.asarray(one), axis, 0) for one in (ct, kept, fov_mask))
     for index, (hu, is_kept, in_fov) in enumerate(zip(*stacks, strict=True)):

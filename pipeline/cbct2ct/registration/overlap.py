@@ -8,13 +8,12 @@ import torch
 from torch.nn import functional
 
 from cbct2ct.core.axial import block_shape, index_ranges, whole_blocks
-from cbct2ct.core.grids import Grid, like, oriented
+from cbct2ct.core.grids import like, oriented
 from cbct2ct.core.morphology import dilate, erode
-from cbct2ct.core.separable import along_axes
-from cbct2ct.core.units import AIR_HU
 from cbct2ct.masks.air_level import measure_levels
 from cbct2ct.masks.body import body_mask
-from cbct2ct.registration.resampling import Resampler, resample
+from cbct2ct.masks.field_of_view import field_of_view
+from cbct2ct.registration.resampling import resample_ct
 from cbct2ct.registration.rigid import RIM_MM
 from cbct2ct.registration.volumes import DEFORMABLE_MM, HIGHEST_INTENSITY, MovingCT, deformable_block, shrunk
 
@@ -42,12 +41,8 @@ class Intensities:
             return self
         known = self.values.isfinite()
         stack = torch.stack([self.values.nan_to_num(), known, self.body])
-        means = [
-            functional.avg_pool1d(torch.eye(len(axis)).to(axis), int(n)).T
-            for axis, n in zip(self.axes_mm, block, strict=True)
-        ]
-        total, share, body = along_axes(stack, means)
-        axes_mm = [mean @ axis for mean, axis in zip(means, self.axes_mm, strict=True)]
+        total, share, body = functional.avg_pool3d(stack, block.tolist())
+        axes_mm = [functional.avg_pool1d(axis[None], int(n))[0] for axis, n in zip(self.axes_mm, block, strict=True)]
         return Intensities(torch.where(share > 0.7, total / share, torch.nan), body, axes_mm)
 
 
@@ -68,12 +63,9 @@ def on_common_grid(
 
     margin = np.ceil(SEARCH_MARGIN_MM / spacing_mm).astype(int)
     grid = small[box]
-    wide = Grid.of(sitk.ConstantPad(grid, margin.tolist(), margin.tolist()))
-    hu = Resampler.of(ct.measured, wide, rigid).voxels(np.nan)
-    around, covered = wide.image(np.nan_to_num(hu, nan=AIR_HU)), wide.image(np.isfinite(hu).view(np.uint8))
-    # Alone, a registration needs the body only here, which is a fraction of the CT.
-    body = resample(ct.body(), wide, rigid, 0) > 0.5 if ct.body else body_mask(around)
-    moving = _intensities(around, covered, body, rim_mm=0)
+    wide = sitk.ConstantPad(grid, margin.tolist(), margin.tolist())
+    around, covered = resample_ct(ct.for_deformable, wide, rigid, ct.fov_mask)
+    moving = _intensities(around, covered, body_mask(around, field_of_view(around)), rim_mm=0)
 
     def placed(arrays: list[np.ndarray], start: np.ndarray) -> Intensities:
         values, body = (torch.from_numpy(np.ascontiguousarray(each, np.float32)).to(device) for each in arrays)

@@ -54,9 +54,11 @@ class Resampler:
         return between_probes(np.asarray(self.image), self.probes, self.steps, ranges, fill)
 
 
-def resample_ct(ct: sitk.Image, grid: sitk.Image, cbct_to_ct: sitk.Transform) -> tuple[sitk.Image, sitk.Image]:
+def resample_ct(
+    ct: sitk.Image, grid: sitk.Image, cbct_to_ct: sitk.Transform, fov_mask: sitk.Image | None = None
+) -> tuple[sitk.Image, sitk.Image]:
     """The CT on `grid`, in float32, and the mask of where it has data. Elsewhere it is air."""
-    fov_mask = field_of_view(ct)
+    fov_mask = field_of_view(ct) if fov_mask is None else fov_mask
     # Full weight only: a voxel that is blended with fill, or with a blank slice, is not a measurement.
     coverage = resample(fov_mask, Grid.of(grid), cbct_to_ct, 0.0) > 0.99
     return resample_values(ct, grid, cbct_to_ct, fov_mask), coverage

@@ -1,6 +1,5 @@
 """Scans as small isotropic volumes along the patient's axes, with their calibration and shading taken out."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +8,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from cbct2ct.core.axial import AxialStack, block_mean, block_shape, index_ranges, whole_blocks
-from cbct2ct.core.grids import Grid, ImageView, as_float
+from cbct2ct.core.grids import Grid, as_float
 from cbct2ct.core.interpolation import linear_on_lattice
 from cbct2ct.core.morphology import erode, grown_in_3d
 from cbct2ct.errors import InputError
@@ -119,22 +118,14 @@ class MovingCT:
 
     for_rigid: Volume
     for_deformable: sitk.Image
-    body: Callable[[], sitk.Image] | None = None  # Gives its `shrunk_mask`, if that is being made anyway.
 
     @cached_property
-    def measured(self) -> ImageView:
-        """`for_deformable`, with NaN outside its field of view."""
-        inside = np.asarray(field_of_view(self.for_deformable)) > 0
-        return ImageView(np.where(inside, self.for_deformable, np.float32(np.nan)), Grid.of(self.for_deformable))
+    def fov_mask(self) -> sitk.Image:
+        """The field of view of `for_deformable`."""
+        return field_of_view(self.for_deformable)
 
     @classmethod
-    def of(
-        cls,
-        ct: sitk.Image | MovingCT,
-        fov_mask: sitk.Image | None = None,
-        *,
-        body: Callable[[], sitk.Image] | None = None,
-    ) -> MovingCT:
+    def of(cls, ct: sitk.Image | MovingCT, fov_mask: sitk.Image | None = None) -> MovingCT:
         """Make a CT ready, unless it is so already. `fov_mask` is its field of view, if that is known."""
         if isinstance(ct, MovingCT):
             return ct
@@ -142,17 +133,12 @@ class MovingCT:
         fov_mask = with_clean_air(ct, field_of_view(ct) if fov_mask is None else fov_mask)
         volume = Volume.of(ct, fov_mask, step_mm=RIGID_MM)
         _ = volume.structure
-        return cls(volume, shrunk(ct), body)
+        return cls(volume, shrunk(ct))
 
 
 def shrunk(image: sitk.Image) -> sitk.Image:
     """Shrink an image by whole factors, to about the finest voxels of the deformable step."""
     return sitk.BinShrink(as_float(image), deformable_block(image))
-
-
-def shrunk_mask(mask: sitk.Image) -> sitk.Image:
-    """A mask's share in each voxel of the `shrunk` grid. A copy in float32 would take 500 MB for a large CT."""
-    return as_float(sitk.BinShrink(mask * 100, deformable_block(mask))) * 0.01
 
 
 def deformable_block(image: sitk.Image) -> tuple[int, ...]:
