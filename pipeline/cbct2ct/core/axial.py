@@ -102,11 +102,8 @@ def _reduce_blocks(stack: np.ndarray, block: tuple[int, ...], combine: np.ufunc,
         if count == 1:
             continue
         along = np.moveaxis(stack, axis, 0)
-        is_even = len(along) % count == 0
-        total: np.ndarray = (
-            combine(along[::count], along[1::count], dtype=dtype) if is_even else along[::count].astype(dtype)
-        )
-        for offset in range(1 + is_even, count):
+        total: np.ndarray = along[::count].astype(dtype)
+        for offset in range(1, count):
             part = along[offset::count]
             whole, rest = total[: len(part)], total[len(part) :]
             combine(whole, part, out=whole)
