@@ -15,7 +15,6 @@ from cbct2ct.masks.contours import END_CORRECTION, rasterise
 
 # Small structures get about this many samples, and none gets more than the second number.
 USUAL_SAMPLES, MOST_SAMPLES = 1e6, 4e7
-_PLENTY_OF_SAMPLES = 1e5  # For a share of a region, every second along each axis is then enough.
 _NOT_JUDGED = ("EXTERNAL", "SUPPORT", "BOLUS", "FIXATION")
 _INVERSION_STEPS, _INVERSION_POINTS, _INVERSION_MARGIN_MM = 12, 300, 6.0
 
@@ -122,8 +121,6 @@ def source_box_mm(
 
 def share_inside(region: sitk.Image, mask: sitk.Image, to_mask: sitk.Transform) -> float:
     """The share of `region` that lies in `mask`."""
-    if np.count_nonzero(np.asarray(region)) > _PLENTY_OF_SAMPLES:
-        region = sitk.Shrink(region, [2] * 3)
     inside = sitk.Resample(mask, region, to_mask, sitk.sitkNearestNeighbor)
     chosen = sitk.GetArrayViewFromImage(region).view(bool)
     return float((sitk.GetArrayViewFromImage(inside)[chosen] > 0).mean()) if chosen.any() else 0.0

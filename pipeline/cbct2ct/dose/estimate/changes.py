@@ -24,6 +24,8 @@ from cbct2ct.dose.resampling import dose_at
 from cbct2ct.errors import InputError
 from cbct2ct.registration.resampling import Resampler, resample
 
+_PLENTY_OF_SAMPLES = 1e5
+
 
 def dvh_changes(
     planned: sitk.Image,
@@ -43,7 +45,12 @@ def dvh_changes(
         curves = before, _dvh(today, moved, sitk.CompositeTransform([day.to_plan, to_cbct]))
         target = day.motion.targets.get(structure.number)
         change = Change(structure.name, structure.target_kind, *curves, has_ctv=bool(target and target.has_ctv))
-        yield change, 1.0 if day.seen is None else share_inside(moved, day.seen, to_cbct)
+        yield change, 1.0 if day.seen is None else share_inside(_thinned(moved), day.seen, to_cbct)
+
+
+def _thinned(region: sitk.Image) -> sitk.Image:
+    """Every second sample of a region that has plenty. That is enough for its share in the CBCT, not for a margin."""
+    return sitk.Shrink(region, [2] * 3) if np.count_nonzero(np.asarray(region)) > _PLENTY_OF_SAMPLES else region
 
 
 def _dvh(dose: sitk.Image, region: sitk.Image, to_dose: sitk.Transform) -> DVH:
